@@ -1,0 +1,1 @@
+"""Everything in graphparity that touches torch, transformers, triton or an engine."""

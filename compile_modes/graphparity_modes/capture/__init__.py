@@ -1,0 +1,1 @@
+"""Capture and replay of a tensor function. Only the recorder differs by device."""

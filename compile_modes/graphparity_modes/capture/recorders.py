@@ -1,0 +1,29 @@
+"""Which recorder a device has."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from graphparity.errors import Unavailable
+from graphparity_modes.capture.cpu import CpuRecorder
+from graphparity_modes.capture.cuda import CudaRecorder
+
+
+class Recorder(Protocol):
+    name: str
+
+    def warm_up(self, call: Callable[[], Any]) -> None:
+        """Run the call, so that whatever compiles or initialises lazily does so outside the capture."""
+
+    def capture(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Record the call. Returns its output, and a function that replays into that same output."""
+
+
+def recorder_for(device: str | torch.device) -> Recorder:
+    match torch.device(device).type:
+        case "cpu":
+            return CpuRecorder()
+        case "cuda":
+            return CudaRecorder()
+    raise Unavailable(f"there is no graph recorder for {device}; use cpu or cuda")

@@ -1,0 +1,110 @@
+"""torch.compile around a tensor function, with proof for each call that compiled code did the work."""
+
+import gc
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphparity.dotted import resolve
+from graphparity.errors import Unavailable, UsageError, first_line, unknown
+from graphparity.workers.serve import progress
+from graphparity_modes import private
+from graphparity_modes.capture.cpu import call_opaque
+from graphparity_modes.parts.compile import Compile
+from graphparity_modes.site import Site, TensorFunction
+
+# Graph breaks around a few custom ops are normal. A step whose graphs read fewer of the model's weight
+# tensors than this ran the model eagerly, whatever was compiled around it.
+MIN_COMPILED_SHARE = 0.5
+
+
+def find_backend(part: Compile, device: str) -> Callable[..., Any]:
+    backend: Any = part.backend
+    if ":" in backend:
+        if not callable(backend := resolve(backend)):
+            raise UsageError(f"{part.backend} is not callable; name a function of (graph_module, inputs)")
+    elif backend not in private.backend_names():
+        raise unknown("compile back end", backend, private.backend_names())
+    try:
+        configured = private.configured_backend(backend, part.mode, part.options, part.dynamic)
+    except RuntimeError as error:
+        reason = str(error).partition(", known options")[0].partition("\n")[0]
+        raise UsageError(f"torch.compile refuses {part}: {reason}") from None
+    if backend == "inductor" and device == "cpu" and not private.cpp_compiler_works():
+        raise Unavailable("Inductor needs a C++ compiler and found none; install g++, or point CXX at one")
+    return configured
+
+
+class CompiledFunction:
+    def __init__(self, part: Compile, function: TensorFunction, site: Site) -> None:
+        self._part, self._site = part, site
+        self._backend = find_backend(part, site.device.type)
+        self._weights = {id(weight) for weight in site.weights}
+        self._graph_calls = 0
+        self._weights_read: set[int] = set()
+        self._breaks_before = private.graph_breaks()
+        site.counts(part).update(backend=part.backend, graphs=0, graph_breaks=0)
+        private.raise_recompile_limit()
+        self._compiled = torch.compile(
+            function, backend=self._compile_graph, dynamic=part.dynamic, fullgraph=part.fullgraph
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._graph_calls, self._weights_read = 0, set()
+        collecting = gc.isenabled()
+        gc.disable()  # tracing makes millions of objects that live on, and collecting them frees nothing
+        try:
+            with private.on_suppressed_error(self._gave_up):
+                output = self._compiled(*args, **kwargs)
+        finally:
+            if collecting:
+                gc.enable()
+        self._account()
+        return output
+
+    def _compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        counts = self._site.counts(self._part)
+        progress(f"compiling graph {counts['graphs'] + 1}")
+        # With Inductor's freezing on, weights are attributes of the graph and not its inputs.
+        held = {id(weight) for weight in graph.parameters()}
+        try:
+            compiled = self._backend(graph, inputs)
+        except Exception as error:
+            if not private.is_dynamo_signal(error):
+                self._site.doubt(f"the back end failed, so a graph fell back to eager: {first_line(error)}")
+            raise
+        counts["graphs"] += 1
+        gc.freeze()
+
+        def run_graph(*arguments: Any) -> Any:
+            self._graph_calls += 1
+            self._weights_read.update(held, map(id, arguments))
+            return call_opaque(compiled, *arguments)
+
+        return run_graph
+
+    def _gave_up(self, message: str) -> None:
+        frame = message.removeprefix("WON'T CONVERT ").split()[0]
+        self._site.doubt(f"Dynamo suppressed an error in {frame}(), which fell back to eager")
+
+    def _account(self) -> None:
+        site, counts = self._site, self._site.counts(self._part)
+        counts["graph_breaks"] = private.graph_breaks() - self._breaks_before
+        share = len(self._weights & self._weights_read) / len(self._weights) if self._weights else 1.0
+        if private.hit_recompile_limit():
+            site.doubt("Dynamo hit its recompile limit and fell back to eager; raise recompile_limit")
+        if private.skipped_cuda_graphs() and site.device.type == "cuda":
+            site.doubt("Inductor was asked for CUDA graphs and skipped them; TORCH_LOGS=perf_hints says why")
+        if not self._graph_calls:
+            for switch in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
+                if os.environ.get(switch) == "1":
+                    site.doubt(f"{switch}=1 turns torch.compile off; unset it")
+            return
+        if share < 1:
+            counts["weights_in_graphs"] = min(round(share, 2), counts.get("weights_in_graphs", 1.0))
+        if share >= MIN_COMPILED_SHARE:
+            site.mark(self._part)
+        else:
+            site.doubt(f"compiled graphs read only {share:.0%} of the weights; the rest of the model ran eagerly")

@@ -1,0 +1,82 @@
+"""What the in-process runner and the oracle share: a loaded model, and what it says about itself."""
+
+import platform
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+import transformers
+
+from graphparity.runner import Facts, RunSpec
+from graphparity.workers.serve import progress
+from graphparity_modes.cache import layer_kinds
+from graphparity_modes.memory import free_bytes
+from graphparity_modes.models.load import load_model
+
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
+_UNBOUNDED_CONTEXT = 2**20  # for ALiBi and state-space models that name none
+
+
+class ModelHost:
+    def __init__(self, spec: RunSpec) -> None:
+        self.spec, case = spec, spec.case
+        self.device = torch.device(case.device)
+        _settle_torch(self.device, case.seed)
+        free_memory = free_bytes(self.device)
+        progress(f"loading {case.model} in {case.dtype}")
+        self.model, self.tokenizer = load_model(case.model, case.dtype, self.device, case.trust_remote_code)
+        config = self.model.config.get_text_config(decoder=True)
+        contexts = [getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS]
+        self.facts = Facts(
+            vocabulary=config.vocab_size,
+            context=next((context for context in contexts if context > 0), _UNBOUNDED_CONTEXT),
+            windows=_windows(config),
+            weight_count=sum(weight.numel() for weight in self.model.parameters()),
+            free_memory=free_memory,
+            provenance=_provenance(self.model, self.device, case.dtype),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """The process ends with the runner, and that frees everything."""
+
+    def describe(self) -> Facts:
+        return self.facts
+
+    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
+        return [list(self.tokenizer.encode(prompt)) for prompt in prompts]
+
+
+def _settle_torch(device: torch.device, seed: int) -> None:
+    torch.set_grad_enabled(False)
+    torch.manual_seed(seed)
+    transformers.logging.disable_progress_bar()
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        # float32 must mean float32: with TF32, its noise is that of half precision.
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = False
+
+
+def _windows(config: Any) -> tuple[int, ...]:
+    if getattr(config, "layer_types", None) and set(layer_kinds(config)) == {"full_attention"}:
+        return ()
+    sizes = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size"))
+    return tuple(sorted({size for size in sizes if isinstance(size, int) and size > 0}))
+
+
+def _provenance(model: Any, device: torch.device, dtype: str) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    return {
+        "dtype": dtype,
+        "device": str(device),
+        "hardware": torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "attention": getattr(model.config, "_attn_implementation", None),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+        **({"tf32": torch.backends.cuda.matmul.allow_tf32} if on_gpu else {}),
+    }

@@ -1,0 +1,94 @@
+"""A hub id, a folder, `tiny:ARCH` or `package.module:factory`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from graphparity.dotted import is_reference, resolve
+from graphparity.errors import CouldNotRun, Unavailable, UsageError, first_line
+from graphparity_modes.models.byte_tokenizer import ByteTokenizer
+from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
+
+_MODEL_FORMS = "give a hub id, a folder, tiny:ARCH or package.module:factory"
+_NETWORK_ERRORS = ("ConnectError", "ConnectTimeout", "ReadTimeout", "ConnectionError", "ProxyError")
+
+
+def load_model(name: str, dtype_name: str, device: torch.device, trust_remote_code: bool) -> tuple[Any, Any]:
+    dtype = getattr(torch, dtype_name)
+    if name.startswith(TINY_PREFIX):
+        model, tokenizer = build_tiny(name), None
+    elif is_reference(name) and not Path(name).exists():
+        model, tokenizer = _from_factory(name)
+    else:
+        model, tokenizer = _pretrained(name, dtype, trust_remote_code)
+        return model.to(device).eval().requires_grad_(False), tokenizer
+    _cast_weights(model, dtype)
+    tokenizer = tokenizer or ByteTokenizer(model.config.get_text_config(decoder=True).vocab_size)
+    return model.to(device).eval().requires_grad_(False), tokenizer
+
+
+def _cast_weights(model: Any, dtype: torch.dtype) -> None:
+    """As loading a checkpoint does. `model.to(dtype)` would also round the rotary frequencies."""
+    stored = model.state_dict().keys()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if name in stored and tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
+
+
+def _from_factory(name: str) -> tuple[Any, Any]:
+    factory = resolve(name)
+    torch.manual_seed(0)  # every side must get the same weights from a factory that draws them
+    made = factory() if callable(factory) and not isinstance(factory, torch.nn.Module) else None
+    model, tokenizer = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not (isinstance(model, torch.nn.Module) and hasattr(model, "config")):
+        raise UsageError(f"{name} must be a function that returns a transformers model, or (model, tokenizer)")
+    if tokenizer is None and (source := model.config.name_or_path):
+        tokenizer = _tokenizer(source, trust_remote_code=False)
+    return model, tokenizer
+
+
+def _pretrained(name: str, dtype: torch.dtype, trust_remote_code: bool) -> tuple[Any, Any]:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise UsageError(f"unknown model {name!r}: there is no such folder; {_MODEL_FORMS}")
+    options = {"trust_remote_code": trust_remote_code}
+    try:
+        transformers.AutoConfig.from_pretrained(name, **options)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
+    except ImportError as error:
+        raise Unavailable(f"{name} needs a package that is missing: {first_line(error)}") from None
+    except (OSError, ValueError) as error:
+        raise _load_failure(name, error) from None
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"{name} lacks weights for {missing[0]}, which would be random; use a whole checkpoint")
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    return model, _tokenizer(name, trust_remote_code) or ByteTokenizer(vocabulary)
+
+
+def _tokenizer(source: str, trust_remote_code: bool) -> Any:
+    """None for a folder that holds only weights; any tokens test the numbers as well."""
+    if Path(source).is_dir() and not any(Path(source).glob("*token*")) and not any(Path(source).glob("vocab*")):
+        return None
+    try:
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError) as error:
+        raise CouldNotRun(f"the tokenizer of {source} does not load: {first_line(error)}") from None
+
+
+def _load_failure(name: str, error: Exception) -> Exception:
+    text = str(error)
+    if "trust_remote_code" in text:
+        return UsageError(f"{name} comes with its own code; read it, then pass --trust-remote-code")
+    if "Unrecognized configuration class" in text:
+        return UsageError(f"{name} is not a causal language model; choose one that is")
+    if "safetensors" in text:
+        return UsageError(f"{name} has no safetensors weights, and pickles are never loaded; convert it")
+    cause: BaseException | None = error
+    while cause is not None:
+        if type(cause).__name__ in _NETWORK_ERRORS:
+            return Unavailable(f"{name} is not cached, and the hub cannot be reached; connect, or give a folder")
+        cause = cause.__cause__ or cause.__context__
+    return UsageError(f"unknown model {name!r} ({first_line(error)[:160]}); {_MODEL_FORMS}")

@@ -1,0 +1,76 @@
+"""Shrinks an architecture's default config. Only the fields that it has are set."""
+
+from typing import Any
+
+import transformers
+
+LAYERS = 3
+VOCABULARY = 264  # every byte and a few more: off the usual block sizes, yet divisible among 2, 3 or 4 ranks
+POSITIONS = 2048
+WINDOW = 32
+_HIDDEN, _HEADS, _HEAD_SIZE, _FEED_FORWARD = 64, 4, 16, 128
+
+_SMALL: dict[Any, str] = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    POSITIONS: "max_position_embeddings n_positions max_seq_len",
+    _HIDDEN: "hidden_size n_embd d_model word_embed_proj_dim embed_dim embedding_size",
+    _FEED_FORWARD: "intermediate_size n_inner ffn_dim ffn_hidden_size dff intermediate_size_mlp mamba_d_ssm",
+    _HEADS: "num_attention_heads n_head n_heads num_heads attention_heads num_experts num_local_experts "
+    "n_routed_experts moe_num_experts linear_num_value_heads",
+    2: "num_key_value_heads num_kv_heads num_experts_per_tok moe_k linear_num_key_heads",
+    _HEAD_SIZE: "head_dim v_head_dim qk_nope_head_dim kv_channels linear_key_head_dim linear_value_head_dim "
+    "mamba_d_head mamba_chunk_size chunk_size query_pre_attn_scalar global_head_dim "
+    "hidden_size_per_layer_input",
+    8: "qk_rope_head_dim rotary_dim mamba_d_state state_size mamba_n_heads",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank "
+    "q_lora_rank",
+    1: "n_group topk_group n_shared_experts first_k_dense_replace mamba_n_groups n_groups",
+    0: "pad_token_id num_kv_shared_layers",
+    None: "bos_token_id eos_token_id",
+}
+_LAYER_FIELDS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "window_size")
+_LATENT = {"num_key_value_heads": _HEADS, "head_dim": 8}
+
+
+def _particular(architecture: str, layers: int) -> dict[str, Any]:
+    """What the table cannot know: mostly, how to get each kind of layer into so few."""
+
+    def alternating(first: str, second: str) -> list[str]:
+        return [second if layer % 2 else first for layer in range(layers)]
+
+    windowed = {"layer_types": alternating("sliding_attention", "full_attention")}
+    gated = {"layer_types": alternating("linear_attention", "full_attention")}
+    table: dict[str, dict[str, Any]] = {
+        "bamba": {"attn_layer_indices": [1]},
+        "cohere": {"logit_scale": 1.0},
+        "cohere2": {"logit_scale": 1.0, **windowed},
+        "deepseek_v2": _LATENT,
+        "deepseek_v3": _LATENT,
+        "gemma2": {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 12.0},  # low enough to bite
+        "gemma3_text": windowed,
+        "gpt_neo": {"attention_types": [[alternating("global", "local"), 1]]},
+        "granitemoehybrid": gated,
+        "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+        "lfm2": {"layer_types": alternating("conv", "full_attention")},
+        "mamba2": {"num_heads": 8},
+        "olmo3": windowed,
+        "qwen3_5_text": gated,
+        "qwen3_next": gated,
+    }
+    return table.get(architecture, {})
+
+
+def tiny_config(architecture: str, layers: int) -> Any:
+    kind = transformers.CONFIG_MAPPING[architecture]
+    defaults = kind().to_dict()
+    small = {name: value for value, names in _SMALL.items() for name in names.split()}
+    small |= dict.fromkeys(_LAYER_FIELDS, layers)
+    small |= {name: WINDOW for name in _WINDOW_FIELDS if defaults.get(name)}
+    fields = {name: value for name, value in small.items() if name in defaults and _is_settable(kind, name)}
+    # An untied head, or each token would mostly predict itself.
+    return kind(**fields | {"tie_word_embeddings": False} | _particular(architecture, layers))
+
+
+def _is_settable(kind: Any, name: str) -> bool:
+    return not isinstance(getattr(kind, name, None), property)

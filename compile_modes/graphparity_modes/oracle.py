@@ -1,0 +1,65 @@
+"""The oracle: the same weights at higher precision, one request at a time, in one pass, with no cache."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphparity.rule.noise import gap
+from graphparity.rule.tolerance import PRECISIONS
+from graphparity.runner import Facts, RunSpec
+from graphparity.trace import Guide, Ints, Path, Step, Trace
+from graphparity.workers.serve import heartbeat, progress
+from graphparity.workloads.workload import Workload
+from graphparity_modes.models.host import ModelHost
+from graphparity_modes.models.widen import widen
+from graphparity_modes.readout import read_steps, sample
+from graphparity_modes.routing import NearTies
+from graphparity_modes.step import forward_parameters
+
+
+class OracleRunner(ModelHost):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        torch.compiler.set_stance("force_eager")
+        self._dtype = torch.float64 if spec.case.dtype == "float32" else torch.float32
+        if self._dtype is torch.float64 and self.device.type not in ("cpu", "cuda"):
+            self.device = torch.device("cpu")  # few other devices have float64
+            self.model.to(self.device)
+        self._accepted = forward_parameters(self.model)
+        widen(self.model, self._dtype, self.device)
+
+    def describe(self) -> Facts:
+        dtype = str(self._dtype).removeprefix("torch.")
+        return replace(self.facts, provenance={**self.facts.provenance, "dtype": dtype})
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        assert guide is not None, "the oracle only ever scores another side's tokens"
+        requests = []
+        for number, request in enumerate(workload.requests):
+            progress(f"request {number + 1} of {len(workload.requests)}")
+            forced = guide.tokens_of(number)
+            tokens = torch.tensor([[*request.prompt, *forced[:-1]]], device=self.device)
+            requests.append(self._score(tokens, guide.probes[guide.offsets[number] : guide.offsets[number + 1]]))
+        return Trace.of(requests, forced=True)
+
+    def _score(self, tokens: Tensor, probes: Ints) -> list[Step]:
+        """Where the model chooses experts, also measure what its near-tied choices could change."""
+        routing = NearTies(PRECISIONS[self.spec.case.dtype].near_tie)
+        steps = self._pass(tokens, probes, routing)
+        straight, jumps = np.array([step.probe_logprobs for step in steps]), np.zeros(len(steps))
+        for flipped in routing.alternatives():
+            other = np.array([step.probe_logprobs for step in self._pass(tokens, probes, flipped)])
+            jumps = np.maximum(jumps, np.abs(gap(other, straight)).max(axis=1))
+        return [replace(step, jump=float(jump)) for step, jump in zip(steps, jumps, strict=True)]
+
+    def _pass(self, tokens: Tensor, probes: Ints, routing: NearTies) -> list[Step]:
+        heartbeat()
+        inputs: dict[str, Any] = {"input_ids": tokens, "use_cache": False}
+        if "logits_to_keep" in self._accepted:
+            inputs["logits_to_keep"] = len(probes)
+        with routing:
+            logits = self.model(**inputs).logits[0, -len(probes) :]
+        return read_steps(logits, sample(logits), self.spec.case.top_k, probes, Path())

@@ -1,0 +1,42 @@
+"""What can be refused before any weights load."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from graphparity.errors import Unavailable, UsageError
+from graphparity.mode import Stage
+from graphparity.runner import RunSpec
+
+OLDEST = {"torch": (2, 11), "transformers": (5, 17)}
+
+
+def preflight(spec: RunSpec) -> None:
+    if not spec.mode.at(Stage.ENGINE):
+        require_versions()
+        require_device(spec.case.device)
+    for part in spec.mode.parts:
+        part.preflight(spec)
+
+
+def require_versions() -> None:
+    for package, oldest in OLDEST.items():
+        try:
+            found = version(package)
+        except PackageNotFoundError:
+            found = None
+        if found is None or tuple(map(int, found.split(".")[:2])) < oldest:
+            needed = f"{package} {oldest[0]}.{oldest[1]} or later"
+            raise Unavailable(f"in-process modes need {needed}, and found {found or 'none'}; install it")
+
+
+def require_device(name: str) -> None:
+    import torch
+
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UsageError(f"unknown device {name!r}; use cpu, cuda, cuda:1 or another that torch names") from None
+    if device.type == "cpu":
+        return
+    backend = getattr(torch, device.type, None)
+    if not (backend and backend.is_available() and (device.index or 0) < backend.device_count()):
+        raise Unavailable(f"this machine has no {name} device that torch {torch.__version__} can use")

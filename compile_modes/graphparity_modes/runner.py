@@ -1,0 +1,64 @@
+"""The runner of every in-process mode: applies the mode's parts stage by stage, then runs the batches."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from graphparity.mode import Stage
+from graphparity.runner import RunSpec
+from graphparity.trace import Guide, Step, Trace
+from graphparity.workers.serve import progress
+from graphparity.workloads.workload import Workload
+from graphparity_modes.executor import Executor, Layout
+from graphparity_modes.loop import PlainLoop, Row
+from graphparity_modes.models.host import ModelHost
+from graphparity_modes.site import Site
+
+
+class ModelRunner(ModelHost):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        self.site = Site(self.device)
+        self.forced = False
+        if not spec.mode.parts:  # even if a factory compiled its model
+            torch.compiler.set_stance("force_eager")
+        for part in spec.mode.at(Stage.MODEL):
+            self.model = part.apply(self.model, self.site)
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        return self.trace([steps for batch in self.run_batches(workload, guide) for steps in batch])
+
+    def run_batches(self, workload: Workload, guide: Guide | None) -> Iterator[list[list[Step]]]:
+        loop = PlainLoop(guide, self.spec.case.top_k)
+        for part in self.spec.mode.at(Stage.LOOP):
+            loop = part.apply(loop, self.site)
+        self.forced = guide is not None and loop.forces
+        layout = Layout.of(workload, self.facts.context)
+        executor = self.make_executor(layout, loop.decode_width)
+        for index, (numbers, batch) in enumerate(workload.numbered()):
+            progress(f"batch {index + 1} of {len(workload.batches)}")
+            if batch.reload_weights:
+                _reload_weights(self.model)
+            executor.span = layout.spans[index]
+            rows = list(map(Row, numbers, batch.requests, layout.slots[index]))
+            loop.run_batch(executor, rows)
+            yield [row.steps for row in rows]
+
+    def make_executor(self, layout: Layout, decode_width: int) -> Executor:
+        return Executor(self.model, self.spec.mode, self.site, layout, decode_width)
+
+    def trace(self, requests: Sequence[Sequence[Step]]) -> Trace:
+        shown = {int(t) for steps in requests for step in steps for t in (step.token, *step.top_ids[:5])}
+        return Trace.of(
+            requests,
+            forced=self.forced,
+            counts=self.site.all_counts,
+            doubts=tuple(self.site.doubts),
+            texts={token: self.tokenizer.decode([token]) for token in shown},
+        )
+
+
+def _reload_weights(model: Any) -> None:
+    """As after a weight update or a wake-up, but with the same values, so that no right answer changes."""
+    model.load_state_dict(model.state_dict(), strict=False)

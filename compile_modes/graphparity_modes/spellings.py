@@ -1,0 +1,101 @@
+"""A serving engine's keyword arguments, as the in-process modes that mean the same. Imports no torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from graphparity.errors import UsageError, unknown
+from graphparity.mode import Mode, Part
+from graphparity.mode_spec import parse_mode
+from graphparity.schema import from_data
+from graphparity_modes.parts.compile import Compile
+from graphparity_modes.parts.graph import Graph
+
+_CASE_KEYS = {
+    "model": "model",
+    "model_name": "model",
+    "dtype": "dtype",
+    "device": "device",
+    "quantization": "quantization",
+    "seed": "seed",
+    "trust_remote_code": "trust_remote_code",
+    "max_num_seqs": "batch_size",
+    "timeout": "timeout",
+}
+_FAST_KEYS = ("mode", "compilation_config", "cudagraph_capture_sizes", "additional_config")
+_ENGINE_KEYS = (
+    "async_scheduling block_size cpu_offload_gb data_parallel_size disable_custom_all_reduce "
+    "distributed_executor_backend enable_chunked_prefill enable_expert_parallel enable_lora "
+    "enable_prefix_caching gpu_memory_utilization kv_cache_dtype kv_cache_memory_bytes load_format "
+    "max_model_len max_num_batched_tokens pipeline_parallel_size swap_space"
+).split()
+
+_COMPILE_MODES = ("NONE", "STOCK_TORCH_COMPILE", "DYNAMO_TRACE_ONCE", "VLLM_COMPILE")
+_COMPILATION_KEYS = ("mode", "level", "backend", "inductor_compile_config", "cudagraph_mode", "cudagraph_capture_sizes")
+
+
+def translate_runner_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The options of a case. The keys that choose the fast path never reach the reference."""
+    for key in kwargs:
+        if key in _ENGINE_KEYS:
+            raise _engine_only(key)
+        if key not in (*_CASE_KEYS, *_FAST_KEYS, "enforce_eager"):
+            raise unknown("runner_kwargs key", key, [*_CASE_KEYS, *_FAST_KEYS, "enforce_eager"])
+    if ("model" in kwargs) == ("model_name" in kwargs):
+        raise UsageError("runner_kwargs needs exactly one of 'model' and 'model_name'")
+    parts = [*parse_mode(kwargs.get("mode") or Mode()).parts, *_engine_parts(kwargs)]
+    if kwargs.get("enforce_eager") and any(isinstance(part, Compile | Graph) for part in parts):
+        raise UsageError("enforce_eager=True turns off the fast path that the other keys choose; remove it")
+    if not parts:
+        raise UsageError(
+            "runner_kwargs chooses no fast path, so eager would be compared with itself; "
+            "add compilation_config, cudagraph_capture_sizes or mode"
+        )
+    options = {_CASE_KEYS[key]: value for key, value in kwargs.items() if key in _CASE_KEYS}
+    return {**options, "modes": [Mode(tuple(parts))]}
+
+
+def _engine_parts(kwargs: Mapping[str, Any]) -> list[Part]:
+    if additional := kwargs.get("additional_config"):
+        raise _engine_only(f"additional_config {additional!r}")
+    given = kwargs.get("compilation_config")
+    config = {"mode": given} if isinstance(given, int) else given or {}
+    if not isinstance(config, Mapping):
+        raise UsageError("compilation_config must be a dict or a level from 0 to 3")
+    for key in config:
+        if key not in _COMPILATION_KEYS:
+            raise unknown("compilation_config key", key, _COMPILATION_KEYS)
+    sizes = [s for s in (kwargs.get("cudagraph_capture_sizes"), config.get("cudagraph_capture_sizes")) if s is not None]
+    if len(sizes) == 2 and sizes[0] != sizes[1]:
+        raise UsageError("cudagraph_capture_sizes is given twice, with different sizes; keep one")
+    parts: list[Part] = []
+    compiling = {"backend": config.get("backend") or "inductor", "options": config.get("inductor_compile_config") or {}}
+    level = config.get("mode", config.get("level"))
+    # As in vLLM, a compilation_config compiles unless its mode says otherwise.
+    if given is not None and (level is None or _choice("mode", level, _COMPILE_MODES) != "NONE"):
+        parts.append(from_data(Compile, compiling, "compilation_config"))
+    if _captures(config.get("cudagraph_mode"), bool(sizes)):
+        parts.append(from_data(Graph, {"sizes": sizes[0] if sizes else None}, "cudagraph_capture"))
+    return parts
+
+
+def _captures(graph_mode: Any, has_sizes: bool) -> bool:
+    if graph_mode is None:
+        return has_sizes
+    name = _choice("cudagraph_mode", graph_mode, ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"))
+    if "PIECEWISE" in name:
+        raise _engine_only(f"cudagraph_mode {name}")
+    return name != "NONE"
+
+
+def _choice(key: str, value: Any, names: tuple[str, ...]) -> str:
+    """vLLM takes these as enum members, their names or their numbers."""
+    if type(value) is int and 0 <= value < len(names):
+        return names[value]
+    name = str(getattr(value, "name", value)).upper()
+    if name not in names:
+        raise unknown(f"compilation_config {key}", value, names)
+    return name
+
+
+def _engine_only(what: str) -> UsageError:
+    return UsageError(f"only a serving engine can honour {what}, and it is never ignored; remove it")

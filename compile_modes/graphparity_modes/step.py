@@ -1,0 +1,62 @@
+"""The one step function. Every in-process mode wraps it or calls it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphparity_modes.cache import SlotCache, StepCache
+
+NO_POSITION = -1  # marks left padding
+
+StepFunction = Callable[[Tensor, Tensor, Tensor, int, bool], Tensor]
+
+
+def forward_parameters(model: Any) -> set[str]:
+    """A patch often wraps `forward` in (*args, **kwargs), so transformers' own class is asked as well."""
+    classes = [kind for kind in type(model).__mro__ if "forward" in vars(kind)]
+    forwards = [model.forward, *(kind.forward for kind in classes)]
+    return {name for forward in forwards for name in inspect.signature(forward).parameters}
+
+
+def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
+    cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+
+    def step(tokens: Tensor, positions: Tensor, slots: Tensor, span: int, every_position: bool) -> Tensor:
+        """tokens and positions are [B, T], left-padded; slots is [B]; each row sees `span` columns.
+
+        Returns logits: [B, T, vocabulary] for every position, or else [B, 1, vocabulary] for the last.
+        """
+        view = StepCache(cache, positions, slots, span)
+        inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": view.attention_mask.long()}
+        if "position_ids" in accepted:
+            inputs["position_ids"] = positions.clamp(min=0)
+        if "logits_to_keep" in accepted:
+            inputs["logits_to_keep"] = 0 if every_position else 1
+        logits: Tensor = model(**inputs, **{cache_name: view}, use_cache=True).logits
+        view.save()
+        return logits if every_position else logits[:, -1:]
+
+    return step
+
+
+def step_inputs(
+    rows: Sequence[Sequence[int]], starts: Sequence[int], slots: Sequence[int], width: int, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's new tokens begin at its start position, and are left-padded to `width`."""
+    tokens = [[0] * (width - len(row)) + list(row) for row in rows]
+    positions = [
+        [NO_POSITION] * (width - len(row)) + list(range(start, start + len(row)))
+        for row, start in zip(rows, starts, strict=True)
+    ]
+    return torch.tensor(tokens, device=device), torch.tensor(positions, device=device), torch.tensor(slots, device=device)
+
+
+def prepare_step(model: Any, capacities: Sequence[int], device: torch.device) -> tuple[StepFunction, SlotCache]:
+    """A step function whose cache is allocated, by one pass over the spare slot."""
+    cache = SlotCache(model.config, capacities, device)
+    step = make_step(model, cache, forward_parameters(model))
+    step(*step_inputs([[0]], [0], [cache.spare_slot], 1, device), 2, False)
+    return step, cache

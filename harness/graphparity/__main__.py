@@ -1,0 +1,5 @@
+import sys
+
+from graphparity.cli.main import main
+
+sys.exit(main())

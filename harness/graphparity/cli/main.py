@@ -1,0 +1,69 @@
+"""`graphparity`: picks the command, and turns errors into one line and an exit code."""
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+from graphparity import __version__
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.reports.text import printable
+from graphparity.result import USAGE_EXIT_CODE, Verdict
+
+# Each is a module here, with `configure(parser)` and `run(arguments) -> exit code`.
+COMMANDS = (
+    "check",
+    "modes",
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        arguments = _parser().parse_args([_with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)])
+        code: int = arguments.run(arguments)
+    except UsageError as error:
+        print(f"graphparity: error: {printable(str(error))}", file=sys.stderr)
+        return USAGE_EXIT_CODE
+    except (CouldNotRun, OSError) as failure:  # a traceback would exit 1, which means a mismatch
+        print(f"graphparity: unverified: {printable(str(failure))}", file=sys.stderr)
+        return Verdict.UNVERIFIED.exit_code
+    except KeyboardInterrupt:
+        print("graphparity: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="graphparity",
+        description="Does the fast path still compute the same model?",
+        epilog="Exit codes: 0 pass, 1 mismatch, 2 usage, 3 unverified.",
+    )
+    parser.add_argument("--version", action="version", version=f"graphparity {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = import_module(f"graphparity.cli.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _with_dashes(word: str) -> str:
+    """Flags pasted from a server's command line mix `-` and `_`."""
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") else word

@@ -1,0 +1,35 @@
+"""`package.module:name` references."""
+
+import re
+from functools import reduce
+from importlib import import_module
+from typing import Any
+
+from graphparity.errors import Unavailable, UsageError, first_line
+
+_REFERENCE = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
+
+
+def is_reference(text: str) -> bool:
+    return _REFERENCE.fullmatch(text) is not None
+
+
+def resolve(reference: str) -> Any:
+    """Import what `reference` names. A wrong name is a usage error; a package that it lacks is not."""
+    if not is_reference(reference):
+        raise UsageError(f"{reference!r} is not of the form package.module:name")
+    module_name, _, attribute = reference.partition(":")
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{module_name}.".startswith(f"{error.name}."):
+            raise UsageError(
+                f"cannot import {module_name!r}; put it in the current directory or on PYTHONPATH"
+            ) from None
+        raise Unavailable(f"{module_name} needs a package that is missing ({first_line(error)})") from None
+    except SyntaxError as error:
+        raise UsageError(f"cannot import {module_name!r}: {error}") from None
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise UsageError(f"module {module_name!r} has no {attribute!r}; check {reference!r}") from None

@@ -1,0 +1,103 @@
+"""Mode specs: Python call syntax with literal arguments, joined by `+`. Parsed, never evaluated."""
+
+import ast
+import dataclasses
+import reprlib
+import warnings
+from typing import Any
+
+from graphparity import registry
+from graphparity.dotted import resolve
+from graphparity.errors import Unavailable, UsageError, unknown
+from graphparity.mode import Mode, Part
+from graphparity.schema import from_data
+
+MAX_SPEC_LENGTH = 20_000
+_FORM = "write it like name(key=value)+other, and quote it for the shell"
+
+
+def parse_mode(spec: str | Mode) -> Mode:
+    if isinstance(spec, Mode):
+        return spec
+    if not isinstance(spec, str) or not spec.strip():
+        raise UsageError(f"a mode must be text such as {registry.DEFAULT_MODE!r}, not {reprlib.repr(spec)}")
+    if len(spec) > MAX_SPEC_LENGTH:
+        raise UsageError(f"a mode may have at most {MAX_SPEC_LENGTH} characters; this one has {len(spec)}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            terms = _terms(ast.parse(spec.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise UsageError(f"cannot parse the mode {spec[:200]!r}; {_FORM}") from None
+    return Mode(tuple(part for term in terms if (part := _part(term, spec))))
+
+
+def part_class(name: str) -> type[Part]:
+    known = registry.known_parts()
+    if name not in known:
+        raise unknown("mode", name, [registry.PLAIN, *known])
+    try:
+        found = resolve(known[name])
+    except Unavailable as error:
+        raise UsageError(f"the mode {name!r} cannot be loaded: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Part)):
+        raise UsageError(f"the mode {name!r} is registered as {known[name]}, which is not a Part subclass")
+    return found
+
+
+def _terms(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return _terms(node.left) + _terms(node.right)
+    return [node]
+
+
+def _part(term: ast.expr, spec: str) -> Part | None:
+    call = term if isinstance(term, ast.Call) else ast.Call(term, [], [])
+    if not isinstance(call.func, ast.Name):
+        raise UsageError(f"cannot parse the mode {spec[:200]!r}; {_FORM}")
+    name = call.func.id
+    if name == registry.PLAIN:
+        if call.args or call.keywords:
+            raise UsageError(f"{name} takes no arguments; remove them")
+        return None
+    kind = part_class(name)
+    fields = [field for field in dataclasses.fields(kind) if field.init]
+    if len(call.args) > min(1, len(fields)):
+        raise UsageError(f"{name} got too many unnamed arguments; write them as key=value")
+    given = [(field.name, node) for field, node in zip(fields, call.args, strict=False)]
+    given += [(keyword.arg or "**", keyword.value) for keyword in call.keywords]
+    arguments: dict[str, Any] = {}
+    for key, node in given:
+        if key in arguments:
+            raise UsageError(f"{name} got {key!r} twice; keep one")
+        arguments[key] = _literal(node, f"{name}.{key}")
+    # A part that hands its options on to an engine gathers the keys that are not its own.
+    if rest := next((field.name for field in fields if field.metadata.get("rest")), None):
+        own = {field.name for field in fields} - {rest}
+        gathered = {key: arguments.pop(key) for key in list(arguments) if key not in own}
+        arguments[rest] = gathered
+    for key in arguments.keys() - {field.name for field in fields}:
+        raise unknown(f"{name} argument", key, [field.name for field in fields])
+    return from_data(kind, arguments, name)
+
+
+def _literal(node: ast.expr, where: str) -> Any:
+    try:
+        value = ast.literal_eval(node)
+    except (ValueError, TypeError, RecursionError):
+        value = NotImplemented
+    if not _is_plain(value):
+        raise UsageError(
+            f'{where} must be a literal such as 4, True, "text" or [1,2]; '
+            "put text in double quotes, and the whole mode in single quotes for the shell"
+        )
+    return value
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_plain, [*value, *value.values()]))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, float):
+        return abs(value) != float("inf")
+    return value is None or isinstance(value, int | str)

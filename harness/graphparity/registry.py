@@ -1,0 +1,33 @@
+"""The only place where the core names a mode or a runner, and only as dotted strings."""
+
+from functools import cache
+from importlib.metadata import entry_points
+
+ENTRY_POINT_GROUP = "graphparity.modes"
+
+PLAIN = "eager"  # the mode with no parts
+DEFAULT_MODE = "compile"
+IN_PROCESS_ENGINE = "transformers"
+
+PARTS = {
+    "compile": "graphparity_modes.parts.compile:Compile",
+    "graph": "graphparity_modes.parts.graph:Graph",
+    "patch": "graphparity_modes.parts.patch:Patch",
+}
+
+MODEL_RUNNER = "graphparity_modes.runner:ModelRunner"
+ORACLE_RUNNER = "graphparity_modes.oracle:OracleRunner"
+PREFLIGHT = "graphparity_modes.preflight:preflight"
+
+# By engine: turns `compare_logprobs`'s runner_kwargs into the options of a case.
+KWARGS_TRANSLATORS = {IN_PROCESS_ENGINE: "graphparity_modes.spellings:translate_runner_kwargs"}
+
+# Imported once, before workers are forked.
+PRELOAD = ("graphparity_modes.preload",)
+
+
+@cache
+def known_parts() -> dict[str, str]:
+    """Ours and third parties'. A third party cannot take over one of our names."""
+    added = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    return PARTS | {name: target for name, target in added.items() if name not in (*PARTS, PLAIN)}

@@ -1,0 +1,27 @@
+"""A result as JSON. Later releases may add fields, and readers pass over those that they do not know."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from graphparity.errors import UsageError
+from graphparity.files import read_text, write_text
+from graphparity.result import SCHEMA, Result
+from graphparity.schema import from_data, to_data
+
+
+def write_json(path: str | Path, value: Any) -> None:
+    write_text(path, json.dumps(to_data(value), allow_nan=False) + "\n")
+
+
+def read_result(path: str | Path) -> Result:
+    text = read_text(path)
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not whole JSON ({error}); write it again with --json") from None
+    if not isinstance(data, dict) or type(data.get("schema")) is not int:
+        raise UsageError(f"{path} is not a graphparity result; write one with --json")
+    if data["schema"] > SCHEMA:
+        raise UsageError(f"{path} has schema {data['schema']}, newer than {SCHEMA}; upgrade graphparity")
+    return from_data(Result, data, str(path), ignore_unknown=True)

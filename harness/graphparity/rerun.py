@@ -1,0 +1,28 @@
+"""The shell command that runs a case again."""
+
+import json
+import shlex
+
+from graphparity.case import Case
+
+_FLAGS = ("dtype", "device", "quantization", "steps", "batch_size", "effort", "atol", "decode_atol", "top_k")
+_SWITCHES = {"strict_prefill": "--strict-prefill", "trust_remote_code": "--trust-remote-code", "twin": "--no-twin"}
+
+
+def rerun_command(case: Case) -> str:
+    words = ["graphparity", "check", case.model]
+    for mode in case.modes:
+        words += ["--mode", str(mode)]
+    if case.reference.parts:
+        words += ["--reference", str(case.reference)]
+    for name in _FLAGS:
+        if getattr(case, name) != getattr(Case, name):
+            words += [f"--{name.replace('_', '-')}", str(getattr(case, name))]
+    words += [flag for name, flag in _SWITCHES.items() if getattr(case, name) != getattr(Case, name)]
+    if case.prompt_file:
+        words += ["--prompts", case.prompt_file]
+    elif case.prompts:
+        words += [f"--prompt-json={json.dumps(case.prompts)}"]
+    unset = [word for name, value in case.env.items() if value is None for word in ("-u", name)]
+    settings = unset + [f"{name}={value}" for name, value in case.env.items() if value is not None]
+    return shlex.join([*(["env", *settings] if settings else []), *words, "--seed", str(case.seed)])

@@ -1,0 +1,68 @@
+"""Which steps of two traces saw the same context, and so can be compared."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphparity.result import Finding
+from graphparity.trace import Ints, Trace
+from graphparity.workloads.workload import Workload
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """One entry for each compared step."""
+
+    requests: Ints
+    steps: Ints
+    reference_rows: Ints
+    candidate_rows: Ints
+    findings: tuple[Finding, ...] = ()  # steps that one side lacks
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+
+def malformed(trace: Trace) -> str | None:
+    """Why these arrays are not a trace at all."""
+    offsets, steps = trace.offsets, len(trace.tokens)
+    if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != steps or (np.diff(offsets) < 0).any():
+        return "its offsets do not fit its steps"
+    if steps == 0:
+        return "it is empty"
+    for name, column in vars(trace).items():
+        if name != "offsets" and (isinstance(column, np.ndarray) or name == "paths") and len(column) != steps:
+            return f"its {name} cover {len(column)} of {steps} steps"
+    if trace.top_ids.ndim != 2 or trace.top_ids.shape != trace.top_logprobs.shape or not trace.top_ids.size:
+        return "it has no top tokens"
+    return None
+
+
+def incomplete(workload: Workload, trace: Trace) -> str | None:
+    """Why a trace cannot serve as the reference for this workload."""
+    if trace.request_count != len(workload.requests):
+        return f"it has {trace.request_count} of {len(workload.requests)} requests"
+    for number, request in enumerate(workload.requests):
+        if not request.ends_with(tokens := trace.tokens[trace.span(number)].tolist()):
+            return f"request {number} has {len(tokens)} of {request.steps} steps"
+    return None
+
+
+def align(reference: Trace, candidate: Trace) -> Pairs:
+    """A forced run is compared throughout; a free run up to and including its first divergence."""
+    counts, findings = [], []
+    for request in range(reference.request_count):
+        expected = reference.tokens[reference.span(request)]
+        actual = candidate.tokens[candidate.span(request)] if request < candidate.request_count else expected[:0]
+        shared = min(len(expected), len(actual))
+        flips = [] if candidate.forced else np.flatnonzero(expected[:shared] != actual[:shared]).tolist()
+        counts.append(flips[0] + 1 if flips else shared)
+        if not flips and len(actual) != len(expected):
+            message = f"the reference has {len(expected)} tokens, and the candidate has {len(actual)}"
+            findings.append(Finding("length", message, request, shared))
+    if (extra := candidate.request_count - reference.request_count) > 0:
+        findings.append(Finding("length", f"the candidate answered {extra} requests that nobody made"))
+    requests = np.repeat(np.arange(len(counts)), counts)
+    steps = np.arange(len(requests)) - np.cumsum([0, *counts])[requests]
+    rows = reference.offsets[requests] + steps, candidate.offsets[requests] + steps
+    return Pairs(requests, steps, *rows, tuple(findings))

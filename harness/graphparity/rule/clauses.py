@@ -1,0 +1,133 @@
+"""The clauses of the rule. Each measures every compared step at once, and can put any one in words."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphparity.rule.align import Pairs
+from graphparity.rule.noise import STATISTICS, Limit, allowance, gap, look_up, probe_values
+from graphparity.rule.tolerance import Measured
+from graphparity.trace import Bools, Floats, Ints, Trace
+
+
+@dataclass(frozen=True, eq=False)
+class Clause:
+    kind: str
+    broken: Bools  # [compared steps]
+    describe: Callable[[int], str]
+    error: Floats | None = None
+    limit: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """One trace, seen at the compared steps."""
+
+    name: str
+    trace: Trace
+    rows: Ints
+
+    @property
+    def tokens(self) -> Ints:
+        return self.trace.tokens[self.rows]
+
+    @property
+    def values(self) -> Floats:
+        return self.trace.token_logprobs[self.rows]
+
+    def quote(self, token: int) -> str:
+        text = self.trace.texts.get(int(token))
+        return f"token {token}" if text is None else json.dumps(text, ensure_ascii=False)
+
+    def choice(self, at: int) -> str:
+        row = self.rows[at]
+        return f"{self.quote(self.trace.tokens[row])} at {self.trace.token_logprobs[row]:.6g}"
+
+
+def not_numbers(trace: Trace) -> Bools:
+    """Steps with a NaN, an impossible value, or an emitted token that has no probability."""
+    broken = ~np.isfinite(trace.token_logprobs)
+    for column in (trace.top_logprobs, trace.probe_logprobs):
+        if column is not None:
+            broken |= (np.isnan(column) | np.isposinf(column)).any(axis=1)
+    return broken if trace.vocab_mean is None else broken | ~np.isfinite(trace.vocab_mean)
+
+
+def not_greedy(trace: Trace) -> Bools:
+    """Steps whose emitted token does not hold its own side's highest log-probability."""
+    best = trace.top_logprobs.max(axis=1)
+    listed, _ = look_up(trace, np.arange(len(best)), trace.tokens)
+    return (trace.token_logprobs < best) | (listed < best)
+
+
+def shape(reference: Side, candidate: Side) -> Iterator[Clause]:
+    yield Clause(
+        "non-finite",
+        not_numbers(candidate.trace)[candidate.rows],
+        lambda at: f"{reference.name} chose {reference.choice(at)}; {candidate.name} gives NaN or infinity",
+    )
+    if reference.trace.vocab_nonfinite is not None and candidate.trace.vocab_nonfinite is not None:
+        expected = reference.trace.vocab_nonfinite[reference.rows]
+        actual = candidate.trace.vocab_nonfinite[candidate.rows]
+        yield Clause(
+            "non-finite",
+            expected != actual,
+            lambda at: f"{reference.name} rules out {expected[at]} tokens; {candidate.name}, {actual[at]}",
+        )
+    top = candidate.trace.top_ids[candidate.rows, 0]
+    yield Clause(
+        "emitted-token",
+        not_greedy(candidate.trace)[candidate.rows],
+        lambda at: (
+            f"{candidate.name} emitted {candidate.choice(at)}, though its own best is "
+            f"{candidate.quote(top[at])} at {candidate.trace.top_logprobs[candidate.rows[at], 0]:.6g}"
+        ),
+    )
+
+
+def oracle_gap(measured: Measured, reference: Side, candidate: Side) -> tuple[Floats, Bools]:
+    """How far apart the oracle puts the two sides' tokens, and whether it was asked about both."""
+    probes = reference.trace.top_ids[reference.rows]
+    truth, _ = probe_values(measured.anchor, reference.rows, probes)
+    ours, theirs = (probes == side.tokens[:, None] for side in (reference, candidate))
+    every = np.arange(len(probes))
+    apart = np.abs(gap(truth[every, ours.argmax(axis=1)], truth[every, theirs.argmax(axis=1)]))
+    apart = np.maximum(apart - 2 * allowance(measured.anchor, reference.rows), 0.0)
+    return apart, np.asarray(ours.any(axis=1) & theirs.any(axis=1))
+
+
+def same_token(kind: str, broken: Bools, reference: Side, candidate: Side) -> Clause:
+    return Clause(
+        kind,
+        broken,
+        lambda at: f"{reference.name} chose {reference.choice(at)}; {candidate.name} chose {candidate.choice(at)}",
+    )
+
+
+def cross_lookup(chooser: Side, other: Side, pairs: Pairs, limit: Floats) -> Iterator[Clause]:
+    """One side's token, looked up in the other's top K."""
+    same = chooser.tokens == other.tokens
+    found, present = look_up(other.trace, other.rows, chooser.tokens)
+    found, present = np.where(same, other.values, found), present | same
+    difference = gap(chooser.values, found)
+    error = np.where(present, np.abs(difference), np.maximum(difference, 0.0))
+
+    def describe(at: int) -> str:
+        given = f"{found[at]:.6g}" if present[at] else f"at most {found[at]:.6g} (outside its top K)"
+        instead = "" if same[at] else f" and chose {other.quote(other.tokens[at])}"
+        return f"{chooser.name} chose {chooser.choice(at)}; {other.name} gives it {given}{instead}"
+
+    yield Clause("prefill-logprob", (pairs.steps == 0) & (error > limit), describe, error, limit)
+    yield Clause("decode-logprob", (pairs.steps > 0) & (error > limit), describe, error, limit)
+
+
+def distribution(name: str, distance: Floats, limit: Limit, candidate: Side) -> Clause:
+    return Clause(
+        "vocabulary" if name == "vocabulary" else "distribution",
+        distance > limit.each,
+        lambda at: f"{candidate.name} chose {candidate.choice(at)}, but {STATISTICS[name]} is off",
+        distance,
+        limit.each,
+    )

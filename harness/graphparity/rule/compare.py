@@ -1,0 +1,189 @@
+"""The rule: from two traces and a tolerance to findings."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from graphparity.result import Finding, Tally
+from graphparity.rule import clauses, noise
+from graphparity.rule.align import Pairs, align, incomplete, malformed
+from graphparity.rule.clauses import Clause, Side
+from graphparity.rule.tolerance import MIN_FREE_RUN_SHARE, Fixed, Measured, Tolerance
+from graphparity.trace import Bools, Floats, Trace
+from graphparity.workloads.workload import Workload
+
+MAX_FINDINGS = 200  # the tally still counts every step that differs
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    findings: tuple[Finding, ...] = ()
+    doubts: tuple[str, ...] = ()  # why agreement would not be a pass
+    tally: Tally = field(default_factory=Tally)
+    pairs: Pairs | None = None
+    ratios: Floats | None = None  # [compared steps] error over limit
+
+    @property
+    def agrees(self) -> bool:
+        return not self.findings and not self.doubts
+
+
+@dataclass(frozen=True, eq=False)
+class _Reading:
+    """What a tolerance makes of the compared steps."""
+
+    clauses: list[Clause]
+    limit: Floats  # for one token's log-probability, between the two sides
+    ties: Bools
+    pooled: list[Finding] = field(default_factory=list)  # statistics judged by their rms, broken or not
+    jumpy: int = 0
+
+
+def compare(
+    workload: Workload,
+    reference: Trace,
+    candidate: Trace,
+    tolerance: Tolerance,
+    names: tuple[str, str] = ("the reference", "the candidate"),
+) -> Comparison:
+    if doubt := _unusable(workload, reference, candidate, tolerance):
+        return Comparison(doubts=(doubt,))
+    pairs = align(reference, candidate)
+    if not len(pairs):
+        return Comparison(pairs.findings, ("no step could be compared",))
+    ours = Side(names[0], reference, pairs.reference_rows)
+    theirs = Side(names[1], candidate, pairs.candidate_rows)
+    if isinstance(tolerance, Fixed):
+        reading = _fixed(tolerance, ours, theirs, pairs)
+    else:
+        reading = _measured(tolerance, ours, theirs, pairs)
+    rule = [*clauses.shape(ours, theirs), *reading.clauses]
+    broken = np.array([clause.broken for clause in rule])  # [clauses, steps]
+    differing = np.flatnonzero(broken.any(axis=0))
+    findings = [_finding(rule[broken[:, at].argmax()], at, pairs) for at in differing[:MAX_FINDINGS]]
+    findings = sorted([*findings, *pairs.findings], key=lambda f: (f.request or 0, f.step or 0))[:MAX_FINDINGS]
+    pooled = [_ratio(np.array(f.error), np.array(f.limit)).item() for f in reading.pooled]
+    findings += [finding for finding, ratio in zip(reading.pooled, pooled, strict=True) if ratio > 1]
+    ratios = np.max([_clause_ratios(clause) for clause in rule], axis=0)
+    paths = [candidate.paths[row] for row in pairs.candidate_rows[differing]]
+    tally = Tally(
+        requests=len(np.unique(pairs.requests)),
+        steps=len(pairs),
+        differing=len(differing),
+        differing_padded=sum((path.padded_to or 0) > (path.rows or 0) for path in paths),
+        ties=int(reading.ties.sum()),
+        prefill_ties=int((reading.ties & (pairs.steps == 0)).sum()),
+        jumpy=reading.jumpy,
+        margin=max([float(ratios.max()), *pooled]),
+        sensitivity=float(reading.limit.max()),
+    )
+    placed = tuple(replace(finding, place=_place(finding, workload, candidate)) for finding in findings)
+    return Comparison(placed, _too_little(reference, candidate, pairs), tally, pairs, ratios)
+
+
+def unfit_reference(workload: Workload, reference: Trace) -> str | None:
+    if problem := malformed(reference) or incomplete(workload, reference):
+        return f"the reference's trace is unusable: {problem}"
+    if (broken := clauses.not_numbers(reference)).any():
+        return f"the reference itself gives NaN or infinity at {broken.sum()} steps; try a wider dtype"
+    if clauses.not_greedy(reference).any():
+        return "the reference does not emit its own best token, so it is not decoding greedily"
+    return None
+
+
+def _unusable(workload: Workload, reference: Trace, candidate: Trace, tolerance: Tolerance) -> str | None:
+    if problem := unfit_reference(workload, reference):
+        return problem
+    if problem := malformed(candidate):
+        return f"the candidate's trace is unusable: {problem}"
+    if not isinstance(tolerance, Measured):
+        return None
+    if malformed(tolerance.anchor) or not np.array_equal(tolerance.anchor.offsets, reference.offsets):
+        return "the oracle did not run the reference's steps"
+    for side in (candidate, tolerance.anchor):
+        if side.probe_logprobs is not None and side.probe_logprobs.shape[1:] != reference.top_ids.shape[1:]:
+            return "the probes that came back are not the reference's top tokens"
+    return noise.implausible(tolerance.noise)
+
+
+def _fixed(fixed: Fixed, ours: Side, theirs: Side, pairs: Pairs) -> _Reading:
+    limit = np.where(pairs.steps == 0, fixed.atol, fixed.decode_atol)
+    flipped = ours.tokens != theirs.tokens
+    rule = [
+        clauses.same_token("prefill-token", flipped & (pairs.steps == 0), ours, theirs),
+        *clauses.cross_lookup(ours, theirs, pairs, limit),
+        *clauses.cross_lookup(theirs, ours, pairs, limit),
+    ]
+    return _Reading(rule, limit, ties=np.zeros(len(pairs), dtype=bool))
+
+
+def _measured(measured: Measured, ours: Side, theirs: Side, pairs: Pairs) -> _Reading:
+    limits = noise.limits(measured, ours.rows)
+    probes = ours.trace.top_ids[ours.rows]
+    distances = noise.distances(measured.anchor, ours.rows, theirs.trace, theirs.rows, probes)
+    slack = noise.allowance(measured.anchor, ours.rows)
+    # Each side has its own distance from the anchor, and between the sides the two add up.
+    between = limits["largest"].each + measured.noise.levels["largest"].worst
+    prefill, flipped = pairs.steps == 0, ours.tokens != theirs.tokens
+    apart, probed = clauses.oracle_gap(measured, ours, theirs)
+    ties = flipped & probed & (apart <= limits["largest"].each) & ~(prefill & measured.strict_prefill)
+    rule = [
+        clauses.same_token("prefill-token", flipped & prefill & ~ties, ours, theirs),
+        *clauses.cross_lookup(ours, theirs, pairs, between + 2 * slack),
+        *clauses.cross_lookup(theirs, ours, pairs, between + 2 * slack),
+        clauses.same_token("decode-token", flipped & probed & ~prefill & ~ties, ours, theirs),
+    ]
+    pooled = []
+    for name in ("largest", "spread", "vocabulary"):
+        if name in distances and name in limits:
+            rule.append(clauses.distribution(name, distances[name], limits[name], theirs))
+            pooled.append(_pooled(name, distances[name], limits[name], pairs))
+    return _Reading(rule, between, ties, pooled, jumpy=int((slack > limits["largest"].each).sum()))
+
+
+def _pooled(name: str, distance: Floats, limit: noise.Limit, pairs: Pairs) -> Finding:
+    worst = int(distance.argmax())
+    message = f"over all {len(pairs)} steps, {noise.STATISTICS[name]} has too large an rms; this step is worst"
+    request, step = int(pairs.requests[worst]), int(pairs.steps[worst])
+    return Finding("drift", message, request, step, error=noise.rms(distance), limit=limit.rms)
+
+
+def _finding(clause: Clause, at: int, pairs: Pairs) -> Finding:
+    error, limit = (None if column is None else float(column[at]) for column in (clause.error, clause.limit))
+    request, step = int(pairs.requests[at]), int(pairs.steps[at])
+    return Finding(clause.kind, clause.describe(at), request, step, error=error, limit=limit)
+
+
+def _ratio(error: Floats, limit: Floats) -> Floats:
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        return np.where(error == 0, 0.0, error / limit)
+
+
+def _clause_ratios(clause: Clause) -> Floats:
+    if clause.error is None or clause.limit is None:
+        return np.where(clause.broken, np.inf, 0.0)
+    return _ratio(clause.error, clause.limit)
+
+
+def _too_little(reference: Trace, candidate: Trace, pairs: Pairs) -> tuple[str, ...]:
+    compared, possible = int((pairs.steps > 0).sum()), len(reference.tokens) - reference.request_count
+    if candidate.forced or compared >= MIN_FREE_RUN_SHARE * possible:
+        return ()
+    return (
+        f"the free run left the reference so early that only {compared} of {possible} decode steps "
+        "could be compared; use more prompts or fewer steps",
+    )
+
+
+def _place(finding: Finding, workload: Workload, candidate: Trace) -> str:
+    if finding.request is None or finding.step is None:
+        return ""
+    row, size = workload.seat(finding.request)
+    seat = f"row {row} of a batch of {size}"
+    paths = candidate.paths[candidate.span(finding.request)] if finding.request < candidate.request_count else ()
+    for path in paths[finding.step : finding.step + 1]:
+        if path.rows and path.rows != size:
+            seat += f", {path.rows} still running"
+        if path.rows and path.padded_to and path.padded_to > path.rows:
+            seat += f", padded to {path.padded_to}"
+    return f"request {finding.request} ({seat}), " + (f"decode step {finding.step}" if finding.step else "prefill")

@@ -1,0 +1,37 @@
+"""A pass needs proof that the fast path produced the compared numbers, and that the reference's did not."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from graphparity.mode import Mode
+from graphparity.trace import Ints, Trace
+
+
+@dataclass(frozen=True)
+class Evidence:
+    by_part: dict[str, dict[str, Any]]
+    doubts: tuple[str, ...]
+
+
+def weigh_evidence(mode: Mode, trace: Trace, rows: Ints) -> Evidence:
+    """Every part ran in some compared step, and in each of the others it had declared that it would not."""
+    paths = Counter(trace.paths[row] for row in rows)
+    by_part, doubts = {name: dict(counts) for name, counts in trace.counts.items()}, list(trace.doubts)
+    for part in mode.parts:
+        label = str(part)
+        ran = sum(count for path, count in paths.items() if label in path.ran)
+        excused = sum(count for path, count in paths.items() if label in path.excused and label not in path.ran)
+        by_part[part.name] = {"steps": ran, **by_part.get(part.name, {})}
+        if ran == 0:
+            doubts.append(f"{label} never ran: it produced none of the {len(rows)} compared steps")
+        elif (missed := len(rows) - ran - excused) > 0:
+            doubts.append(f"{label} fell back to eager for {missed} of the {len(rows)} compared steps")
+    return Evidence(by_part, tuple(doubts))
+
+
+def reference_doubts(mode: Mode, trace: Trace, rows: Ints) -> tuple[str, ...]:
+    """The reference ran its own mode, and nothing else."""
+    strays = {label for row in rows for label in trace.paths[row].ran} - set(map(str, mode.parts))
+    doubts = [*weigh_evidence(mode, trace, rows).doubts, *(f"it used {label}" for label in sorted(strays))]
+    return tuple(f"in the reference, {doubt}" for doubt in doubts)

@@ -1,0 +1,116 @@
+"""Distances between distributions, the noise that they pool to, and the limits that follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphparity.result import Level, Noise
+from graphparity.rule import tolerance
+from graphparity.rule.tolerance import PRECISIONS, Measured
+from graphparity.trace import Bools, Floats, Ints, Trace
+
+STATISTICS = {
+    "spread": "the probability-weighted spread of the top tokens' differences",
+    "largest": "the largest difference among the top tokens",
+    "vocabulary": "the mean log-probability of the whole vocabulary",
+}
+
+
+@dataclass(frozen=True)
+class Limit:
+    each: Floats  # [steps]
+    rms: float
+
+
+def rms(values: Floats) -> float:
+    return float(np.sqrt(np.mean(np.square(values)))) if len(values) else 0.0
+
+
+def gap(left: Floats, right: Floats) -> Floats:
+    """left - right, where two equal infinities agree and a NaN agrees with nothing."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        difference = np.where(left == right, 0.0, left - right)
+    return np.where(np.isnan(difference), np.inf, difference)
+
+
+def probe_values(trace: Trace, rows: Ints, probes: Ints) -> tuple[Floats, Bools]:
+    """A side's log-probabilities for these ids, paired by id, and which of them it reported."""
+    if trace.probe_logprobs is not None:
+        return trace.probe_logprobs[rows], np.ones(probes.shape, dtype=bool)
+    values, seen = np.zeros(probes.shape), np.zeros(probes.shape, dtype=bool)
+    for column in range(probes.shape[1]):
+        values[:, column], seen[:, column] = look_up(trace, rows, probes[:, column])
+    return values, seen
+
+
+def look_up(trace: Trace, rows: Ints, tokens: Ints) -> tuple[Floats, Bools]:
+    """Each token's value in a side's top K. An absent one gets its bound: the K-th value."""
+    matches = trace.top_ids[rows] == tokens[:, None]
+    present = np.asarray(matches.any(axis=1))
+    return trace.top_logprobs[rows, np.where(present, matches.argmax(axis=1), -1)], present
+
+
+def allowance(anchor: Trace, rows: Ints) -> Floats:
+    return np.zeros(len(rows)) if anchor.jump is None else tolerance.JUMP_ALLOWANCE * anchor.jump[rows]
+
+
+def distances(anchor: Trace, anchor_rows: Ints, side: Trace, rows: Ints, probes: Ints) -> dict[str, Floats]:
+    """How far a side stands from the anchor at each step, by each statistic that both can give."""
+    truth, known = probe_values(anchor, anchor_rows, probes)
+    values, seen = probe_values(side, rows, probes)
+    # A probe missing from a side's top K is at most its K-th value, which may already be too low.
+    differences = np.where(seen, gap(values, truth), np.minimum(gap(values, truth), 0.0)) * known
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+        weights = np.where(seen & known, np.exp(truth), 0.0)
+        weights /= np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(float).tiny)
+        centred = differences - (weights * differences).sum(axis=1, keepdims=True)
+        found = {
+            "spread": np.sqrt((weights * centred**2).sum(axis=1)),
+            "largest": np.abs(differences).max(axis=1),
+        }
+    if anchor.vocab_mean is not None and side.vocab_mean is not None:
+        found["vocabulary"] = np.abs(gap(side.vocab_mean[rows], anchor.vocab_mean[anchor_rows]))
+    slack = allowance(anchor, anchor_rows)
+    return {name: np.where(np.isnan(d), np.inf, np.maximum(d - slack, 0.0)) for name, d in found.items()}
+
+
+def measure_noise(anchor: Trace, samples: Sequence[Trace], probes: Ints, precision: str, source: str) -> Noise:
+    """The largest distance of any sample from the anchor. All were fed the same tokens."""
+    rows = np.arange(len(probes))
+    each = [distances(anchor, rows, sample, rows, probes) for sample in samples]
+    levels = {
+        name: Level(rms=max(rms(d[name]) for d in each), worst=max(float(d[name].max()) for d in each))
+        for name in STATISTICS
+        if all(name in d for d in each)
+    }
+    return Noise(source, precision, len(rows), levels)
+
+
+def implausible(noise: Noise) -> str | None:
+    """Noise that rounding cannot explain means a wrong reference, never a wider limit."""
+    ceiling, spread = PRECISIONS[noise.precision].ceiling, noise.levels["spread"].rms
+    if spread <= ceiling and all(np.isfinite(level.worst) for level in noise.levels.values()):
+        return None
+    return (
+        f"the reference itself looks wrong: its noise is {spread:.2g} ({noise.source}), "
+        f"and {noise.precision} explains at most {ceiling:g}"
+    )
+
+
+def limits(measured: Measured, rows: Ints) -> dict[str, Limit]:
+    """Nothing of the candidate goes into its own limits."""
+    noise, anchor = measured.noise, measured.anchor
+    precision = PRECISIONS[noise.precision]
+    scale = np.ones(len(rows)) if anchor.logit_scale is None else np.maximum(anchor.logit_scale[rows], 1.0)
+    ulp = np.exp2(np.floor(np.log2(scale)) - precision.fraction_bits)
+    shortfall = tolerance.WELL_POOLED_STEPS / max(1, min(noise.steps, len(rows)))
+    widening = float(np.clip(np.sqrt(shortfall), 1.0, tolerance.MAX_SMALL_SAMPLE_FACTOR))
+    rms_floor = rms(ulp) * max(tolerance.RMS_FLOOR_ULPS, tolerance.FLOOR_ULPS / np.sqrt(max(1, len(rows))))
+    return {
+        name: Limit(
+            each=np.maximum(widening * precision.worst_multiple * level.worst, tolerance.FLOOR_ULPS * ulp),
+            rms=max(widening * precision.rms_multiple * level.rms, float(rms_floor)),
+        )
+        for name, level in noise.levels.items()
+    }

@@ -1,0 +1,68 @@
+"""Every constant that decides a verdict. docs/figures.md has the measurements behind them."""
+
+from dataclasses import dataclass
+
+from graphparity.case import Case
+from graphparity.result import Noise
+from graphparity.trace import Trace
+
+# What engine teams allow today at prefill; decode gets twice as much.
+DEFAULT_ATOL = 0.0689
+
+# A free run that leaves the reference early has tested too little to pass.
+MIN_FREE_RUN_SHARE = 0.5
+
+# Two correct programs may round the logits themselves differently, however quiet the reference was.
+FLOOR_ULPS = 2.0
+# Over many steps that rounding averages out: alone it has an rms of 0.29 units in the last place.
+RMS_FLOOR_ULPS = 0.5
+
+# Noise pooled over fewer steps than this is itself uncertain, so the multiples grow as the root of the
+# shortfall, up to the cap.
+WELL_POOLED_STEPS = 64
+MAX_SMALL_SAMPLE_FACTOR = 3.0
+
+# A step that a near-tied choice inside the model can move is allowed this many times that move.
+JUMP_ALLOWANCE = 2.0
+
+
+@dataclass(frozen=True)
+class Precision:
+    fraction_bits: int
+    rms_multiple: float  # of the noise's rms, for the candidate's rms
+    worst_multiple: float  # of the noise's worst step, for any step of the candidate
+    ceiling: float  # above this rms, the reference is wrong rather than noisy
+    near_tie: float  # scores closer than this share of the best may change order by rounding
+
+
+PRECISIONS = {
+    "float32": Precision(23, rms_multiple=10, worst_multiple=10, ceiling=0.001, near_tie=1e-4),
+    "bfloat16": Precision(7, rms_multiple=2, worst_multiple=3, ceiling=0.5, near_tie=0.15),
+    "float16": Precision(10, rms_multiple=2, worst_multiple=3, ceiling=0.5, near_tie=0.02),
+}
+
+
+@dataclass(frozen=True)
+class Fixed:
+    atol: float = DEFAULT_ATOL
+    decode_atol: float = 2 * DEFAULT_ATOL
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The candidate may stand a multiple of the noise away from the anchor."""
+
+    anchor: Trace  # the oracle on the reference's tokens and probes; failing that, the reference
+    noise: Noise
+    strict_prefill: bool = False
+
+
+Tolerance = Fixed | Measured
+
+
+def fixed_tolerance(case: Case) -> Fixed | None:
+    """The fixed tolerance that the case asks for, if it asks for one."""
+    if case.atol is None and case.decode_atol is None:
+        return None
+    atol = DEFAULT_ATOL if case.atol is None else case.atol
+    return Fixed(atol, 2 * atol if case.decode_atol is None else case.decode_atol)

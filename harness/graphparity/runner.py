@@ -1,0 +1,48 @@
+"""A runner executes a workload in a worker and returns a trace. It judges nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from graphparity.case import Case
+from graphparity.mode import Mode
+from graphparity.trace import Guide, Trace
+from graphparity.workloads.workload import Workload
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """One side of a case: what a runner is built from."""
+
+    case: Case
+    mode: Mode
+    variant: str | None = None  # a harmless change from `Facts.variants`, to measure noise by
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a loaded model says about itself."""
+
+    vocabulary: int
+    context: int
+    windows: tuple[int, ...] = ()
+    max_top_k: int | None = None
+    weight_count: int = 0
+    free_memory: int | None = None  # bytes on the device, were this model unloaded
+    # Where there are any, noise is measured by these harmless changes instead of by the oracle.
+    variants: tuple[str, ...] = ()
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+
+class Runner(Protocol):
+    def __init__(self, spec: RunSpec) -> None: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def describe(self) -> Facts: ...
+
+    def encode(self, prompts: Sequence[str]) -> list[list[int]]: ...
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace: ...

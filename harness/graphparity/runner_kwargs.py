@@ -1,0 +1,38 @@
+"""`compare_logprobs`: the helper that engine teams have today, on top of the flow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphparity import registry
+from graphparity.case import Case
+from graphparity.dotted import resolve
+from graphparity.errors import UsageError, unknown
+from graphparity.flow import run_case
+from graphparity.result import Result
+from graphparity.rule.tolerance import DEFAULT_ATOL
+
+STEPS = 3
+
+
+def compare_logprobs(
+    runner_kwargs: Mapping[str, Any],
+    prompts: Sequence[str | Sequence[int]],
+    atol: float = DEFAULT_ATOL,
+    decode_atol: float | None = None,
+    engine: str = registry.IN_PROCESS_ENGINE,
+) -> Result:
+    """Assert that the fast path chosen by `runner_kwargs` agrees with the same model run eagerly.
+
+    Three greedy tokens, the top 20, and a fixed tolerance. Raises ParityError, an AssertionError,
+    unless the verdict is `pass`.
+    """
+    __tracebackhide__ = True
+    if engine not in registry.KWARGS_TRANSLATORS:
+        raise unknown("engine", engine, registry.KWARGS_TRANSLATORS)
+    try:
+        options = resolve(registry.KWARGS_TRANSLATORS[engine])(dict(runner_kwargs))
+        rule = {"steps": STEPS, "atol": atol, "decode_atol": decode_atol, "twin": False}
+        result = run_case(Case.build(**options, **rule, prompts=prompts))
+    except UsageError as error:
+        raise UsageError(f"{error} (engine: {engine})") from None
+    return result.assert_ok()

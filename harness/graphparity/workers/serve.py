@@ -1,0 +1,58 @@
+"""The worker's side of the conversation."""
+
+import faulthandler
+import os
+import sys
+import time
+import traceback
+from contextlib import ExitStack
+from importlib import invalidate_caches
+from multiprocessing.connection import Connection
+from typing import Any
+
+from graphparity.dotted import resolve
+from graphparity.errors import CouldNotRun, UsageError, first_line
+
+_parent: Connection | None = None
+_last_beat = 0.0
+
+
+def progress(message: str) -> None:
+    """Tell the user what is happening. It also shows the parent that this worker has not hung."""
+    if _parent is not None:
+        _parent.send(("progress", message))
+
+
+def heartbeat() -> None:
+    """Restart the parent's timeout without saying anything. Cheap enough to call at every step."""
+    global _last_beat
+    if time.monotonic() - _last_beat > 0.2:
+        _last_beat = time.monotonic()
+        progress("")
+
+
+def serve(channel: int) -> None:
+    global _parent
+    _parent = parent = Connection(channel)
+    faulthandler.enable()
+    directory, sys.path[:] = parent.recv()
+    os.chdir(directory)
+    invalidate_caches()
+    parent.send(("value", None))
+    runner: Any = None
+    with ExitStack() as stack:
+        while True:
+            try:
+                verb, target, arguments = parent.recv()
+                if verb == "open":
+                    runner, value = stack.enter_context(resolve(target)(*arguments)), None
+                elif verb == "close":
+                    value = stack.close()  # type: ignore[func-returns-value]
+                else:
+                    value = (getattr(runner, target) if verb == "ask" else resolve(target))(*arguments)
+                parent.send(("value", value))
+            except (UsageError, CouldNotRun) as error:
+                parent.send(("error", error))
+            except BaseException as error:  # user code may even call sys.exit
+                traceback.print_exc(limit=-6)
+                parent.send(("raised", first_line(error)))

@@ -1,0 +1,150 @@
+"""The parent's handle on one worker process."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection, wait
+from typing import Any, Self
+
+from graphparity import registry
+from graphparity.errors import CouldNotRun
+from graphparity.runner import RunSpec
+from graphparity.workers.launch import fork_worker, import_path
+
+Progress = Callable[[str], None]
+
+_START_SECONDS = 300.0  # importing torch from a cold network disk
+_CLOSE_SECONDS = 30.0
+_OUTPUT_BYTES = 4000
+
+
+def silent(message: str) -> None:
+    """The Progress that shows nothing."""
+
+
+class Worker:
+    """A fresh process. Whatever goes wrong in it is raised here as CouldNotRun or UsageError."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        timeout: float,
+        device: str = "cpu",
+        env: Mapping[str, str | None] | None = None,
+        preload: bool = True,
+        progress: Progress = silent,
+    ) -> None:
+        self._name, self._timeout, self._progress = name, timeout, progress
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
+        channel, their_channel = socket.socketpair()
+        self._lifeline, their_lifeline = socket.socketpair()
+        self._channel = Connection(channel.detach())
+        # An accelerator's driver does not survive a fork, so those workers import torch themselves,
+        # and forked ones are kept away from it.
+        preload = preload and device == "cpu" and sys.platform == "linux"
+        env = {"CUDA_VISIBLE_DEVICES": "", **(env or {})} if preload else env or {}
+        with their_channel, their_lifeline:
+            descriptors = [their_channel.fileno(), their_lifeline.fileno(), self._log.fileno()]
+            fork_worker(descriptors, env, registry.PRELOAD if preload else ())
+        self._started = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Let go of the lifeline, and wait for the keeper to say that the worker's group is gone."""
+        with self._log, self._channel, self._lifeline, contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+            if self._started:
+                wait([self._lifeline], _CLOSE_SECONDS)
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Call `package.module:function` in the worker."""
+        return self._request("call", function, arguments)
+
+    def open(self, factory: str, *arguments: Any) -> None:
+        """Build a context manager in the worker, enter it, and keep it for `ask`."""
+        self._request("open", factory, arguments)
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return self._request("ask", method, arguments)
+
+    def close(self) -> None:
+        """Let the opened object tidy up. It is killed afterwards in any case."""
+        with contextlib.suppress(CouldNotRun):
+            self._exchange(("close", "", ()), _CLOSE_SECONDS)
+
+    def _request(self, verb: str, target: str, arguments: tuple[Any, ...]) -> Any:
+        if not self._started:
+            self._exchange((os.getcwd(), import_path()), _START_SECONDS)  # noqa: PTH109
+            self._started = True
+        return self._exchange((verb, target, arguments), self._timeout)
+
+    def _exchange(self, message: object, timeout: float) -> Any:
+        try:
+            self._channel.send(message)
+            kind, value = self._receive(timeout)
+            while kind == "progress":
+                if value:
+                    self._progress(f"{self._name}: {value}")
+                kind, value = self._receive(timeout)
+        except (EOFError, OSError):
+            raise CouldNotRun(f"{self._name} {self._cause_of_death()}", self._output()) from None
+        if kind == "raised":
+            raise CouldNotRun(f"{self._name} raised {value}", self._output())
+        if kind == "error":
+            raise value
+        return value
+
+    def _receive(self, timeout: float) -> tuple[str, Any]:
+        deadline = time.monotonic() + timeout
+        while not (ready := wait([self._channel, self._lifeline], min(timeout, 60))):
+            if time.monotonic() >= deadline:
+                raise CouldNotRun(
+                    f"{self._name} timed out: it hung, or was silent for {timeout:g} s; "
+                    "if it is only slow, raise the timeout",
+                    self._output(),
+                )
+        if self._channel not in ready:
+            raise EOFError
+        answer: tuple[str, Any] = self._channel.recv()
+        return answer
+
+    def _cause_of_death(self) -> str:
+        try:
+            status = int(self._lifeline.recv(16)) if wait([self._lifeline], 5) else None
+        except (OSError, ValueError):
+            status = None
+        if status is None:
+            return "could not be started, or lost contact"
+        if status == -signal.SIGKILL:
+            return "was killed (SIGKILL), most likely for running out of memory"
+        if status < 0:
+            names = {member.value: member.name for member in signal.Signals}
+            return f"crashed with {names.get(-status, -status)} ({signal.strsignal(-status)})"
+        return f"exited early with code {status}"
+
+    def _output(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        tail = os.pread(self._log.fileno(), 16 * _OUTPUT_BYTES, max(0, size - 16 * _OUTPUT_BYTES))
+        # Python's crash handler ends on our own frames and a list of modules, which would bury the rest.
+        lines = tail.decode(errors="replace").splitlines()
+        crash = next((n for n, line in enumerate(lines) if line.startswith("Fatal Python error")), len(lines))
+        kept = [line for line in lines[: crash + 7] if line.strip() and not line.startswith("Extension mod")]
+        return "\n".join(kept)[-_OUTPUT_BYTES:]
+
+
+@contextlib.contextmanager
+def open_runner(spec: RunSpec, name: str, progress: Progress, runner: str | None = None) -> Iterator[Worker]:
+    """A fresh worker that holds the spec's runner."""
+    case, runner = spec.case, runner or spec.mode.runner
+    with Worker(name, timeout=case.timeout, device=case.device, env=case.env, progress=progress) as worker:
+        worker.open(runner, spec)
+        yield worker
+        worker.close()

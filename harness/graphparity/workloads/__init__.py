@@ -1,0 +1,1 @@
+"""What to run: the workload itself, where it comes from, and what it reached."""

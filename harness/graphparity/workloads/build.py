@@ -1,0 +1,83 @@
+"""From a case to a workload: the user's prompts, or shapes aimed at the mode and filled with text."""
+
+import random
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+
+from graphparity.case import Case
+from graphparity.errors import UsageError
+from graphparity.mode import Traits
+from graphparity.runner import Facts
+from graphparity.workloads.shapes import Row, plan
+from graphparity.workloads.text import PASSAGES
+from graphparity.workloads.workload import Batch, Request, Workload
+
+Encode = Callable[[Sequence[str]], list[list[int]]]
+
+DEFAULT_BATCH_SIZE = 8
+DEFAULT_STEPS = 16
+DEFAULT_SPECULATIVE_STEPS = 32
+
+
+def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
+    if case.prompts is not None:
+        return _from_prompts(case, traits, facts, encode)
+    if case.steps and case.steps > facts.context:
+        raise UsageError(f"{case.steps} steps do not fit {case.model}'s context of {facts.context}; use fewer")
+    text = _Text(encode, case.seed)
+    return Workload(
+        tuple(
+            Batch(tuple(Request(text.prompt(row), row.steps) for row in shape.rows), shape.reload_weights)
+            for shape in plan(case, traits, facts)
+        )
+    )
+
+
+def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
+    prompts = case.prompts or ()
+    encoded = iter(encode([prompt for prompt in prompts if isinstance(prompt, str)]))
+    default_steps = DEFAULT_SPECULATIVE_STEPS if traits.draft_length else DEFAULT_STEPS
+    requests = []
+    for number, prompt in enumerate(prompts, start=1):
+        ids = tuple(next(encoded)) if isinstance(prompt, str) else prompt
+        _require_fit(ids, number, case, facts)
+        requests.append(Request(ids, case.steps or min(default_steps, facts.context - len(ids) + 1)))
+    size = case.batch_size or DEFAULT_BATCH_SIZE
+    return Workload(tuple(Batch(tuple(requests[i : i + size])) for i in range(0, len(requests), size)))
+
+
+def _require_fit(ids: tuple[int, ...], number: int, case: Case, facts: Facts) -> None:
+    if not ids:
+        raise UsageError(f"prompt {number} is empty once tokenised; give it at least one token")
+    if strays := [token for token in ids if not 0 <= token < facts.vocabulary]:
+        raise UsageError(
+            f"prompt {number} has the token id {strays[0]}, but {case.model}'s ids "
+            f"run from 0 to {facts.vocabulary - 1}; correct it"
+        )
+    room = facts.context - len(ids) + 1
+    if room < (case.steps or 1):
+        fix = "shorten it" if room < 1 else f"shorten it, or use at most {room} steps"
+        raise UsageError(
+            f"prompt {number} has {len(ids)} tokens, too long for {case.model}'s "
+            f"context of {facts.context}; {fix}"
+        )
+
+
+class _Text:
+    """Cuts prompts of exact lengths from the passages, each from another place."""
+
+    def __init__(self, encode: Encode, seed: int) -> None:
+        self._opening, whole = encode(["", "\n\n".join(PASSAGES)])
+        self._stream = whole[len(self._opening) :]
+        # random() alone is promised to stay the same across Python versions.
+        draw = random.Random(seed).random
+        self._starts = cycle(sorted(range(len(self._stream)), key=lambda _: draw()))
+        self._topics: dict[str, int] = {}
+
+    def prompt(self, row: Row) -> tuple[int, ...]:
+        start = next(self._starts)
+        if row.topic:
+            start = self._topics.setdefault(row.topic, start)
+        opening = self._opening if row.length > len(self._opening) else []
+        words = list(islice(cycle(self._stream), start, start + (row.period or row.length)))
+        return (*opening, *islice(cycle(words), row.length - len(opening)))

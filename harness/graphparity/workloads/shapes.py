@@ -1,0 +1,146 @@
+"""The shapes of a built workload. Each batch is there for a trigger that real faults have needed.
+
+Under a compiler, graphs are the cost and tokens are nearly free. So a batch of one has one prompt length,
+and only short batches shrink to one row: the whole plan then needs few graphs.
+"""
+
+import random
+from dataclasses import dataclass, replace
+
+from graphparity.case import Case
+from graphparity.mode import Traits
+from graphparity.runner import Facts
+
+# Engines pad to powers of two, so a mode without buckets is tried at the same sizes.
+USUAL_BUCKETS = (1, 2, 4, 8)
+LONG_DECODE = 128
+
+
+@dataclass(frozen=True)
+class Row:
+    length: int
+    steps: int
+    topic: str = ""  # rows of one topic begin with the same tokens
+    period: int = 0  # the prompt repeats after this many tokens
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: tuple[Row, ...]
+    reload_weights: bool = False
+
+
+@dataclass(frozen=True)
+class Reach:
+    steps: int
+    buckets: int  # how many of them are tried
+    long_decode: int
+    boundaries: tuple[int, ...]  # positions that a decode crosses
+    widest_window: int
+    rounds: int
+
+
+REACH = {
+    "quick": Reach(steps=4, buckets=2, long_decode=0, boundaries=(), widest_window=128, rounds=1),
+    "default": Reach(6, 6, LONG_DECODE + 4, (256, 512, 1024), widest_window=4096, rounds=1),
+    "thorough": Reach(12, 64, 4 * LONG_DECODE + 4, (256, 512, 1024, 2048, 4096), 32768, rounds=3),
+}
+
+
+def aim(traits: Traits) -> Traits:
+    """Modes with the same aim get the same workload, and so share one reference."""
+    return replace(traits, buckets=traits.buckets or USUAL_BUCKETS)
+
+
+def plan(case: Case, traits: Traits, facts: Facts) -> list[Shape]:
+    planner = _Planner(case, aim(traits), facts)
+    shapes = planner.few_shapes() if traits.costly_shapes else planner.all_triggers()
+    size = case.batch_size or max(len(shape.rows) for shape in shapes)
+    return [replace(shape, rows=tuple(map(planner.fit, shape.rows[:size]))) for shape in shapes]
+
+
+class _Planner:
+    def __init__(self, case: Case, traits: Traits, facts: Facts) -> None:
+        self._case, self._traits, self._facts = case, traits, facts
+        self._reach = REACH[case.effort]
+        self._draw = random.Random(case.seed).random
+        self._steps = case.steps or (32 if traits.draft_length else self._reach.steps)
+        self._long_decode = case.steps or self._reach.long_decode
+
+    def all_triggers(self) -> list[Shape]:
+        steps, sizes = self._steps, self._sizes()
+        first = Shape((Row(12, steps, topic="first"),))
+        shapes = [first]
+        for _ in range(self._reach.rounds):
+            # Small, the largest yet, then downwards: each bucket is full, then less than full.
+            shapes += [Shape(self._mixed(size)) for size in sizes]
+            full = self._mixed(min(4, sizes[0]))
+            shapes += [Shape(full), Shape(full[::-1]), Shape(full[::-1]), self._staggered(sizes[0])]
+        shapes.append(Shape((Row(1, steps),)))
+        shapes.append(Shape((Row(1, steps),) * 3))
+        if draft := self._traits.draft_length:
+            shapes.append(Shape((Row(draft + 1, steps),) * 2))
+        shapes += self._windows() + self._far_positions()
+        long_decode = max(steps, self._long_decode)
+        shared = (Row(29, long_decode, topic="first"), Row(33, long_decode, topic="first"))
+        return [*shapes, Shape(shared), replace(first, reload_weights=True)]
+
+    def few_shapes(self) -> list[Shape]:
+        """Three prefill shapes and three decode shapes."""
+        steps = self._steps
+        first = Shape((Row(12, steps, topic="first"),))
+        four = tuple(Row(length, steps) for length in (30, 1, 17, self._traits.draft_length + 2))
+        long_decode = tuple(replace(row, steps=max(steps, self._long_decode)) for row in four)
+        far = (self._far_positions() or self._windows())[-1:]
+        pair = [Shape(shape.rows[:2]) for shape in far]
+        fours = [Shape(four), Shape(four[::-1]), Shape(long_decode)]
+        return [first, *fours, *pair, replace(first, reload_weights=True)]
+
+    def fit(self, row: Row) -> Row:
+        """Keep a row inside the context; one that would pass its end stops exactly there."""
+        steps = min(row.steps, self._facts.context)
+        return replace(row, length=min(row.length, self._facts.context - steps + 1), steps=steps)
+
+    def _sizes(self) -> list[int]:
+        """Over, at and under each bucket, largest first."""
+        buckets = list(self._traits.buckets)
+        while len(buckets) > self._reach.buckets:
+            del buckets[int(self._draw() * (len(buckets) - 1))]  # the largest always stays
+        sizes = {bucket + offset for bucket in buckets for offset in (1, 0, -1)}
+        return sorted(sizes - {0, 1}, reverse=True)
+
+    def _mixed(self, size: int) -> tuple[Row, ...]:
+        lengths = [2 + int(self._draw() * 14) for _ in range(size)]
+        lengths[int(self._draw() * size)] = 16 + int(self._draw() * 6)
+        # A prompt that repeats itself gives a speculator something to propose.
+        repeats = self._traits.draft_length > 0
+        return tuple(
+            Row(length + 12, self._steps, period=3 + row % 4) if repeats and row % 2 else Row(length, self._steps)
+            for row, length in enumerate(lengths)
+        )
+
+    def _staggered(self, largest: int) -> Shape:
+        """Rows end one by one, never the last first, so the batch drops through the smaller buckets."""
+        size = min(largest, 5 if self._case.effort == "quick" else 9, self._case.batch_size or largest)
+        longest = self._case.steps or max(self._steps, size + 3)
+        ends = [max(1, longest - size + turn) for turn in range(size)]
+        ends[-1] = longest
+        ends = ends[0::2][::-1] + ends[1::2] if size > 2 else ends
+        lengths = [1, *(row.length for row in self._mixed(size)[1:])]
+        return Shape(tuple(map(Row, lengths, ends)))
+
+    def _windows(self) -> list[Shape]:
+        shapes = []
+        for window in self._facts.windows:
+            if 4 < window <= min(self._reach.widest_window, self._facts.context - 8):
+                offsets = (-2, 1) if window > 256 else (-2, 1, -1, 0)
+                shapes.append(Shape(tuple(Row(window + offset, self._steps) for offset in offsets)))
+        return shapes
+
+    def _far_positions(self) -> list[Shape]:
+        """Decodes that cross each boundary, in pairs of like length so that little of them is padding."""
+        context = self._facts.context
+        boundaries = sorted({min(boundary, context) for boundary in self._reach.boundaries}, reverse=True)
+        rows = [Row(max(1, boundary - 2), self._steps) for boundary in boundaries]
+        rows += [Row(63, self._steps)] * (len(rows) % 2)
+        return [Shape(tuple(rows[i : i + 2])) for i in range(0, len(rows), 2)][::-1]
