@@ -25,7 +25,9 @@ def layer_kinds(config: Any) -> list[str]:
     kinds = list(getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers)
     for kind in kinds:
         if kind not in _ATTENTION + _RECURRENT:
-            raise Unavailable(f"{config.model_type} keeps state that the KV cache cannot hold ({kind} layers)")
+            raise Unavailable(
+                f"{config.model_type} keeps state that the KV cache cannot hold ({kind} layers)"
+            )
     return kinds
 
 
@@ -85,7 +87,11 @@ class _AttentionLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
             stores[self.index] = self.cache.allocate(new[0], self.cache.blank_cell + 1)
         store: Tensor = stores[self.index]
         store[self.writes] = new
-        return store.index_select(0, self.reads.flatten()).view(*self.reads.shape, *store.shape[1:]).transpose(1, 2)
+        return (
+            store.index_select(0, self.reads.flatten())
+            .view(*self.reads.shape, *store.shape[1:])
+            .transpose(1, 2)
+        )
 
     def get_seq_length(self) -> int:
         return self.reads.shape[1] - self.writes.shape[1]

@@ -107,4 +107,6 @@ class CompiledFunction:
         if share >= MIN_COMPILED_SHARE:
             site.mark(self._part)
         else:
-            site.doubt(f"compiled graphs read only {share:.0%} of the weights; the rest of the model ran eagerly")
+            site.doubt(
+                f"compiled graphs read only {share:.0%} of the weights; the rest of the model ran eagerly"
+            )

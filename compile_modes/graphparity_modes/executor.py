@@ -74,7 +74,9 @@ class Executor:
         with self.site.step() as marks:
             for part in self._captures:
                 self.site.excuse(part)
-            logits = self.prefill_step(*self._inputs(feeds, max(len(feed.tokens) for feed in feeds)), span, False)
+            logits = self.prefill_step(
+                *self._inputs(feeds, max(len(feed.tokens) for feed in feeds)), span, False
+            )
         return logits[:, 0], marks.path(len(feeds))
 
     def decode(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:

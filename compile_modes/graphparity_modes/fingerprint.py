@@ -32,16 +32,9 @@ class Fingerprint:
 
 
 class _OperatorLog(private.DispatchMode):
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__()
         self.names: list[str] = []
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Or Dynamo would skip, now and for good, whatever the patch itself compiles."""
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.append(str(func))

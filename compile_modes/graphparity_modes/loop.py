@@ -27,7 +27,9 @@ class Row:
 
     def feed(self, *proposed: int) -> Feed:
         """The newest token, which is not in the cache yet, and any proposed after it."""
-        return Feed([self.generated[-1], *proposed], len(self.request.prompt) + len(self.generated) - 1, self.slot)
+        return Feed(
+            [self.generated[-1], *proposed], len(self.request.prompt) + len(self.generated) - 1, self.slot
+        )
 
 
 class PlainLoop:

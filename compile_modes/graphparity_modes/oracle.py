@@ -42,7 +42,9 @@ class OracleRunner(ModelHost):
             progress(f"request {number + 1} of {len(workload.requests)}")
             forced = guide.tokens_of(number)
             tokens = torch.tensor([[*request.prompt, *forced[:-1]]], device=self.device)
-            requests.append(self._score(tokens, guide.probes[guide.offsets[number] : guide.offsets[number + 1]]))
+            requests.append(
+                self._score(tokens, guide.probes[guide.offsets[number] : guide.offsets[number + 1]])
+            )
         return Trace.of(requests, forced=True)
 
     def _score(self, tokens: Tensor, probes: Ints) -> list[Step]:

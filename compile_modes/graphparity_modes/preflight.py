@@ -34,7 +34,9 @@ def require_device(name: str) -> None:
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise UsageError(f"unknown device {name!r}; use cpu, cuda, cuda:1 or another that torch names") from None
+        raise UsageError(
+            f"unknown device {name!r}; use cpu, cuda, cuda:1 or another that torch names"
+        ) from None
     if device.type == "cpu":
         return
     backend = getattr(torch, device.type, None)

@@ -9,11 +9,24 @@ import torch
 import torch._dynamo
 from torch.utils import _python_dispatch, _pytree
 
-DispatchMode = _python_dispatch.TorchDispatchMode
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 
 _RAISED_RECOMPILE_LIMIT = 64
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Sees every ATen call, and leaves torch.compile working."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would skip every frame that it meets under this mode, now and for good."""
+        return True
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
@@ -42,7 +55,9 @@ def backend_names() -> list[str]:
     return list(torch.compiler.list_backends(exclude_tags=()))  # type: ignore[arg-type,unused-ignore]
 
 
-def configured_backend(backend: Any, mode: str | None, options: Any, dynamic: bool | None) -> Callable[..., Any]:
+def configured_backend(
+    backend: Any, mode: str | None, options: Any, dynamic: bool | None
+) -> Callable[..., Any]:
     """The object that torch.compile itself would hand to Dynamo for these arguments."""
     if backend == "inductor":
         return torch._TorchCompileInductorWrapper(mode, options, dynamic)
@@ -84,12 +99,15 @@ def skipped_cuda_graphs() -> int:
 
 
 def hit_recompile_limit() -> bool:
-    return any("recompile" in reason.lower() and "limit" in reason.lower() for reason in _counters()["unimplemented"])
+    return any(
+        "recompile" in reason.lower() and "limit" in reason.lower() for reason in _counters()["unimplemented"]
+    )
 
 
 @contextlib.contextmanager
 def on_suppressed_error(notify: Callable[[str], None]) -> Iterator[None]:
     """Dynamo tells of a frame that it gave up on only through its log."""
+
     class Listener(logging.Filter):
         def filter(self, record: logging.LogRecord) -> bool:
             if "WON'T CONVERT" in (message := record.getMessage()):

@@ -16,7 +16,9 @@ def sample(logits: Tensor) -> list[int]:
     return logits.argmax(dim=-1).tolist()
 
 
-def read_steps(logits: Tensor, tokens: Sequence[int], top_k: int, probes: Ints | None, path: Path) -> list[Step]:
+def read_steps(
+    logits: Tensor, tokens: Sequence[int], top_k: int, probes: Ints | None, path: Path
+) -> list[Step]:
     """logits is [N, vocabulary]; tokens is what was emitted for each row; probes is [N, K]."""
     wide = logits.to(torch.float64 if logits.device.type in ("cpu", "cuda") else torch.float32)
     logprobs = wide.log_softmax(dim=-1)
@@ -28,7 +30,11 @@ def read_steps(logits: Tensor, tokens: Sequence[int], top_k: int, probes: Ints |
     others = (~finite).sum(dim=-1).tolist()
     scales = wide.gather(1, top.indices[:, :1])[:, 0].abs().tolist()
     ids, values = top.indices.cpu().numpy(), top.values.cpu().numpy()
-    probed = None if probes is None else logprobs.gather(1, torch.tensor(probes, device=logits.device)).cpu().numpy()
+    probed = (
+        None
+        if probes is None
+        else logprobs.gather(1, torch.tensor(probes, device=logits.device)).cpu().numpy()
+    )
     return [
         Step(
             token=token,

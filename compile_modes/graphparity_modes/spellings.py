@@ -22,15 +22,36 @@ _CASE_KEYS = {
     "timeout": "timeout",
 }
 _FAST_KEYS = ("mode", "compilation_config", "cudagraph_capture_sizes", "additional_config")
-_ENGINE_KEYS = (
-    "async_scheduling block_size cpu_offload_gb data_parallel_size disable_custom_all_reduce "
-    "distributed_executor_backend enable_chunked_prefill enable_expert_parallel enable_lora "
-    "enable_prefix_caching gpu_memory_utilization kv_cache_dtype kv_cache_memory_bytes load_format "
-    "max_model_len max_num_batched_tokens pipeline_parallel_size swap_space"
-).split()
+_ENGINE_KEYS = [
+    "async_scheduling",
+    "block_size",
+    "cpu_offload_gb",
+    "data_parallel_size",
+    "disable_custom_all_reduce",
+    "distributed_executor_backend",
+    "enable_chunked_prefill",
+    "enable_expert_parallel",
+    "enable_lora",
+    "enable_prefix_caching",
+    "gpu_memory_utilization",
+    "kv_cache_dtype",
+    "kv_cache_memory_bytes",
+    "load_format",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "pipeline_parallel_size",
+    "swap_space",
+]
 
 _COMPILE_MODES = ("NONE", "STOCK_TORCH_COMPILE", "DYNAMO_TRACE_ONCE", "VLLM_COMPILE")
-_COMPILATION_KEYS = ("mode", "level", "backend", "inductor_compile_config", "cudagraph_mode", "cudagraph_capture_sizes")
+_COMPILATION_KEYS = (
+    "mode",
+    "level",
+    "backend",
+    "inductor_compile_config",
+    "cudagraph_mode",
+    "cudagraph_capture_sizes",
+)
 
 
 def translate_runner_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -64,11 +85,18 @@ def _engine_parts(kwargs: Mapping[str, Any]) -> list[Part]:
     for key in config:
         if key not in _COMPILATION_KEYS:
             raise unknown("compilation_config key", key, _COMPILATION_KEYS)
-    sizes = [s for s in (kwargs.get("cudagraph_capture_sizes"), config.get("cudagraph_capture_sizes")) if s is not None]
+    sizes = [
+        s
+        for s in (kwargs.get("cudagraph_capture_sizes"), config.get("cudagraph_capture_sizes"))
+        if s is not None
+    ]
     if len(sizes) == 2 and sizes[0] != sizes[1]:
         raise UsageError("cudagraph_capture_sizes is given twice, with different sizes; keep one")
     parts: list[Part] = []
-    compiling = {"backend": config.get("backend") or "inductor", "options": config.get("inductor_compile_config") or {}}
+    compiling = {
+        "backend": config.get("backend") or "inductor",
+        "options": config.get("inductor_compile_config") or {},
+    }
     level = config.get("mode", config.get("level"))
     # As in vLLM, a compilation_config compiles unless its mode says otherwise.
     if given is not None and (level is None or _choice("mode", level, _COMPILE_MODES) != "NONE"):
@@ -81,7 +109,9 @@ def _engine_parts(kwargs: Mapping[str, Any]) -> list[Part]:
 def _captures(graph_mode: Any, has_sizes: bool) -> bool:
     if graph_mode is None:
         return has_sizes
-    name = _choice("cudagraph_mode", graph_mode, ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"))
+    name = _choice(
+        "cudagraph_mode", graph_mode, ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
+    )
     if "PIECEWISE" in name:
         raise _engine_only(f"cudagraph_mode {name}")
     return name != "NONE"

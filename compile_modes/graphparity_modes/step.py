@@ -17,7 +17,7 @@ StepFunction = Callable[[Tensor, Tensor, Tensor, int, bool], Tensor]
 def forward_parameters(model: Any) -> set[str]:
     """A patch often wraps `forward` in (*args, **kwargs), so transformers' own class is asked as well."""
     classes = [kind for kind in type(model).__mro__ if "forward" in vars(kind)]
-    forwards = [model.forward, *(kind.forward for kind in classes)]
+    forwards = [model.forward, *(vars(kind)["forward"] for kind in classes)]
     return {name for forward in forwards for name in inspect.signature(forward).parameters}
 
 
@@ -43,7 +43,11 @@ def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
 
 
 def step_inputs(
-    rows: Sequence[Sequence[int]], starts: Sequence[int], slots: Sequence[int], width: int, device: torch.device
+    rows: Sequence[Sequence[int]],
+    starts: Sequence[int],
+    slots: Sequence[int],
+    width: int,
+    device: torch.device,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's new tokens begin at its start position, and are left-padded to `width`."""
     tokens = [[0] * (width - len(row)) + list(row) for row in rows]
@@ -51,10 +55,16 @@ def step_inputs(
         [NO_POSITION] * (width - len(row)) + list(range(start, start + len(row)))
         for row, start in zip(rows, starts, strict=True)
     ]
-    return torch.tensor(tokens, device=device), torch.tensor(positions, device=device), torch.tensor(slots, device=device)
+    return (
+        torch.tensor(tokens, device=device),
+        torch.tensor(positions, device=device),
+        torch.tensor(slots, device=device),
+    )
 
 
-def prepare_step(model: Any, capacities: Sequence[int], device: torch.device) -> tuple[StepFunction, SlotCache]:
+def prepare_step(
+    model: Any, capacities: Sequence[int], device: torch.device
+) -> tuple[StepFunction, SlotCache]:
     """A step function whose cache is allocated, by one pass over the spare slot."""
     cache = SlotCache(model.config, capacities, device)
     step = make_step(model, cache, forward_parameters(model))

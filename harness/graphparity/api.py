@@ -1,5 +1,6 @@
 """`check`: the flow, for Python callers."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -33,8 +34,8 @@ def check(
 def make_case(model: str | os.PathLike[str] | LLMTestCase, mode: str | Sequence[str], **options: Any) -> Case:
     if isinstance(model, LLMTestCase):
         given = {key: value for key, value in options.items() if value is not None}
-        options = {"prompts": list(model.prompts), "quantization": model.quantization, **given}
-        model = model.model
+        options = dataclasses.asdict(model) | given
+        model = options.pop("model")
     if isinstance(path := options.get("prompts"), os.PathLike):
         options.update(prompts=read_prompts(os.fspath(path)), prompt_file=os.fspath(path))
     if "modes" in options:

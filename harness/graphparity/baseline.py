@@ -3,11 +3,14 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from graphparity import registry
+from graphparity.answers import check_answers
 from graphparity.case import FULL_PRECISION, Case
 from graphparity.errors import CouldNotRun
 from graphparity.mode import Mode, Traits
+from graphparity.result import Finding
 from graphparity.rule.compare import unfit_reference
 from graphparity.rule.noise import implausible, measure_noise
 from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
@@ -26,6 +29,7 @@ class Baseline:
     facts: Facts
     reference: Trace
     tolerance: Tolerance
+    findings: tuple[Finding, ...] = ()  # where the reference itself is not what the case expects
 
 
 class Baselines:
@@ -61,20 +65,27 @@ def run_baseline(case: Case, source: Traits | Workload, progress: Progress) -> B
         if isinstance(source, Workload):
             workload = source
         else:
-            workload = build_workload(case, source, facts, lambda texts: runner.ask("encode", texts))
+            workload = build_workload(case, source, facts, partial(runner.ask, "encode"))
         reference: Trace = runner.ask("run", workload, None)
-    if problem := unfit_reference(workload, reference):
-        raise CouldNotRun(problem)
+        if problem := unfit_reference(workload, reference):
+            raise CouldNotRun(problem)
+        findings: tuple[Finding, ...] = ()
+        if case.golden_answers:
+            findings = check_answers(case.golden_answers, workload, reference, partial(runner.ask, "decode"))
     tolerance = fixed_tolerance(case) or _measure(spec, workload, facts, reference, progress)
-    return Baseline(workload, facts, reference, tolerance)
+    return Baseline(workload, facts, reference, tolerance, findings)
 
 
-def _measure(spec: RunSpec, workload: Workload, facts: Facts, reference: Trace, progress: Progress) -> Measured:
+def _measure(
+    spec: RunSpec, workload: Workload, facts: Facts, reference: Trace, progress: Progress
+) -> Measured:
     case, guide = spec.case, reference.guide()
     if facts.variants:
         anchor, samples = reference, []
         for variant in facts.variants:
-            with open_runner(replace(spec, variant=variant), f"the reference with {variant}", progress) as runner:
+            with open_runner(
+                replace(spec, variant=variant), f"the reference with {variant}", progress
+            ) as runner:
                 samples.append(runner.ask("run", workload, guide))
         source = f"the largest effect on the reference of {', '.join(facts.variants)}"
         # Rounding that jumps is as coarse as half precision, whatever the dtype.

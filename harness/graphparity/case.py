@@ -40,10 +40,7 @@ class LLMTestCase:
         for name in ("prompts", "golden_answers"):
             if isinstance(getattr(self, name), str):
                 raise UsageError(f"{name} must be a list, not one string; write [{getattr(self, name)!r}]")
-        if self.golden_answers is not None and len(self.golden_answers) != len(self.prompts):
-            raise UsageError(
-                f"{len(self.prompts)} prompts have {len(self.golden_answers)} golden_answers; give one each"
-            )
+        _validate_answers(self.prompts, self.golden_answers)
 
 
 @dataclass(frozen=True)
@@ -58,6 +55,7 @@ class Case:
     # The workload. With no prompts, it is built from the mode and the model.
     prompts: tuple[Prompt, ...] | None = None
     prompt_file: str | None = None  # where they were read from, for the rerun command
+    golden_answers: tuple[str, ...] | None = None  # what each prompt's continuation begins with
     steps: int | None = None
     batch_size: int | None = None
     effort: Effort = "default"
@@ -111,6 +109,7 @@ class Case:
             raise UsageError(f"timeout must be a number of seconds above 0, not {self.timeout}")
 
     def _validate_prompts(self) -> None:
+        _validate_answers(self.prompts or (), self.golden_answers)
         if self.prompts is None:
             return
         if not 1 <= len(self.prompts) <= MAX_PROMPTS:
@@ -118,6 +117,13 @@ class Case:
         for number, prompt in enumerate(self.prompts, start=1):
             if not prompt:
                 raise UsageError(f"prompt {number} is empty; give it at least one token, or remove it")
+
+
+def _validate_answers(prompts: Sequence[object], answers: Sequence[str] | None) -> None:
+    if answers is not None and len(answers) != len(prompts):
+        raise UsageError(f"{len(prompts)} prompts have {len(answers)} golden_answers; give one each")
+    if answers is not None and not all(answers):
+        raise UsageError("a golden answer is empty, and any text would match it; write the expected text")
 
 
 def _dtype_name(given: str) -> str:

@@ -60,7 +60,7 @@ def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts
     comparison = compare(workload, baseline.reference, trace, tolerance, _short_names(case.reference, mode))
     check = replace(
         _blank(case, mode),
-        findings=comparison.findings,
+        findings=comparison.findings + baseline.findings,
         reasons=comparison.doubts,
         tally=comparison.tally,
         noise=tolerance.noise if isinstance(tolerance, Measured) else None,
@@ -94,12 +94,22 @@ def preflight(case: Case, mode: Mode) -> Unavailable | None:
 
 def not_run(case: Case, mode: Mode, failure: CouldNotRun) -> Check:
     unavailable = isinstance(failure, Unavailable)
-    return replace(_blank(case, mode), reasons=(failure.reason,), output=failure.output, unavailable=unavailable)
+    return replace(
+        _blank(case, mode), reasons=(failure.reason,), output=failure.output, unavailable=unavailable
+    )
 
 
 def _blank(case: Case, mode: Mode) -> Check:
     alone = replace(case, modes=(mode,)) if mode != case.reference else case
-    return Check(case.model, str(mode), case.dtype, Verdict.UNVERIFIED, engine=mode.engine, case=alone, rerun=rerun_command(alone))
+    return Check(
+        case.model,
+        str(mode),
+        case.dtype,
+        Verdict.UNVERIFIED,
+        engine=mode.engine,
+        case=alone,
+        rerun=rerun_command(alone),
+    )
 
 
 def _short_names(reference: Mode, candidate: Mode) -> tuple[str, str]:
@@ -122,7 +132,10 @@ def _with_twin(check: Check, case: Case, mode: Mode, baselines: Baselines, progr
         if twin.verdict is not Verdict.UNVERIFIED:
             coverage = replace(check.coverage, reached=(*check.coverage.reached, TWIN))
             note = _twin_note(check, twin)
-            return [replace(check, coverage=coverage, notes=check.notes + note), replace(twin, twin_of=case.dtype)]
+            return [
+                replace(check, coverage=coverage, notes=check.notes + note),
+                replace(twin, twin_of=case.dtype),
+            ]
         obstacle = f"it could not run: {twin.reasons[0]}"
     coverage = replace(check.coverage, missed=(f"{TWIN} ({obstacle})", *check.coverage.missed))
     return [replace(check, coverage=coverage)]

@@ -13,6 +13,14 @@ PARTS = {
     "compile": "graphparity_modes.parts.compile:Compile",
     "graph": "graphparity_modes.parts.graph:Graph",
     "patch": "graphparity_modes.parts.patch:Patch",
+    "export": "graphparity_modes.parts.export:Export",
+    "ngram": "graphparity_modes.parts.ngram:Ngram",
+    "draft": "graphparity_modes.parts.draft:Draft",
+    "tp": "graphparity_modes.parts.tp:TensorParallel",
+    "generate": "graphparity_modes.parts.generate:Generate",
+    "vllm": "graphparity_modes.parts.vllm:Vllm",
+    "server": "graphparity_modes.parts.server:Server",
+    "llamacpp": "graphparity_modes.parts.llamacpp:LlamaCpp",
 }
 
 MODEL_RUNNER = "graphparity_modes.runner:ModelRunner"
@@ -20,7 +28,10 @@ ORACLE_RUNNER = "graphparity_modes.oracle:OracleRunner"
 PREFLIGHT = "graphparity_modes.preflight:preflight"
 
 # By engine: turns `compare_logprobs`'s runner_kwargs into the options of a case.
-KWARGS_TRANSLATORS = {IN_PROCESS_ENGINE: "graphparity_modes.spellings:translate_runner_kwargs"}
+KWARGS_TRANSLATORS = {
+    IN_PROCESS_ENGINE: "graphparity_modes.spellings:translate_runner_kwargs",
+    "vllm": "graphparity_modes.engines.vllm.spellings:translate_runner_kwargs",
+}
 
 # Imported once, before workers are forked.
 PRELOAD = ("graphparity_modes.preload",)

@@ -6,7 +6,11 @@ import shlex
 from graphparity.case import Case
 
 _FLAGS = ("dtype", "device", "quantization", "steps", "batch_size", "effort", "atol", "decode_atol", "top_k")
-_SWITCHES = {"strict_prefill": "--strict-prefill", "trust_remote_code": "--trust-remote-code", "twin": "--no-twin"}
+_SWITCHES = {
+    "strict_prefill": "--strict-prefill",
+    "trust_remote_code": "--trust-remote-code",
+    "twin": "--no-twin",
+}
 
 
 def rerun_command(case: Case) -> str:
@@ -23,6 +27,8 @@ def rerun_command(case: Case) -> str:
         words += ["--prompts", case.prompt_file]
     elif case.prompts:
         words += [f"--prompt-json={json.dumps(case.prompts)}"]
+    if case.golden_answers:
+        words += [f"--golden-answers={json.dumps(case.golden_answers)}"]
     unset = [word for name, value in case.env.items() if value is None for word in ("-u", name)]
     settings = unset + [f"{name}={value}" for name, value in case.env.items() if value is not None]
     return shlex.join([*(["env", *settings] if settings else []), *words, "--seed", str(case.seed)])

@@ -40,7 +40,9 @@ class _View:
 
     def tensor(self) -> torch.Tensor:
         assert self.buffer.memory is not None
-        view = torch.empty(0, dtype=self.dtype).set_(self.buffer.memory, self.offset, self.shape, self.strides)
+        view = torch.empty(0, dtype=self.dtype).set_(
+            self.buffer.memory, self.offset, self.shape, self.strides
+        )
         return view.conj() if self.conjugate else view
 
 
@@ -65,17 +67,10 @@ class _Call:
 
 
 class _Tape(private.DispatchMode):
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
         self.buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, _Buffer] = weakref.WeakKeyDictionary()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Dynamo would otherwise skip every frame. Its graphs reach us through `call_opaque`."""
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not all(map(_is_plain, _tensors((args, kwargs)))):
@@ -113,9 +108,15 @@ class _Tape(private.DispatchMode):
 
     def _new_buffer(self, tensor: torch.Tensor) -> _Buffer | None:
         if not _is_plain(tensor):
-            raise CaptureError(f"a compiled graph returns a {type(tensor).__name__}, which cannot be recorded")
+            raise CaptureError(
+                f"a compiled graph returns a {type(tensor).__name__}, which cannot be recorded"
+            )
         storage = tensor.untyped_storage()
-        return None if storage in self.buffers else self.buffers.setdefault(storage, _Buffer(None, lasting=False))
+        return (
+            None
+            if storage in self.buffers
+            else self.buffers.setdefault(storage, _Buffer(None, lasting=False))
+        )
 
     def finish(self) -> list[_Call]:
         """Whatever is still held keeps its address; the rest is released after its last use."""
@@ -157,7 +158,7 @@ class CpuRecorder:
 
 
 def call_opaque(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call something whose kernels bypass the dispatcher. A capture keeps it as one call, arguments frozen."""
+    """Call kernels that bypass the dispatcher. A capture keeps this as one call, arguments frozen."""
     tape = next((mode for mode in private.active_dispatch_modes() if isinstance(mode, _Tape)), None)
     if tape is None:
         return function(*args, **kwargs)

@@ -48,6 +48,9 @@ class ModelHost:
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:
         return [list(self.tokenizer.encode(prompt)) for prompt in prompts]
 
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return [self.tokenizer.decode(list(tokens)) for tokens in sequences]
+
 
 def _settle_torch(device: torch.device, seed: int) -> None:
     torch.set_grad_enabled(False)
@@ -63,7 +66,9 @@ def _settle_torch(device: torch.device, seed: int) -> None:
 def _windows(config: Any) -> tuple[int, ...]:
     if getattr(config, "layer_types", None) and set(layer_kinds(config)) == {"full_attention"}:
         return ()
-    sizes = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size"))
+    sizes = (
+        getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")
+    )
     return tuple(sorted({size for size in sizes if isinstance(size, int) and size > 0}))
 
 

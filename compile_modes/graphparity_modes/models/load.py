@@ -43,8 +43,10 @@ def _from_factory(name: str) -> tuple[Any, Any]:
     made = factory() if callable(factory) and not isinstance(factory, torch.nn.Module) else None
     model, tokenizer = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "config")):
-        raise UsageError(f"{name} must be a function that returns a transformers model, or (model, tokenizer)")
-    if tokenizer is None and (source := model.config.name_or_path):
+        raise UsageError(
+            f"{name} must be a function that returns a transformers model, or (model, tokenizer)"
+        )
+    if tokenizer is None and (source := getattr(model.config, "name_or_path", "")):
         tokenizer = _tokenizer(source, trust_remote_code=False)
     return model, tokenizer
 
@@ -63,14 +65,20 @@ def _pretrained(name: str, dtype: torch.dtype, trust_remote_code: bool) -> tuple
     except (OSError, ValueError) as error:
         raise _load_failure(name, error) from None
     if missing := sorted(report["missing_keys"]):
-        raise UsageError(f"{name} lacks weights for {missing[0]}, which would be random; use a whole checkpoint")
+        raise UsageError(
+            f"{name} lacks weights for {missing[0]}, which would be random; use a whole checkpoint"
+        )
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     return model, _tokenizer(name, trust_remote_code) or ByteTokenizer(vocabulary)
 
 
 def _tokenizer(source: str, trust_remote_code: bool) -> Any:
     """None for a folder that holds only weights; any tokens test the numbers as well."""
-    if Path(source).is_dir() and not any(Path(source).glob("*token*")) and not any(Path(source).glob("vocab*")):
+    if (
+        Path(source).is_dir()
+        and not any(Path(source).glob("*token*"))
+        and not any(Path(source).glob("vocab*"))
+    ):
         return None
     try:
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
@@ -89,6 +97,8 @@ def _load_failure(name: str, error: Exception) -> Exception:
     cause: BaseException | None = error
     while cause is not None:
         if type(cause).__name__ in _NETWORK_ERRORS:
-            return Unavailable(f"{name} is not cached, and the hub cannot be reached; connect, or give a folder")
+            return Unavailable(
+                f"{name} is not cached, and the hub cannot be reached; connect, or give a folder"
+            )
         cause = cause.__cause__ or cause.__context__
     return UsageError(f"unknown model {name!r} ({first_line(error)[:160]}); {_MODEL_FORMS}")

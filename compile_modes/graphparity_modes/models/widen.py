@@ -30,7 +30,9 @@ def widen_layer_by_layer(model: Any, dtype: torch.dtype) -> None:
             _widen_while_running(module, list(module.parameters(recurse=module in layers)), dtype)
 
 
-def _widen_while_running(module: torch.nn.Module, weights: list[torch.nn.Parameter], dtype: torch.dtype) -> None:
+def _widen_while_running(
+    module: torch.nn.Module, weights: list[torch.nn.Parameter], dtype: torch.dtype
+) -> None:
     stored: list[torch.Tensor] = []
 
     def before(*hook_arguments: Any) -> None:

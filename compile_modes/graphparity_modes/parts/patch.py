@@ -42,9 +42,13 @@ class Patch(Part):
         returned = resolve(self.target)(subject)
         model = returned if isinstance(returned, torch.nn.Module) else subject
         changed = before.differences(fingerprint(model, site.device))
-        site.counts(self).setdefault("changed", []).append(f"{', '.join(changed) or 'nothing'} ({self.target})")
+        site.counts(self).setdefault("changed", []).append(
+            f"{', '.join(changed) or 'nothing'} ({self.target})"
+        )
         if changed:
             site.mark_always(self)
         else:
-            site.doubt(f"{self} changed nothing: a step has the same functions, ATen ops and numbers as before")
+            site.doubt(
+                f"{self} changed nothing: a step has the same functions, ATen ops and numbers as before"
+            )
         return model

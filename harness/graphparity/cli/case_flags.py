@@ -28,11 +28,17 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     flag("--device", metavar="D", help=f"as torch names it (default: {Case.device})")
     flag("--quantization", metavar="Q", help="applied to both sides, such as int8")
     flag("--trust-remote-code", action="store_true", help="run the code that comes with the model")
-    flag("--timeout", type=float, metavar="S", help=f"a worker this long silent has hung (default: {Case.timeout:g})")
+    flag(
+        "--timeout",
+        type=float,
+        metavar="S",
+        help=f"a worker this long silent has hung (default: {Case.timeout:g})",
+    )
 
     flag = parser.add_argument_group("workload").add_argument
     flag("--prompts", type=Path, metavar="FILE", help="run these prompts and no others")
-    flag("--prompt-json", metavar="LIST", help="the same, written out as a JSON list")
+    flag("--prompt-json", type=_json_list, metavar="LIST", help="the same, written out as a JSON list")
+    flag("--golden-answers", type=_json_list, metavar="LIST", help="the text expected after each prompt")
     flag("--steps", type=int, metavar="N", help="tokens for each request, counting the prefill token")
     flag("--batch-size", type=int, metavar="N", help="the largest batch (default with prompts: 8)")
     flag("--effort", choices=get_args(Effort), help="how far the built workload reaches")
@@ -43,7 +49,9 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     flag("--decode-atol", type=float, metavar="X", help="the same for decode (default: twice --atol)")
     flag("--top-k", type=int, metavar="K", help=f"tokens compared at each step (default: {Case.top_k})")
     flag("--strict-prefill", action="store_true", help="a flipped prefill token fails even in a tie")
-    flag("--no-twin", dest="twin", action="store_false", help="do not repeat a half-precision check in float32")
+    flag(
+        "--no-twin", dest="twin", action="store_false", help="do not repeat a half-precision check in float32"
+    )
 
 
 def case_from(arguments: argparse.Namespace) -> Case:
@@ -51,8 +59,12 @@ def case_from(arguments: argparse.Namespace) -> Case:
     if arguments.prompt_json is not None:
         if arguments.prompts:
             raise UsageError("--prompts and --prompt-json both give the prompts; keep one")
-        try:
-            options["prompts"] = json.loads(arguments.prompt_json)
-        except (ValueError, RecursionError):
-            raise UsageError('--prompt-json must be a JSON list, such as ["Once upon a"]') from None
+        options["prompts"] = arguments.prompt_json
     return make_case(mode=arguments.mode or registry.DEFAULT_MODE, **options)
+
+
+def _json_list(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError('write a JSON list, such as ["Once upon a"]') from None

@@ -28,7 +28,12 @@ def show_progress(quiet: bool) -> Iterator[Progress]:
         now, activity = time.monotonic(), message.translate(dict.fromkeys(b"0123456789"))
         line = f"[{now - started:4.0f}s] {printable(message)}"
         if live:
-            print(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)
+            print(
+                f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
         elif activity != last_activity or now - last_time > _LOG_INTERVAL:
             print(line, file=sys.stderr, flush=True)
             last_activity, last_time = activity, now

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -9,15 +10,10 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from graphparity import __version__
+from graphparity.cli import commands
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.reports.text import printable
 from graphparity.result import USAGE_EXIT_CODE, Verdict
-
-# Each is a module here, with `configure(parser)` and `run(arguments) -> exit code`.
-COMMANDS = (
-    "check",
-    "modes",
-)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,7 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        arguments = _parser().parse_args([_with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)])
+        arguments = _parser().parse_args(
+            [_with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)]
+        )
         code: int = arguments.run(arguments)
     except UsageError as error:
         print(f"graphparity: error: {printable(str(error))}", file=sys.stderr)
@@ -54,10 +52,10 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit codes: 0 pass, 1 mismatch, 2 usage, 3 unverified.",
     )
     parser.add_argument("--version", action="version", version=f"graphparity {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        module = import_module(f"graphparity.cli.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for _, name, _ in pkgutil.iter_modules(commands.__path__):
+        module = import_module(f"{commands.__name__}.{name}")
+        command = choices.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
         command.set_defaults(run=module.run)
     return parser

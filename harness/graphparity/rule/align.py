@@ -53,7 +53,9 @@ def align(reference: Trace, candidate: Trace) -> Pairs:
     counts, findings = [], []
     for request in range(reference.request_count):
         expected = reference.tokens[reference.span(request)]
-        actual = candidate.tokens[candidate.span(request)] if request < candidate.request_count else expected[:0]
+        actual = (
+            candidate.tokens[candidate.span(request)] if request < candidate.request_count else expected[:0]
+        )
         shared = min(len(expected), len(actual))
         flips = [] if candidate.forced else np.flatnonzero(expected[:shared] != actual[:shared]).tolist()
         counts.append(flips[0] + 1 if flips else shared)

@@ -48,7 +48,7 @@ class Side:
 
 def not_numbers(trace: Trace) -> Bools:
     """Steps with a NaN, an impossible value, or an emitted token that has no probability."""
-    broken = ~np.isfinite(trace.token_logprobs)
+    broken: Bools = ~np.isfinite(trace.token_logprobs)
     for column in (trace.top_logprobs, trace.probe_logprobs):
         if column is not None:
             broken |= (np.isnan(column) | np.isposinf(column)).any(axis=1)
@@ -102,7 +102,9 @@ def same_token(kind: str, broken: Bools, reference: Side, candidate: Side) -> Cl
     return Clause(
         kind,
         broken,
-        lambda at: f"{reference.name} chose {reference.choice(at)}; {candidate.name} chose {candidate.choice(at)}",
+        lambda at: (
+            f"{reference.name} chose {reference.choice(at)}; {candidate.name} chose {candidate.choice(at)}"
+        ),
     )
 
 

@@ -61,7 +61,9 @@ def compare(
     broken = np.array([clause.broken for clause in rule])  # [clauses, steps]
     differing = np.flatnonzero(broken.any(axis=0))
     findings = [_finding(rule[broken[:, at].argmax()], at, pairs) for at in differing[:MAX_FINDINGS]]
-    findings = sorted([*findings, *pairs.findings], key=lambda f: (f.request or 0, f.step or 0))[:MAX_FINDINGS]
+    findings = sorted([*findings, *pairs.findings], key=lambda f: (f.request or 0, f.step or 0))[
+        :MAX_FINDINGS
+    ]
     pooled = [_ratio(np.array(f.error), np.array(f.limit)).item() for f in reading.pooled]
     findings += [finding for finding, ratio in zip(reading.pooled, pooled, strict=True) if ratio > 1]
     ratios = np.max([_clause_ratios(clause) for clause in rule], axis=0)
@@ -143,7 +145,9 @@ def _measured(measured: Measured, ours: Side, theirs: Side, pairs: Pairs) -> _Re
 
 def _pooled(name: str, distance: Floats, limit: noise.Limit, pairs: Pairs) -> Finding:
     worst = int(distance.argmax())
-    message = f"over all {len(pairs)} steps, {noise.STATISTICS[name]} has too large an rms; this step is worst"
+    message = (
+        f"over all {len(pairs)} steps, {noise.STATISTICS[name]} has too large an rms; this step is worst"
+    )
     request, step = int(pairs.requests[worst]), int(pairs.steps[worst])
     return Finding("drift", message, request, step, error=noise.rms(distance), limit=limit.rms)
 
@@ -180,10 +184,14 @@ def _place(finding: Finding, workload: Workload, candidate: Trace) -> str:
         return ""
     row, size = workload.seat(finding.request)
     seat = f"row {row} of a batch of {size}"
-    paths = candidate.paths[candidate.span(finding.request)] if finding.request < candidate.request_count else ()
+    paths = (
+        candidate.paths[candidate.span(finding.request)] if finding.request < candidate.request_count else ()
+    )
     for path in paths[finding.step : finding.step + 1]:
         if path.rows and path.rows != size:
             seat += f", {path.rows} still running"
         if path.rows and path.padded_to and path.padded_to > path.rows:
             seat += f", padded to {path.padded_to}"
-    return f"request {finding.request} ({seat}), " + (f"decode step {finding.step}" if finding.step else "prefill")
+    return f"request {finding.request} ({seat}), " + (
+        f"decode step {finding.step}" if finding.step else "prefill"
+    )

@@ -21,7 +21,9 @@ def weigh_evidence(mode: Mode, trace: Trace, rows: Ints) -> Evidence:
     for part in mode.parts:
         label = str(part)
         ran = sum(count for path, count in paths.items() if label in path.ran)
-        excused = sum(count for path, count in paths.items() if label in path.excused and label not in path.ran)
+        excused = sum(
+            count for path, count in paths.items() if label in path.excused and label not in path.ran
+        )
         by_part[part.name] = {"steps": ran, **by_part.get(part.name, {})}
         if ran == 0:
             doubts.append(f"{label} never ran: it produced none of the {len(rows)} compared steps")

@@ -75,7 +75,9 @@ def distances(anchor: Trace, anchor_rows: Ints, side: Trace, rows: Ints, probes:
     return {name: np.where(np.isnan(d), np.inf, np.maximum(d - slack, 0.0)) for name, d in found.items()}
 
 
-def measure_noise(anchor: Trace, samples: Sequence[Trace], probes: Ints, precision: str, source: str) -> Noise:
+def measure_noise(
+    anchor: Trace, samples: Sequence[Trace], probes: Ints, precision: str, source: str
+) -> Noise:
     """The largest distance of any sample from the anchor. All were fed the same tokens."""
     rows = np.arange(len(probes))
     each = [distances(anchor, rows, sample, rows, probes) for sample in samples]

@@ -23,7 +23,9 @@ def import_path() -> list[str]:
 def fork_worker(descriptors: Sequence[int], env: Mapping[str, str | None], preload: Sequence[str]) -> None:
     """Libraries read the environment as they load, so each environment has a nursery of its own."""
     merged = {"PYTHONUNBUFFERED": "1", **os.environ, **env}
-    environment = {name: value for name, value in merged.items() if value is not None and name not in _VOLATILE}
+    environment = {
+        name: value for name, value in merged.items() if value is not None and name not in _VOLATILE
+    }
     key = (os.getpid(), tuple(preload), frozenset(environment.items()))
     with _lock:
         nursery = _nurseries.pop(key, None)

@@ -23,7 +23,9 @@ def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> 
     if case.prompts is not None:
         return _from_prompts(case, traits, facts, encode)
     if case.steps and case.steps > facts.context:
-        raise UsageError(f"{case.steps} steps do not fit {case.model}'s context of {facts.context}; use fewer")
+        raise UsageError(
+            f"{case.steps} steps do not fit {case.model}'s context of {facts.context}; use fewer"
+        )
     text = _Text(encode, case.seed)
     return Workload(
         tuple(
@@ -37,11 +39,16 @@ def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> W
     prompts = case.prompts or ()
     encoded = iter(encode([prompt for prompt in prompts if isinstance(prompt, str)]))
     default_steps = DEFAULT_SPECULATIVE_STEPS if traits.draft_length else DEFAULT_STEPS
+    answers = encode(case.golden_answers or ())
     requests = []
     for number, prompt in enumerate(prompts, start=1):
         ids = tuple(next(encoded)) if isinstance(prompt, str) else prompt
         _require_fit(ids, number, case, facts)
-        requests.append(Request(ids, case.steps or min(default_steps, facts.context - len(ids) + 1)))
+        # Enough for the whole answer, even if the model spells it with a few more tokens.
+        needed = len(answers[number - 1]) * 5 // 4 + 1 if answers else 1
+        requests.append(
+            Request(ids, min(max(case.steps or default_steps, needed), facts.context - len(ids) + 1))
+        )
     size = case.batch_size or DEFAULT_BATCH_SIZE
     return Workload(tuple(Batch(tuple(requests[i : i + size])) for i in range(0, len(requests), size)))
 

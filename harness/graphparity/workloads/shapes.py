@@ -115,7 +115,9 @@ class _Planner:
         # A prompt that repeats itself gives a speculator something to propose.
         repeats = self._traits.draft_length > 0
         return tuple(
-            Row(length + 12, self._steps, period=3 + row % 4) if repeats and row % 2 else Row(length, self._steps)
+            Row(length + 12, self._steps, period=3 + row % 4)
+            if repeats and row % 2
+            else Row(length, self._steps)
             for row, length in enumerate(lengths)
         )
 

@@ -37,7 +37,7 @@ PASSAGES = (
     "sides, where the rock holds it back. Stones frozen into its base scratch long grooves in the valley "
     "floor. When the climate warms and the ice retreats, those grooves remain, and a geologist can read from "
     "them the direction in which it once moved.",
-    'The committee met on 14 March and reviewed the accounts. Income for the year was 48,250, of which '
+    "The committee met on 14 March and reviewed the accounts. Income for the year was 48,250, of which "
     "31,900 came from members and the rest from the spring fair. Repairs to the roof cost 12,480, nearly "
     'twice the estimate. "We can paint the hall or we can replace the boiler," said the treasurer, "but we '
     'cannot do both." After a long discussion it was agreed, by nine votes to four, that the boiler should '
