@@ -52,7 +52,9 @@ def not_numbers(trace: Trace) -> Bools:
     for column in (trace.top_logprobs, trace.probe_logprobs):
         if column is not None:
             broken |= (np.isnan(column) | np.isposinf(column)).any(axis=1)
-    return broken if trace.vocab_mean is None else broken | ~np.isfinite(trace.vocab_mean)
+    if trace.vocab_mean is not None:
+        broken |= ~np.isfinite(trace.vocab_mean)
+    return broken
 
 
 def not_greedy(trace: Trace) -> Bools:
