@@ -5,15 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from graphparity import registry
 from graphparity.answers import check_answers
-from graphparity.case import FULL_PRECISION, Case
-from graphparity.errors import CouldNotRun
+from graphparity.case import DTYPES, FULL_PRECISION, Case
+from graphparity.engine import engine_of
+from graphparity.errors import CouldNotRun, UsageError
 from graphparity.mode import Mode, Traits
+from graphparity.pairing import Spelling, spelling_of, vocabulary_clash
 from graphparity.result import Finding
 from graphparity.rule.compare import unfit_reference
 from graphparity.rule.noise import implausible, measure_noise
-from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
+from graphparity.rule.tolerance import Fixed, Measured, Tolerance, fixed_tolerance
 from graphparity.runner import Facts, RunSpec
 from graphparity.schema import to_data
 from graphparity.trace import Trace
@@ -21,6 +25,9 @@ from graphparity.workers.worker import Progress, open_runner
 from graphparity.workloads.build import build_workload
 from graphparity.workloads.shapes import aim
 from graphparity.workloads.workload import Workload
+
+# An engine gives no logits, yet their size sets the floor of a limit. SmolLM2's largest is about this.
+_USUAL_LOGIT = 16.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +37,7 @@ class Baseline:
     reference: Trace
     tolerance: Tolerance
     findings: tuple[Finding, ...] = ()  # where the reference itself is not what the case expects
+    spelling: Spelling = ()
 
 
 class Baselines:
@@ -72,30 +80,59 @@ def run_baseline(case: Case, source: Traits | Workload, progress: Progress) -> B
         findings: tuple[Finding, ...] = ()
         if case.golden_answers:
             findings = check_answers(case.golden_answers, workload, reference, partial(runner.ask, "decode"))
-    tolerance = fixed_tolerance(case) or _measure(spec, workload, facts, reference, progress)
-    return Baseline(workload, facts, reference, tolerance, findings)
+        baseline = Baseline(workload, facts, reference, Fixed(), findings, spelling_of(runner))
+    return replace(baseline, tolerance=fixed_tolerance(case) or _measure(spec, baseline, progress))
 
 
-def _measure(
-    spec: RunSpec, workload: Workload, facts: Facts, reference: Trace, progress: Progress
-) -> Measured:
-    case, guide = spec.case, reference.guide()
+def _measure(spec: RunSpec, unmeasured: Baseline, progress: Progress) -> Measured:
+    facts = unmeasured.facts
     if facts.variants:
-        anchor, samples = reference, []
-        for variant in facts.variants:
-            with open_runner(
-                replace(spec, variant=variant), f"the reference with {variant}", progress
-            ) as runner:
-                samples.append(runner.ask("run", workload, guide))
-        source = f"the largest effect on the reference of {', '.join(facts.variants)}"
-        # Rounding that jumps is as coarse as half precision, whatever the dtype.
-        precision = "float16" if case.dtype == FULL_PRECISION else case.dtype
-    else:
-        with open_runner(RunSpec(case, Mode()), "the oracle", progress, registry.ORACLE_RUNNER) as runner:
-            source = f"the reference against a {runner.ask('describe').provenance['dtype']} oracle"
-            anchor = runner.ask("run", workload, guide)
-        samples, precision = [reference], case.dtype
+        return _by_variants(spec, unmeasured, facts.variants, progress)
+    try:
+        anchor, oracle_dtype = _run_oracle(spec.case, unmeasured, progress)
+    except (CouldNotRun, UsageError) as failure:
+        if not facts.fallback_variants:
+            raise
+        measured = _by_variants(spec, unmeasured, facts.fallback_variants, progress)
+        source = f"{measured.noise.source}; no oracle: {failure}"
+        return replace(measured, noise=replace(measured.noise, source=source))
+    source = f"the reference against a {oracle_dtype} oracle"
+    reference, precision = unmeasured.reference, facts.precision or spec.case.dtype
+    noise = measure_noise(anchor, [reference], reference.top_ids, precision, source)
+    return _plausible(Measured(anchor, noise, spec.case.strict_prefill), facts)
+
+
+def _run_oracle(case: Case, unmeasured: Baseline, progress: Progress) -> tuple[Trace, str]:
+    facts = unmeasured.facts
+    if engine_of(case.reference) and facts.provenance.get("dtype") in DTYPES:
+        case = replace(case, dtype=facts.provenance["dtype"])  # the weights as the engine rounded them
+    with open_runner(RunSpec(case, Mode()), "the oracle", progress, registry.ORACLE_RUNNER) as runner:
+        oracle: Facts = runner.ask("describe")
+        if clash := vocabulary_clash(facts, oracle, (unmeasured.spelling, spelling_of(runner))):
+            raise CouldNotRun(f"{case.model} is not the reference's model: {clash}")
+        anchor: Trace = runner.ask("run", unmeasured.workload, unmeasured.reference.guide())
+    return anchor, oracle.provenance["dtype"]
+
+
+def _by_variants(
+    spec: RunSpec, unmeasured: Baseline, variants: tuple[str, ...], progress: Progress
+) -> Measured:
+    case, anchor, guide, samples = spec.case, unmeasured.reference, unmeasured.reference.guide(), []
+    for variant in variants:
+        name = f"the reference with {variant}"
+        with open_runner(replace(spec, variant=variant), name, progress) as runner:
+            samples.append(runner.ask("run", unmeasured.workload, guide))
+    if anchor.logit_scale is None:
+        anchor = replace(anchor, logit_scale=np.full(len(anchor.tokens), _USUAL_LOGIT))
+    source = f"the largest effect on the reference of {', '.join(variants)}"
+    # Rounding that jumps is as coarse as half precision, whatever the dtype.
+    precision = unmeasured.facts.precision or ("float16" if case.dtype == FULL_PRECISION else case.dtype)
     noise = measure_noise(anchor, samples, guide.probes, precision, source)
-    if problem := implausible(noise):
-        raise CouldNotRun(problem)
-    return Measured(anchor, noise, case.strict_prefill)
+    return _plausible(Measured(anchor, noise, case.strict_prefill), unmeasured.facts)
+
+
+def _plausible(measured: Measured, facts: Facts) -> Measured:
+    if problem := implausible(measured.noise):
+        unsaid = "" if "dtype" in facts.provenance else "; if it runs in another dtype, say so with --dtype"
+        raise CouldNotRun(problem + unsaid)
+    return measured

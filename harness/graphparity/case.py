@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from graphparity.engine import default_reference
 from graphparity.errors import UsageError
 from graphparity.mode import Mode
 from graphparity.schema import from_data
@@ -71,7 +72,7 @@ class Case:
     env: dict[str, str | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", _dtype_name(self.dtype))
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
         if not self.model.strip():
             raise UsageError("no model was named; give a hub id, a folder, tiny:llama or package:factory")
         self._validate_modes()
@@ -88,6 +89,9 @@ class Case:
             given["dtype"] = str(given["dtype"])
         if "device" in given:
             given["device"] = str(given["device"])
+        if "reference" not in given and "modes" in given:
+            given["modes"] = from_data(tuple[Mode, ...], given["modes"], "case.modes")
+            given["reference"] = default_reference(given["modes"])
         return from_data(Case, given, "case")
 
     def _validate_modes(self) -> None:
@@ -126,7 +130,7 @@ def _validate_answers(prompts: Sequence[object], answers: Sequence[str] | None) 
         raise UsageError("a golden answer is empty, and any text would match it; write the expected text")
 
 
-def _dtype_name(given: str) -> str:
+def dtype_name(given: str) -> str:
     name = given.lower().removeprefix("torch.")
     name = _DTYPE_ALIASES.get(name, name)
     if name not in DTYPES:

@@ -8,17 +8,20 @@ import numpy as np
 from graphparity import __version__, registry
 from graphparity.baseline import Baseline, Baselines
 from graphparity.case import FULL_PRECISION, Case
+from graphparity.engine import engine_of
 from graphparity.errors import CouldNotRun, Unavailable
 from graphparity.mode import Mode
+from graphparity.pairing import family_of, require_one_vocabulary, require_tolerance, spelling_of
 from graphparity.rerun import rerun_command
 from graphparity.result import Check, Result, Verdict
 from graphparity.rule.compare import compare
-from graphparity.rule.evidence import reference_doubts, weigh_evidence
+from graphparity.rule.evidence import Contrast, contrast, reference_doubts, weigh_evidence
 from graphparity.rule.tolerance import Measured
 from graphparity.runner import Facts, RunSpec
 from graphparity.trace import Trace
-from graphparity.workers.worker import Progress, Worker, open_runner, silent
+from graphparity.workers.worker import Progress, open_runner, silent, worker_for
 from graphparity.workloads.coverage import measure_coverage
+from graphparity.workloads.workload import Batch, Workload
 
 TWIN = f"the {FULL_PRECISION} twin"
 # The twin's weights, and as much again for its cache, its activations and its oracle's layer.
@@ -48,6 +51,9 @@ def run_candidate(case: Case, mode: Mode, baseline: Baseline, progress: Progress
     try:
         with open_runner(RunSpec(case, mode), f"the candidate ({mode})", progress) as runner:
             facts: Facts = runner.ask("describe")
+            if facts.engine != baseline.facts.engine or engine_of(mode):
+                require_tolerance(case, baseline.facts.engine, facts.engine)
+                require_one_vocabulary(baseline.facts, facts, (baseline.spelling, spelling_of(runner)))
             trace: Trace = runner.ask("run", baseline.workload, baseline.reference.guide())
     except CouldNotRun as failure:
         workload = baseline.workload
@@ -62,6 +68,7 @@ def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts
         _blank(case, mode),
         findings=comparison.findings + baseline.findings,
         reasons=comparison.doubts,
+        notes=trace.notes,
         tally=comparison.tally,
         noise=tolerance.noise if isinstance(tolerance, Measured) else None,
         provenance={"graphparity": __version__, **facts.provenance},
@@ -72,23 +79,57 @@ def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts
         evidence = weigh_evidence(mode, trace, pairs.candidate_rows)
         doubts = evidence.doubts + reference_doubts(case.reference, baseline.reference, pairs.reference_rows)
         compared = np.bincount(pairs.requests, minlength=len(workload.requests)).tolist()
-        coverage = measure_coverage(workload, compared, mode.traits, baseline.facts)
+        coverage = measure_coverage(_as_run(workload, mode, facts), compared, mode.traits, baseline.facts)
         check = replace(check, reasons=check.reasons + doubts, evidence=evidence.by_part, coverage=coverage)
+        shown = _engine_contrast(mode, baseline, trace, facts)
+        check = replace(check, reasons=check.reasons + shown.doubts, notes=check.notes + shown.notes)
+    if engine_of(mode):
+        check = replace(check, dtype=facts.provenance.get("dtype", case.dtype))
     if check.findings:  # a mismatch needs no evidence
         return replace(check, verdict=Verdict.MISMATCH)
     return check if check.reasons else replace(check, verdict=Verdict.PASS)
 
 
+def _engine_contrast(mode: Mode, baseline: Baseline, trace: Trace, facts: Facts) -> Contrast:
+    if not (engine := engine_of(mode)):
+        return Contrast()
+    # An in-process reference lists no features: its paths are its evidence.
+    shares_nothing = facts.engine != baseline.facts.engine or (
+        facts.engine == registry.IN_PROCESS_ENGINE and not baseline.reference.features
+    )
+    return contrast(
+        None if shares_nothing else baseline.reference.features,
+        trace.features,
+        engine.waive_evidence,
+        f"if you know that it did, add waive_evidence=True to {engine.name}(...)",
+    )
+
+
+def _as_run(workload: Workload, mode: Mode, facts: Facts) -> Workload:
+    """An engine reloads no weights, and may split a batch. Coverage must claim neither."""
+    if not engine_of(mode):
+        return workload
+    size = facts.largest_batch or len(workload.requests)
+    return Workload(
+        tuple(
+            Batch(batch.requests[first : first + size])
+            for batch in workload.batches
+            for first in range(0, len(batch.requests), size)
+        )
+    )
+
+
 def preflight(case: Case, mode: Mode) -> Unavailable | None:
     """Raise the usage errors that only a worker can see, before any weights load."""
-    with Worker("the preflight", timeout=case.timeout, device=case.device, env=case.env) as worker:
-        try:
-            for side in (mode, case.reference):
-                worker.call(registry.PREFLIGHT, RunSpec(case, side))
-        except Unavailable as lack:
-            return lack
-        except CouldNotRun:
-            pass  # the run itself meets the same failure, and says which side it was on
+    require_tolerance(case, family_of(case.reference), family_of(mode))
+    for spec in (RunSpec(case, mode), RunSpec(case, case.reference)):
+        with worker_for(spec, "the preflight") as worker:
+            try:
+                worker.call(registry.PREFLIGHT, spec)
+            except Unavailable as lack:
+                return lack
+            except CouldNotRun:
+                break  # the run itself meets the same failure, and says which side it was on
     return None
 
 
@@ -124,6 +165,8 @@ def _with_twin(check: Check, case: Case, mode: Mode, baselines: Baselines, progr
     facts = baselines.get(case, mode, progress).facts
     if not case.twin:
         obstacle = "it was turned off"
+    elif any(engine and not engine.follows_dtype for engine in map(engine_of, (mode, case.reference))):
+        obstacle = "the engine's own options set its dtype"
     elif facts.free_memory is not None and facts.free_memory < _TWIN_BYTES_PER_WEIGHT * facts.weight_count:
         obstacle = f"it would not fit in the {facts.free_memory / 2**30:.1f} GiB that are free"
     else:

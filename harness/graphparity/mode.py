@@ -61,8 +61,13 @@ class Part:
     def arguments(self) -> dict[str, Any]:
         """The arguments that differ from their defaults."""
         fields = [field for field in dataclasses.fields(self) if field.init]
-        values = {field.name: getattr(self, field.name) for field in fields}
-        return {field.name: values[field.name] for field in fields if values[field.name] != _default(field)}
+        written: dict[str, Any] = {}
+        for field in sorted(fields, key=lambda field: bool(field.kw_only)):
+            if field.metadata.get("rest"):
+                written |= dict(sorted(getattr(self, field.name).items()))
+            elif (value := getattr(self, field.name)) != _default(field):
+                written[field.name] = value
+        return written
 
     def __str__(self) -> str:
         written = ", ".join(f"{key}={literal(value)}" for key, value in self.arguments().items())

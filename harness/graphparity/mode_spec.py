@@ -61,9 +61,10 @@ def _part(term: ast.expr, spec: str) -> Part | None:
         return None
     kind = part_class(name)
     fields = [field for field in dataclasses.fields(kind) if field.init]
-    if len(call.args) > min(1, len(fields)):
+    unnamed = [field for field in fields if not field.kw_only and not field.metadata.get("rest")]
+    if len(call.args) > min(1, len(unnamed)):
         raise UsageError(f"{name} got too many unnamed arguments; write them as key=value")
-    given = [(field.name, node) for field, node in zip(fields, call.args, strict=False)]
+    given = [(field.name, node) for field, node in zip(unnamed, call.args, strict=False)]
     given += [(keyword.arg or "**", keyword.value) for keyword in call.keywords]
     arguments: dict[str, Any] = {}
     for key, node in given:

@@ -4,6 +4,7 @@ import json
 import shlex
 
 from graphparity.case import Case
+from graphparity.engine import engine_of
 
 _FLAGS = ("dtype", "device", "quantization", "steps", "batch_size", "effort", "atol", "decode_atol", "top_k")
 _SWITCHES = {
@@ -17,7 +18,7 @@ def rerun_command(case: Case) -> str:
     words = ["graphparity", "check", case.model]
     for mode in case.modes:
         words += ["--mode", str(mode)]
-    if case.reference.parts:
+    if case.reference.parts or any(map(engine_of, case.modes)):
         words += ["--reference", str(case.reference)]
     for name in _FLAGS:
         if getattr(case, name) != getattr(Case, name):

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+from graphparity import registry
 from graphparity.case import Case
 from graphparity.mode import Mode
 from graphparity.trace import Guide, Trace
 from graphparity.workloads.workload import Workload
+
+UNKNOWN_VOCABULARY = 2**31  # for a server that does not say
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class Facts:
     # Where there are any, noise is measured by these harmless changes instead of by the oracle.
     variants: tuple[str, ...] = ()
     provenance: dict[str, Any] = field(default_factory=dict)
+    engine: str = registry.IN_PROCESS_ENGINE
+    fallback_variants: tuple[str, ...] = ()  # the same as `variants`, where the oracle proves unable to run
+    precision: str | None = None  # the dtype of its coarsest rounding, where the case does not decide that
+    largest_batch: int | None = None  # it runs a larger batch in pieces
 
 
 class Runner(Protocol):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+Features = dict[str, bool | str]
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class Trace:
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each part did, by part name
     doubts: tuple[str, ...] = ()  # why the runner itself cannot vouch for its path
     texts: dict[int, str] = field(default_factory=dict)  # token id to text, for messages
+    # What an engine itself shows that it used. One that it shows to be off is False; an unknown is absent.
+    features: Features = field(default_factory=dict)
+    tokens_only: bool = False  # its log-probabilities were false, and NaN stands in their place
+    notes: tuple[str, ...] = ()
 
     @staticmethod
     def of(requests: Sequence[Sequence[Step]], **extras: Any) -> "Trace":

@@ -43,7 +43,8 @@ class Side:
 
     def choice(self, at: int) -> str:
         row = self.rows[at]
-        return f"{self.quote(self.trace.tokens[row])} at {self.trace.token_logprobs[row]:.6g}"
+        value = "" if self.trace.tokens_only else f" at {self.trace.token_logprobs[row]:.6g}"
+        return self.quote(self.trace.tokens[row]) + value
 
 
 def not_numbers(trace: Trace) -> Bools:
@@ -61,7 +62,7 @@ def not_greedy(trace: Trace) -> Bools:
     """Steps whose emitted token does not hold its own side's highest log-probability."""
     best = trace.top_logprobs.max(axis=1)
     listed, _ = look_up(trace, np.arange(len(best)), trace.tokens)
-    return (trace.token_logprobs < best) | (listed < best)
+    return np.asarray((trace.token_logprobs < best) | (listed < best))
 
 
 def shape(reference: Side, candidate: Side) -> Iterator[Clause]:

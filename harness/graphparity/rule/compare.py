@@ -53,11 +53,13 @@ def compare(
         return Comparison(pairs.findings, ("no step could be compared",))
     ours = Side(names[0], reference, pairs.reference_rows)
     theirs = Side(names[1], candidate, pairs.candidate_rows)
-    if isinstance(tolerance, Fixed):
+    if candidate.tokens_only:
+        reading = _tokens_only(tolerance, ours, theirs, pairs)
+    elif isinstance(tolerance, Fixed):
         reading = _fixed(tolerance, ours, theirs, pairs)
     else:
         reading = _measured(tolerance, ours, theirs, pairs)
-    rule = [*clauses.shape(ours, theirs), *reading.clauses]
+    rule = reading.clauses if candidate.tokens_only else [*clauses.shape(ours, theirs), *reading.clauses]
     broken = np.array([clause.broken for clause in rule])  # [clauses, steps]
     differing = np.flatnonzero(broken.any(axis=0))
     findings = [_finding(rule[broken[:, at].argmax()], at, pairs) for at in differing[:MAX_FINDINGS]]
@@ -77,7 +79,7 @@ def compare(
         prefill_ties=int((reading.ties & (pairs.steps == 0)).sum()),
         jumpy=reading.jumpy,
         margin=max([float(ratios.max()), *pooled]),
-        sensitivity=float(reading.limit.max()),
+        sensitivity=None if candidate.tokens_only else float(reading.limit.max()),
     )
     placed = tuple(replace(finding, place=_place(finding, workload, candidate)) for finding in findings)
     return Comparison(placed, _too_little(reference, candidate, pairs), tally, pairs, ratios)
@@ -86,6 +88,8 @@ def compare(
 def unfit_reference(workload: Workload, reference: Trace) -> str | None:
     if problem := malformed(reference) or incomplete(workload, reference):
         return f"the reference's trace is unusable: {problem}"
+    if reference.tokens_only:
+        return "the reference gives false log-probabilities under speculation; turn its speculation off"
     if (broken := clauses.not_numbers(reference)).any():
         return f"the reference itself gives NaN or infinity at {broken.sum()} steps; try a wider dtype"
     if clauses.not_greedy(reference).any():
@@ -141,6 +145,23 @@ def _measured(measured: Measured, ours: Side, theirs: Side, pairs: Pairs) -> _Re
             rule.append(clauses.distribution(name, distances[name], limits[name], theirs))
             pooled.append(_pooled(name, distances[name], limits[name], pairs))
     return _Reading(rule, between, ties, pooled, jumpy=int((slack > limits["largest"].each).sum()))
+
+
+def _tokens_only(tolerance: Tolerance, ours: Side, theirs: Side, pairs: Pairs) -> _Reading:
+    """A flip is a tie where the reference's side alone puts the two tokens within the limit."""
+    prefill, flipped = pairs.steps == 0, ours.tokens != theirs.tokens
+    if isinstance(tolerance, Fixed):
+        found, known = noise.look_up(ours.trace, ours.rows, theirs.tokens)
+        apart, limit, strict = ours.values - found, np.full(len(pairs), tolerance.decode_atol), True
+    else:
+        apart, known = clauses.oracle_gap(tolerance, ours, theirs)
+        limit, strict = noise.limits(tolerance, ours.rows)["largest"].each, tolerance.strict_prefill
+    ties = flipped & known & (apart <= limit) & ~(prefill & strict)
+    rule = [
+        clauses.same_token("prefill-token", flipped & prefill & ~ties, ours, theirs),
+        clauses.same_token("decode-token", flipped & ~prefill & ~ties, ours, theirs),
+    ]
+    return _Reading(rule, limit, ties)
 
 
 def _pooled(name: str, distance: Floats, limit: noise.Limit, pairs: Pairs) -> Finding:

@@ -5,13 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphparity.mode import Mode
-from graphparity.trace import Ints, Trace
+from graphparity.trace import Features, Ints, Trace
 
 
 @dataclass(frozen=True)
 class Evidence:
     by_part: dict[str, dict[str, Any]]
     doubts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """What the candidate is shown to have used, and the reference not."""
+
+    doubts: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 def weigh_evidence(mode: Mode, trace: Trace, rows: Ints) -> Evidence:
@@ -37,3 +45,22 @@ def reference_doubts(mode: Mode, trace: Trace, rows: Ints) -> tuple[str, ...]:
     strays = {label for row in rows for label in trace.paths[row].ran} - set(map(str, mode.parts))
     doubts = [*weigh_evidence(mode, trace, rows).doubts, *(f"it used {label}" for label in sorted(strays))]
     return tuple(f"in the reference, {doubt}" for doubt in doubts)
+
+
+def contrast(reference: Features | None, candidate: Features, waived: bool, how_to_waive: str) -> Contrast:
+    """`reference` is None for another engine, which shares nothing. Otherwise it must show its lack.
+
+    A waiver stands in for missing evidence alone: it removes no doubt that a runner raised.
+    """
+    shown = [
+        name if value is True else f"{name} {value}"
+        for name, value in candidate.items()
+        if value and (reference is None or reference.get(name, value) != value)
+    ]
+    if shown:
+        return Contrast(notes=(f"only the candidate used: {', '.join(shown)}",))
+    if waived:
+        return Contrast(notes=("evidence was waived: nothing shows that the fast path ran",))
+    backwards = [name for name, value in (reference or {}).items() if value and candidate.get(name) is False]
+    fix = f"only the reference used {backwards[0]}, so swap the sides" if backwards else how_to_waive
+    return Contrast(doubts=(f"there is no evidence that the candidate took a fast path; {fix}",))

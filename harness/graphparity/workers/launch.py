@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
-_MOST_NURSERIES = 3
+_MOST_NURSERIES = 4
 _VOLATILE = ("PYTEST_CURRENT_TEST", "PWD", "OLDPWD", "_")
 
 _nurseries: dict[object, "_Nursery"] = {}
@@ -33,12 +33,14 @@ def fork_worker(descriptors: Sequence[int], env: Mapping[str, str | None], prelo
             nursery = _Nursery(environment, preload)
         _nurseries[key] = nursery
         while len(_nurseries) > _MOST_NURSERIES:
-            _nurseries.pop(next(iter(_nurseries))).stop()
+            older = list(_nurseries)[:-1]  # a bare one starts again in no time, so those go first
+            _nurseries.pop(min(older, key=lambda other: _nurseries[other].preloaded)).stop()
         socket.send_fds(nursery.control, [b"w"], list(descriptors))
 
 
 class _Nursery:
     def __init__(self, environment: dict[str, str], preload: Sequence[str]) -> None:
+        self.preloaded = bool(preload)
         self.control, theirs = socket.socketpair()
         start = "import sys, runpy; sys.path[:] = {!r}; runpy.run_module({!r}, run_name='__main__')"
         program = start.format(import_path(), "graphparity.workers.nursery")

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
 from graphparity import registry
+from graphparity.engine import engine_of
 from graphparity.errors import CouldNotRun
 from graphparity.runner import RunSpec
 from graphparity.workers.launch import fork_worker, import_path
@@ -140,11 +141,17 @@ class Worker:
         return "\n".join(kept)[-_OUTPUT_BYTES:]
 
 
+def worker_for(spec: RunSpec, name: str, progress: Progress = silent) -> Worker:
+    """A fresh worker with this side's variables."""
+    case, engine = spec.case, engine_of(spec.mode)
+    env, preload = (case.env | engine.env, engine.preloads) if engine else (case.env, True)
+    return Worker(name, timeout=case.timeout, device=case.device, env=env, preload=preload, progress=progress)
+
+
 @contextlib.contextmanager
 def open_runner(spec: RunSpec, name: str, progress: Progress, runner: str | None = None) -> Iterator[Worker]:
     """A fresh worker that holds the spec's runner."""
-    case, runner = spec.case, runner or spec.mode.runner
-    with Worker(name, timeout=case.timeout, device=case.device, env=case.env, progress=progress) as worker:
-        worker.open(runner, spec)
+    with worker_for(spec, name, progress) as worker:
+        worker.open(runner or spec.mode.runner, spec)
         yield worker
         worker.close()
