@@ -13,6 +13,10 @@ def preflight(spec: RunSpec) -> None:
     if not spec.mode.at(Stage.ENGINE):
         require_versions()
         require_device(spec.case.device)
+        if spec.case.quantization is not None:
+            from graphparity_modes.quantization.schemes import require_scheme
+
+            require_scheme(spec.case.quantization, spec.case.device)
     for part in spec.mode.parts:
         part.preflight(spec)
 

@@ -13,6 +13,7 @@ from graphparity.workloads.workload import Workload
 from graphparity_modes.executor import Executor, Layout
 from graphparity_modes.loop import PlainLoop, Row
 from graphparity_modes.models.host import ModelHost
+from graphparity_modes.quantization import variants
 from graphparity_modes.site import Site
 
 
@@ -21,17 +22,22 @@ class ModelRunner(ModelHost):
         super().__init__(spec)
         self.site = Site(self.device)
         self.forced = False
+        if self.quantized:
+            self.site.all_counts["quantization"] = self.quantized
         if not spec.mode.parts:  # even if a factory compiled its model
             torch.compiler.set_stance("force_eager")
         for part in spec.mode.at(Stage.MODEL):
             self.model = part.apply(self.model, self.site)
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        if self.spec.variant == variants.SPLIT:
+            workload = variants.split_batches(workload)
         return self.trace([steps for batch in self.run_batches(workload, guide) for steps in batch])
 
     def run_batches(self, workload: Workload, guide: Guide | None) -> Iterator[list[list[Step]]]:
         loop = PlainLoop(guide, self.spec.case.top_k)
-        for part in self.spec.mode.at(Stage.LOOP):
+        # Noise is measured on the reference's own tokens, and only the plain loop can be fed them.
+        for part in () if self.spec.variant else self.spec.mode.at(Stage.LOOP):
             loop = part.apply(loop, self.site)
         self.forced = guide is not None and loop.forces
         layout = Layout.of(workload, self.facts.context)

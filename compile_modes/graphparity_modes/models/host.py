@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,9 @@ from graphparity.workers.serve import progress
 from graphparity_modes.cache import layer_kinds
 from graphparity_modes.memory import free_bytes
 from graphparity_modes.models.load import load_model
+from graphparity_modes.quantization import variants
+from graphparity_modes.quantization.layers import quantize
+from graphparity_modes.quantization.schemes import require_scheme
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _UNBOUNDED_CONTEXT = 2**20  # for ALiBi and state-space models that name none
@@ -25,6 +29,10 @@ class ModelHost:
         free_memory = free_bytes(self.device)
         progress(f"loading {case.model} in {case.dtype}")
         self.model, self.tokenizer = load_model(case.model, case.dtype, self.device, case.trust_remote_code)
+        scheme = require_scheme(case.quantization, case.device) if case.quantization else None
+        self.quantized = quantize(self.model, scheme) if scheme else {}
+        if spec.variant == variants.NUDGE:
+            variants.nudge_embeddings(self.model)
         config = self.model.config.get_text_config(decoder=True)
         contexts = [getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS]
         self.facts = Facts(
@@ -33,7 +41,9 @@ class ModelHost:
             windows=_windows(config),
             weight_count=sum(weight.numel() for weight in self.model.parameters()),
             free_memory=free_memory,
-            provenance=_provenance(self.model, self.device, case.dtype),
+            variants=variants.VARIANTS if scheme and scheme.dynamic else (),
+            provenance=_provenance(self.model, self.device, case.dtype)
+            | ({"quantization": scheme.name, "torchao": version("torchao")} if scheme else {}),
         )
 
     def __enter__(self) -> Self:

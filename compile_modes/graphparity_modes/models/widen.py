@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from graphparity_modes.memory import free_bytes
+from graphparity_modes.quantization.layers import dequantize
 
 
 def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:
@@ -12,7 +13,9 @@ def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:
     if hasattr(model, "set_experts_implementation") and any("experts" in n for n, _ in model.named_modules()):
         model.set_experts_implementation("eager")  # the grouped kernels have no float64
     free = free_bytes(device)
-    if free is None or 2 * dtype.itemsize * sum(weight.numel() for weight in model.parameters()) < free:
+    fits = free is None or 2 * dtype.itemsize * sum(weight.numel() for weight in model.parameters()) < free
+    dequantize(model, dtype, at_once=fits)
+    if fits:
         for tensor in (*model.parameters(), *model.buffers()):
             _widen_tensor(tensor, dtype)
     else:

@@ -26,7 +26,7 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     flag("--reference", metavar="SPEC", help=f"the mode to trust (default: {registry.PLAIN})")
     flag("--dtype", metavar="D", help=f"{', '.join(DTYPES)} (default: {Case.dtype})")
     flag("--device", metavar="D", help=f"as torch names it (default: {Case.device})")
-    flag("--quantization", metavar="Q", help="applied to both sides, such as int8")
+    flag("--quantization", metavar="Q", help="applied to both sides: int8, int8-dynamic, int4, float8...")
     flag("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     flag(
         "--timeout",

@@ -1,0 +1,1 @@
+"""`--quantization`: torchao, applied to both sides of a check."""
