@@ -40,6 +40,7 @@ class SlotCache:
         """One slot for each capacity, and a spare one for padding to write to."""
         self.kinds = layer_kinds(config)
         self.states_per_layer = getattr(config, "number_of_conv_states", 1)
+        self.has_attention = not set(self.kinds) <= {"conv", "linear_attention", "mamba"}
         self.spare_slot = len(capacities)
         starts = [0, *accumulate(capacities)]
         self.starts = torch.tensor(starts, device=device)  # [slots + 1] each slot's first cell
@@ -140,6 +141,8 @@ class StepCache(cache_utils.Cache):  # type: ignore[misc]
 
     def __init__(self, cache: SlotCache, positions: Tensor, slots: Tensor, span: int) -> None:
         writes, reads, self.attention_mask = cache.cells(positions, slots, span)
+        if not cache.has_attention:  # such a model wants a mask for its new tokens alone
+            self.attention_mask = positions >= 0
         classes = [_RecurrentLayer if kind in _RECURRENT else _AttentionLayer for kind in cache.kinds]
         super().__init__(layers=[layer(cache, index, writes, reads) for index, layer in enumerate(classes)])
         self._slots = slots

@@ -8,11 +8,13 @@ ENTRY_POINT_GROUP = "graphparity.modes"
 PLAIN = "eager"  # the mode with no parts
 DEFAULT_MODE = "compile"
 IN_PROCESS_ENGINE = "transformers"
+INJECT = "inject"  # the part through which an audit makes its changes
 
 PARTS = {
     "compile": "graphparity_modes.parts.compile:Compile",
     "graph": "graphparity_modes.parts.graph:Graph",
     "patch": "graphparity_modes.parts.patch:Patch",
+    INJECT: "graphparity_modes.parts.inject:Inject",
     "export": "graphparity_modes.parts.export:Export",
     "ngram": "graphparity_modes.parts.ngram:Ngram",
     "draft": "graphparity_modes.parts.draft:Draft",
@@ -25,6 +27,8 @@ PARTS = {
 
 MODEL_RUNNER = "graphparity_modes.runner:ModelRunner"
 ORACLE_RUNNER = "graphparity_modes.oracle:OracleRunner"
+PAUSING_RUNNER = "graphparity_modes.pausing:PausingRunner"
+FAULT_CATALOGUE = "graphparity_modes.faults.library:catalogue"
 PREFLIGHT = "graphparity_modes.preflight:preflight"
 
 # By engine: turns `compare_logprobs`'s runner_kwargs into the options of a case.

@@ -14,6 +14,7 @@ import torch
 _MATRIX_GAIN = 1.3
 _HEAD_GAIN = 3.0
 _VECTOR_SPREAD = 0.2
+_EMBEDDING_SPREAD = 0.25  # small, as in real models, so that a norm's epsilon matters
 
 
 def fill_weights(model: Any, seed: int) -> None:
@@ -26,7 +27,7 @@ def fill_weights(model: Any, seed: int) -> None:
                 centre = 1.0 if bool((weight == 1).all()) else 0.0
                 values = centre + _VECTOR_SPREAD * noise
             elif isinstance(module, torch.nn.Embedding):
-                values = noise / float(getattr(module, "embed_scale", 1.0))
+                values = _EMBEDDING_SPREAD * noise / float(getattr(module, "embed_scale", 1.0))
             else:
                 transposed = type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False)
                 gain = _HEAD_GAIN if module is head else _MATRIX_GAIN

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 from graphparity.case import Case
 from graphparity.errors import UsageError
@@ -17,6 +17,7 @@ Encode = Callable[[Sequence[str]], list[list[int]]]
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_STEPS = 16
 DEFAULT_SPECULATIVE_STEPS = 32
+_STOP_TOKENS = 24
 
 
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
@@ -29,7 +30,7 @@ def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> 
     text = _Text(encode, case.seed)
     return Workload(
         tuple(
-            Batch(tuple(Request(text.prompt(row), row.steps) for row in shape.rows), shape.reload_weights)
+            Batch(tuple(map(text.request, shape.rows)), shape.reload_weights)
             for shape in plan(case, traits, facts)
         )
     )
@@ -79,12 +80,16 @@ class _Text:
         # random() alone is promised to stay the same across Python versions.
         draw = random.Random(seed).random
         self._starts = cycle(sorted(range(len(self._stream)), key=lambda _: draw()))
-        self._topics: dict[str, int] = {}
+        self._shared_start = next(self._starts)
 
-    def prompt(self, row: Row) -> tuple[int, ...]:
-        start = next(self._starts)
-        if row.topic:
-            start = self._topics.setdefault(row.topic, start)
+    def request(self, row: Row) -> Request:
         opening = self._opening if row.length > len(self._opening) else []
-        words = list(islice(cycle(self._stream), start, start + (row.period or row.length)))
-        return (*opening, *islice(cycle(words), row.length - len(opening)))
+        own = cycle(self._cut(next(self._starts), row.period or row.length))
+        words = chain(self._cut(self._shared_start, row.shared), own)
+        prompt = (*opening, *islice(words, row.length - len(opening)))
+        # Common tokens, and the prompt's last, which a repeating prompt comes back to in mid-proposal.
+        stops = {prompt[-1], *self._cut(next(self._starts), _STOP_TOKENS)} if row.stops else set()
+        return Request(prompt, row.steps, tuple(sorted(stops)))
+
+    def _cut(self, start: int, length: int) -> list[int]:
+        return list(islice(cycle(self._stream), start, start + length))

@@ -14,14 +14,16 @@ from graphparity.runner import Facts
 # Engines pad to powers of two, so a mode without buckets is tried at the same sizes.
 USUAL_BUCKETS = (1, 2, 4, 8)
 LONG_DECODE = 128
+_SMALL_MODEL = 20_000_000  # weights; below this, twice the furthest position costs next to nothing
 
 
 @dataclass(frozen=True)
 class Row:
     length: int
     steps: int
-    topic: str = ""  # rows of one topic begin with the same tokens
+    shared: int = 0  # every row with such an opening begins with the same tokens
     period: int = 0  # the prompt repeats after this many tokens
+    stops: bool = False  # it has stop ids, and so may end at any step
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class _Planner:
 
     def all_triggers(self) -> list[Shape]:
         steps, sizes = self._steps, self._sizes()
-        first = Shape((Row(12, steps, topic="first"),))
+        first = Shape((Row(12, steps, shared=12),))
         shapes = [first]
         for _ in range(self._reach.rounds):
             # Small, the largest yet, then downwards: each bucket is full, then less than full.
@@ -80,15 +82,18 @@ class _Planner:
         shapes.append(Shape((Row(1, steps),) * 3))
         if draft := self._traits.draft_length:
             shapes.append(Shape((Row(draft + 1, steps),) * 2))
+            shapes.append(Shape(tuple(replace(row, stops=True) for row in self._mixed(sizes[0]))))
         shapes += self._windows() + self._far_positions()
+        # Prompts part from earlier ones inside the first cache block, and again after two whole blocks.
+        shared = Shape((Row(10, steps, shared=9), Row(40, steps, shared=33)))
         long_decode = max(steps, self._long_decode)
-        shared = (Row(29, long_decode, topic="first"), Row(33, long_decode, topic="first"))
-        return [*shapes, Shape(shared), replace(first, reload_weights=True)]
+        longest = Shape((Row(29, long_decode), Row(45, long_decode, shared=45)))
+        return [*shapes, shared, longest, replace(first, reload_weights=True)]
 
     def few_shapes(self) -> list[Shape]:
         """Three prefill shapes and three decode shapes."""
         steps = self._steps
-        first = Shape((Row(12, steps, topic="first"),))
+        first = Shape((Row(12, steps, shared=12),))
         four = tuple(Row(length, steps) for length in (30, 1, 17, self._traits.draft_length + 2))
         long_decode = tuple(replace(row, steps=max(steps, self._long_decode)) for row in four)
         far = (self._far_positions() or self._windows())[-1:]
@@ -142,7 +147,10 @@ class _Planner:
     def _far_positions(self) -> list[Shape]:
         """Decodes that cross each boundary, in pairs of like length so that little of them is padding."""
         context = self._facts.context
-        boundaries = sorted({min(boundary, context) for boundary in self._reach.boundaries}, reverse=True)
+        wanted = self._reach.boundaries
+        if self._facts.weight_count and self._facts.weight_count < _SMALL_MODEL:
+            wanted += tuple(2 * boundary for boundary in wanted[-1:])
+        boundaries = sorted({min(boundary, context) for boundary in wanted}, reverse=True)
         rows = [Row(max(1, boundary - 2), self._steps) for boundary in boundaries]
         rows += [Row(63, self._steps)] * (len(rows) % 2)
         return [Shape(tuple(rows[i : i + 2])) for i in range(0, len(rows), 2)][::-1]

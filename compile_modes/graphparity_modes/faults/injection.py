@@ -1,0 +1,102 @@
+"""The places where a change can be made. Classes are patched for good: the worker ends with the run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from graphparity_modes import executor as executor_module
+from graphparity_modes.cache import SlotCache
+from graphparity_modes.executor import Executor, Feed
+from graphparity_modes.parts.inject import Inject
+from graphparity_modes.runner import ModelRunner
+from graphparity_modes.site import Site
+from graphparity_modes.step import StepFunction
+
+
+def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Replace a function or method. The replacement gets the original as its first argument."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+
+class Injection:
+    def __init__(self, part: Inject, model: Any, site: Site, size: float) -> None:
+        self.model, self.site, self.size = model, site, size
+        self._counts = site.counts(part)
+        self._counts.setdefault("fired", 0)
+        self._never_fired = f"{part} never fired"
+        site.doubt(self._never_fired)
+        site.mark_always(part)
+
+    def fire(self, condition: object = True) -> bool:
+        """Note that the change's trigger was met. Call it from host code only, never from a traced step."""
+        if condition:
+            self._counts["fired"] += 1
+            if self._never_fired in self.site.doubts:
+                self.site.doubts.remove(self._never_fired)
+        return bool(condition)
+
+    def with_executor(self, change: Callable[[Executor], None]) -> None:
+        """Change the model's executor, once its steps are compiled and captured."""
+
+        def make_executor(original: Callable[..., Executor], *arguments: Any) -> Executor:
+            change(executor := original(*arguments))
+            return executor
+
+        around(ModelRunner, "make_executor", make_executor)
+
+    def with_feeds(
+        self, phase: str, change: Callable[[Executor, Sequence[Feed]], Sequence[Feed] | None]
+    ) -> None:
+        """See, and perhaps replace, what each "prefill" or each "decode" is given."""
+        self.with_executor(
+            lambda executor: around(executor, phase, lambda run, feeds: run(change(executor, feeds) or feeds))
+        )
+
+    def fire_on(self, trigger: Callable[[Sequence[Feed]], object], *phases: str) -> None:
+        def watch(executor: Executor, feeds: Sequence[Feed]) -> None:
+            self.fire(trigger(feeds))
+
+        for phase in phases or ("prefill", "decode"):
+            self.with_feeds(phase, watch)
+
+    def with_step(self, wrap: Callable[[StepFunction, SlotCache], StepFunction]) -> None:
+        """Wrap the step function, inside whatever compiles or captures it."""
+
+        def prepare_step(original: Callable[..., Any], model: Any, *arguments: Any) -> Any:
+            step, cache = original(model, *arguments)
+            return (wrap(step, cache) if model is self.model else step), cache
+
+        around(executor_module, "prepare_step", prepare_step)
+
+    @property
+    def layers(self) -> Sequence[torch.nn.Module]:
+        stacks = (module for module in self.model.modules() if isinstance(module, torch.nn.ModuleList))
+        return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+
+    def pick(self, depth: float, wanted: Callable[[torch.nn.Module], bool]) -> Any:
+        """The last wanted module of the layer at this share of the depth, or of the nearest that has one."""
+        layers = self.layers
+        for index in sorted(range(len(layers)), key=lambda index: abs(index - depth * (len(layers) - 1))):
+            if found := [module for module in layers[index].modules() if wanted(module)]:
+                self._counts["module"] = next(n for n, m in self.model.named_modules() if m is found[-1])
+                return found[-1]
+        return None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.model.get_input_embeddings().weight.dtype
+        return dtype
+
+
+def is_linear(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def lose_values(cache: SlotCache, slot: int, positions: range) -> bool:
+    """Zero the cached values at these positions in every layer. False if the model caches none."""
+    first, stores = int(cache.starts[slot]), [store for store in cache.values if store is not None]
+    for store in stores:
+        store[first + positions.start : first + positions.stop] = 0
+    return bool(stores)

@@ -1,0 +1,120 @@
+"""Faults inside one kernel or fusion."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphparity_modes.executor import Feed
+from graphparity_modes.faults.injection import Injection, is_linear
+from graphparity_modes.faults.library import fault
+
+_FUSION = "wrong or imprecise fusion"
+_LAYOUT = "stride or tail assumed"
+_TILE = 16
+_EPSILON_NAMES = ("variance_epsilon", "eps")
+
+
+@fault(_FUSION)
+def wrong_epsilon(injection: Injection) -> None:
+    """The first layer's norms use ten times their epsilon."""
+    if injection.pick(0.0, lambda module: any(hasattr(module, name) for name in _EPSILON_NAMES)) is not None:
+        for module in injection.layers[0].modules():
+            for name in _EPSILON_NAMES:
+                if injection.fire(isinstance(getattr(module, name, None), float)):
+                    setattr(module, name, 10 * getattr(module, name))
+
+
+@fault(_FUSION)
+def attention_scale(injection: Injection) -> None:
+    """One layer's attention scale is 1% too large."""
+    if injection.fire(attention := injection.pick(0.5, _is_attention)):
+        attention.scaling *= 1.01
+
+
+@fault(_FUSION)
+def hidden_downcast(injection: Injection) -> None:
+    """One matmul rounds its input to 8 significant bits, or to 4 in half precision."""
+    bits = 8 if injection.dtype is torch.float32 else 4
+    if injection.fire(linear := injection.pick(0.5, is_linear)):
+        linear.register_forward_pre_hook(lambda module, inputs: (_keep_bits(inputs[0], bits),))
+
+
+@fault(_FUSION)
+def dirty_accumulator(injection: Injection) -> None:
+    """One matmul adds onto memory that still holds a little of the row before."""
+    _change_output(injection, 1.0, lambda output: output + 0.01 * output.roll(1, dims=0))
+    injection.fire_on(len)
+
+
+@fault(_FUSION, half_only=True, sizes=(0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32), size_format="{:.1%}")
+def half_attention_scale(injection: Injection) -> None:
+    """The half-precision attention kernel's scale is too large."""
+    for module in injection.model.modules():
+        if injection.fire(_is_attention(module) and injection.dtype is not torch.float32):
+            module.scaling *= 1 + injection.size
+
+
+@fault(_FUSION, half_only=True, sizes=(1, 2, 3, 4, 5), size_format="{:g} bits")
+def half_matmul_bits(injection: Injection) -> None:
+    """Half-precision matmuls lose the last bits of their results, as when they accumulate in half."""
+    bits = 1 - round(torch.tensor(torch.finfo(injection.dtype).eps).log2().item()) - round(injection.size)
+    for module in (module for layer in injection.layers for module in layer.modules()):
+        if injection.fire(is_linear(module) and injection.dtype is not torch.float32):
+            module.register_forward_hook(lambda module, inputs, output: _keep_bits(output, bits))
+
+
+@fault(_LAYOUT)
+def tail_rows_skipped(injection: Injection) -> None:
+    """One matmul works in tiles of 16 tokens, and skips those after the last whole tile."""
+
+    def skip(output: Tensor) -> Tensor:
+        rows = output.flatten(0, -2)
+        done = len(rows) // _TILE * _TILE if len(rows) > _TILE else len(rows)
+        return (rows * (torch.arange(len(rows), device=rows.device) < done)[:, None]).view_as(output)
+
+    def has_tail(feeds: Sequence[Feed]) -> bool:
+        tokens = len(feeds) * max(len(feed.tokens) for feed in feeds)
+        return tokens > _TILE and tokens % _TILE > 0
+
+    _change_output(injection, 0.5, skip)
+    injection.fire_on(has_tail)
+
+
+@fault(_LAYOUT)
+def stride_ignored(injection: Injection) -> None:
+    """The output head takes each row's last token from a strided view, as if the view were contiguous."""
+
+    def flatten(module: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        _, width, size = inputs[0].shape
+        return (inputs[0].as_strided(inputs[0].shape, (width * size, size, 1)),)
+
+    injection.model.get_output_embeddings().register_forward_pre_hook(flatten)
+    injection.fire_on(lambda feeds: len(feeds) > 1 and any(len(feed.tokens) > 1 for feed in feeds), "prefill")
+
+
+@fault(_LAYOUT)
+def vocabulary_tail(injection: Injection) -> None:
+    """The last 8 logits come out 6 too low, which seldom touches the top tokens."""
+
+    def lower(module: Any, inputs: Any, logits: Tensor) -> Tensor:
+        return torch.cat([logits[..., :-8], logits[..., -8:] - 6], dim=-1)
+
+    injection.model.get_output_embeddings().register_forward_hook(lower)
+    injection.fire()
+
+
+def _is_attention(module: torch.nn.Module) -> bool:
+    return isinstance(getattr(module, "scaling", None), float)
+
+
+def _change_output(injection: Injection, depth: float, change: Callable[[Tensor], Tensor]) -> None:
+    injection.pick(depth, is_linear).register_forward_hook(lambda module, inputs, output: change(output))
+
+
+def _keep_bits(values: Tensor, bits: int) -> Tensor:
+    """Round to this many significant bits, by Veltkamp's splitting."""
+    wide = values.float()
+    scaled = wide * (2.0 ** (24 - bits) + 1)
+    return (scaled - (scaled - wide)).to(values.dtype)

@@ -1,0 +1,140 @@
+"""Faults in what a captured or compiled graph holds on to."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphparity.mode import Stage
+from graphparity_modes.cache import SlotCache
+from graphparity_modes.executor import Executor, Feed
+from graphparity_modes.faults.injection import Injection, around, is_linear, lose_values
+from graphparity_modes.faults.library import fault
+from graphparity_modes.step import StepFunction
+
+_LENGTH_AT_CAPTURE = 200
+_STEPS_BEFORE_GROWTH = 100
+
+
+@fault("host value frozen at capture", needs=Stage.CAPTURE)
+def frozen_length(injection: Injection) -> None:
+    """The longest sequence length is a Python number, so replays keep the one from capture."""
+    host = SimpleNamespace(longest=_LENGTH_AT_CAPTURE)
+
+    def wrap(step: StepFunction, cache: SlotCache) -> StepFunction:
+        return lambda tokens, positions, *rest: step(tokens, positions.clamp(max=host.longest), *rest)
+
+    injection.with_step(wrap)
+    injection.with_executor(lambda executor: setattr(host, "longest", max(executor.layout.spans)))
+    injection.fire_on(lambda feeds: max(feed.start for feed in feeds) > _LENGTH_AT_CAPTURE, "decode")
+
+
+@fault("buffer re-created or grown", needs=Stage.CAPTURE)
+def buffer_moves(injection: Injection) -> None:
+    """A cache buffer is re-created for the largest batch yet, and the graphs keep the old one."""
+    sizes: list[int] = []
+
+    def grow(executor: Executor, feeds: Sequence[Feed]) -> None:
+        keys = executor.cache.keys
+        layer = next((layer for layer, store in enumerate(keys) if store is not None), None)
+        if layer is not None and injection.fire(sizes and len(feeds) > max(sizes)):
+            keys[layer] = keys[layer].clone()
+        sizes.append(len(feeds))
+
+    injection.with_feeds("prefill", grow)
+
+
+@fault("buffer re-created or grown")
+def growth_loses_block(injection: Injection) -> None:
+    """A table grows after 100 decoded tokens, and one block is not copied over."""
+    prompt_ends: dict[int, int] = {}
+
+    def decode(executor: Executor, feeds: Sequence[Feed]) -> None:
+        for feed in feeds:
+            if feed.start - prompt_ends[feed.slot] >= _STEPS_BEFORE_GROWTH:
+                injection.fire(lose_values(executor.cache, feed.slot, range(16, 32)))
+
+    injection.with_feeds(
+        "prefill", lambda _, feeds: prompt_ends.update({f.slot: len(f.tokens) for f in feeds})
+    )
+    injection.with_feeds("decode", decode)
+
+
+@fault("weights move after capture", needs=Stage.CAPTURE)
+def weights_move(injection: Injection) -> None:
+    """Reloading moves a weight, and the graphs go on reading its old memory."""
+    norm = injection.pick(0.5, lambda module: getattr(getattr(module, "weight", None), "ndim", 0) == 1)
+
+    def reload(original: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded, old = original(*args, **kwargs), norm.weight.data
+        norm.weight.data = old.clone()
+        old.zero_()
+        injection.fire()
+        return loaded
+
+    if norm is not None:
+        around(injection.model, "load_state_dict", reload)
+
+
+@fault("output overwritten by a replay", needs=Stage.CAPTURE)
+def output_overwritten(injection: Injection) -> None:
+    """A batch above the largest bucket is replayed in pieces, whose outputs are kept without a copy."""
+
+    def change(executor: Executor) -> None:
+        graphs: Any = executor.decode_step
+        largest = max(graphs._graphs.values(), key=lambda graph: len(graph.output))
+        limit = len(largest.output)
+
+        def decode(original: Any, *arguments: Any) -> Any:
+            if not injection.fire(len(arguments[0]) > limit):
+                return original(*arguments)
+            outputs = []
+            for first in range(0, len(arguments[0]), limit):
+                piece = [x[first : first + limit] if isinstance(x, Tensor) else x for x in arguments]
+                graphs.fill(largest, piece, len(piece[0]))
+                largest.replay()
+                outputs.append(largest.output[: len(piece[0])])
+            return torch.cat(outputs)
+
+        around(executor, "decode_step", decode)
+
+    injection.with_executor(change)
+
+
+@fault("graph key too coarse")
+def key_ignores_split(injection: Injection) -> None:
+    """A prefill with the last one's shape reuses its positions, though its rows have other lengths."""
+    _reuse_last_input(injection, place=1, same=())
+
+
+@fault("graph key too coarse")
+def key_ignores_content(injection: Injection) -> None:
+    """A prefill with the last one's shape and lengths reuses its tokens."""
+    _reuse_last_input(injection, place=0, same=(1,))
+
+
+@fault("compile cache key incomplete", needs=Stage.STEP)
+def stale_compiled_constant(injection: Injection) -> None:
+    """Compiled code comes from a cache that was filled when one scale had another value."""
+
+    def stale(module: Any, inputs: Any, output: Tensor) -> Tensor:
+        return output * 1.02 if torch.compiler.is_compiling() else output
+
+    if injection.fire(linear := injection.pick(0.5, is_linear)):
+        linear.register_forward_hook(stale)
+
+
+def _reuse_last_input(injection: Injection, place: int, same: tuple[int, ...]) -> None:
+    last: list[Any] = []
+
+    def prefill(original: Any, *arguments: Any) -> Any:
+        used = list(arguments)
+        hit = last and last[0].shape == used[0].shape and all(torch.equal(last[i], used[i]) for i in same)
+        if injection.fire(hit and not torch.equal(last[place], used[place])):
+            used[place] = last[place]
+        last[:] = arguments
+        return original(*used)
+
+    injection.with_executor(lambda executor: around(executor, "prefill_step", prefill))

@@ -1,0 +1,1 @@
+"""What would this check have caught? Faults are injected into the real candidate, one at a time."""

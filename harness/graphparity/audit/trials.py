@@ -1,0 +1,127 @@
+"""Runs an audit: the clean check first, then each change under both rules."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphparity import registry
+from graphparity.audit.outcome import Audit, Change, Outcome, Trial
+from graphparity.audit.until_caught import check_until_caught
+from graphparity.baseline import Baselines
+from graphparity.case import FULL_PRECISION, Case
+from graphparity.errors import UsageError, unknown
+from graphparity.flow import run_case
+from graphparity.mode import Mode, Stage
+from graphparity.mode_spec import parse_mode
+from graphparity.result import Check, Verdict
+from graphparity.rule.tolerance import DEFAULT_ATOL
+from graphparity.runner_kwargs import STEPS
+from graphparity.workers.worker import Progress, Worker, silent
+from graphparity.workloads.text import SHORT_PROMPTS
+
+FIXED_RULE_PROMPTS = SHORT_PROMPTS[:4]
+
+
+def run_audit(
+    case: Case, names: Sequence[str] = (), progress: Progress = silent, baselines: Baselines | None = None
+) -> Audit:
+    """Try the named changes, or the whole library."""
+    if len(case.modes) != 1:
+        raise UsageError("an audit takes one mode; run it once for each")
+    if engines := case.modes[0].at(Stage.ENGINE):
+        raise UsageError(
+            f"faults are injected in process, and {engines[0].name} is an engine; audit another mode"
+        )
+    changes, baselines = _choose(case, names), baselines or Baselines()
+    clean = run_case(case, progress, baselines)
+    if not clean.ok:  # every fault would look caught
+        return Audit(clean.checks)
+    auditor = _Auditor(case, [check.dtype for check in clean.checks], baselines, progress)
+    return Audit(clean.checks, tuple(map(auditor.trial, changes)))
+
+
+def with_change(mode: Mode, name: str, size: float | None = None) -> Mode:
+    return Mode((*mode.parts, *parse_mode(f"{registry.INJECT}({name!r}, size={size!r})").parts))
+
+
+def _choose(case: Case, names: Sequence[str]) -> list[Change]:
+    with Worker("the fault library", timeout=case.timeout, device=case.device, env=case.env) as worker:
+        library: dict[str, Change] = worker.call(registry.FAULT_CATALOGUE)
+    for name in set(names) - library.keys():
+        raise unknown("fault", name, library)
+    return [change for name, change in library.items() if name in names or not names]
+
+
+class _Auditor:
+    def __init__(self, case: Case, dtypes: list[str], baselines: Baselines, progress: Progress) -> None:
+        self._case, self._dtypes, self._baselines, self._progress = case, dtypes, baselines, progress
+        prompts = {"prompts": FIXED_RULE_PROMPTS, "prompt_file": None, "golden_answers": None}
+        rule = {
+            "steps": STEPS,
+            "batch_size": None,
+            "atol": DEFAULT_ATOL,
+            "decode_atol": None,
+            "top_k": Case.top_k,
+        }
+        self._fixed = replace(case, **prompts, **rule)  # type: ignore[arg-type]
+
+    def trial(self, change: Change) -> Trial:
+        if obstacle := self._obstacle(change):
+            return Trial(change, Outcome.NOT_APPLICABLE, Outcome.NOT_APPLICABLE, reason=obstacle)
+        size, check = self._smallest(change) if change.sizes else (None, self._measured(change, None))
+        if _never_fired(check):
+            return Trial(change, Outcome.NOT_APPLICABLE, Outcome.NOT_APPLICABLE, reason="it never fired")
+        return Trial(
+            change,
+            measured=_outcome(change, check),
+            fixed=_outcome(change, self._run(self._fixed, change, size)),
+            mode=check.mode,
+            dtype=check.dtype,
+            size=size,
+            margin=check.tally.margin,
+            finding=next(iter(check.findings), None),
+            reason="" if check.findings else next(iter(check.reasons), ""),
+        )
+
+    def _obstacle(self, change: Change) -> str | None:
+        if change.needs and not self._case.modes[0].at(change.needs):
+            return f"the mode has no {change.needs.name.lower()} part"
+        return "it needs half precision" if change.half_only and self._case.dtype == FULL_PRECISION else None
+
+    def _measured(self, change: Change, size: float | None) -> Check:
+        """One finding settles it, and the twin is the likelier to have one, so the twin runs first."""
+        checks: list[Check] = []
+        for dtype in self._dtypes[:1] if change.half_only else reversed(self._dtypes):
+            checks.append(self._run(replace(self._case, dtype=dtype), change, size))
+            if checks[-1].findings:
+                return checks[-1]
+        return max(checks, key=lambda check: (not check.ok, check.tally.margin))
+
+    def _smallest(self, change: Change) -> tuple[float, Check]:
+        """Downwards, because a caught fault ends its run early, and only the first miss runs in full."""
+        sizes = reversed(change.sizes)
+        best = (size := next(sizes)), self._measured(change, size)
+        for size in sizes if best[1].findings else ():
+            if not (check := self._measured(change, size)).findings:
+                break
+            best = size, check
+        return best
+
+    def _run(self, case: Case, change: Change, size: float | None) -> Check:
+        def progress(message: str) -> None:
+            self._progress(f"{change.name}, {case.dtype}: {message}")
+
+        return check_until_caught(
+            case, with_change(case.modes[0], change.name, size), self._baselines, progress
+        )
+
+
+def _never_fired(check: Check) -> bool:
+    return check.evidence.get(registry.INJECT, {}).get("fired") == 0 and not check.findings
+
+
+def _outcome(change: Change, check: Check) -> Outcome:
+    if check.verdict is Verdict.MISMATCH:
+        return Outcome.FALSE_ALARM if change.harmless else Outcome.CAUGHT
+    if not check.ok and not _never_fired(check):
+        return Outcome.UNVERIFIED
+    return Outcome.QUIET if change.harmless else Outcome.MISSED

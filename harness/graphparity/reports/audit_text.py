@@ -1,0 +1,66 @@
+"""An audit for a terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from graphparity.audit.outcome import Audit, Outcome, Trial
+from graphparity.reports.text import printable, render
+from graphparity.result import Result
+
+
+def render_audit(audit: Audit) -> str:
+    clean = Result(audit.clean)
+    if not clean.ok:
+        return f"{render(clean)}\n\nNothing was injected: an audit needs a check that passes to begin with."
+    check = audit.clean[0]
+    lines = [f"AUDIT  {check.model}  {check.mode}  {check.dtype}", ""]
+    for title, harmless in (("fault", False), ("harmless change", True)):
+        if trials := [trial for trial in audit.trials if trial.change.harmless == harmless]:
+            rows = [(title, "this check", "fixed rule", ""), *(_row(trial, check.dtype) for trial in trials)]
+            lines += [*_table(rows), ""]
+    return "\n".join(map(printable, [*lines, *_totals(audit)]))
+
+
+def _row(trial: Trial, dtype: str) -> tuple[str, str, str, str]:
+    if trial.measured is Outcome.NOT_APPLICABLE:
+        return trial.change.name, trial.measured, "", trial.reason
+    bad = trial.measured in (Outcome.MISSED, Outcome.FALSE_ALARM)
+    details = []
+    if trial.size is not None:
+        size = trial.change.size_format.format(trial.size)
+        details.append(f"down to {size}" if trial.finding else f"even at {size}")
+    if trial.finding:
+        details.append(
+            f"{'' if trial.dtype == dtype else f'by the {trial.dtype} twin, '}at {trial.finding.place}"
+        )
+    elif trial.measured is Outcome.UNVERIFIED:
+        details.append(trial.reason)
+    else:
+        details.append(f"the worst error is {trial.margin:.0%} of its limit")
+    return (
+        trial.change.name,
+        trial.measured.upper() if bad else trial.measured,
+        trial.fixed,
+        ", ".join(details),
+    )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _totals(audit: Audit) -> Iterator[str]:
+    for label, harmless, outcome in (
+        ("faults caught", False, Outcome.CAUGHT),
+        ("false alarms", True, Outcome.FALSE_ALARM),
+    ):
+        if trials := audit.applicable(harmless):
+            ours, theirs = sum(t.measured is outcome for t in trials), sum(t.fixed is outcome for t in trials)
+            yield f"{label}: {ours} of {len(trials)}; the fixed rule (4 prompts, 3 tokens): {theirs} of {len(trials)}"
+    for check in audit.clean:
+        yield f"smallest error seen in {check.dtype}: {check.tally.sensitivity:.3g} in one token's log-probability"
+    failed = (trial for trial in audit.trials if trial.measured in (Outcome.MISSED, Outcome.FALSE_ALARM))
+    if first := next(failed, None):
+        yield f"to look into one, run `graphparity check` with --mode '{first.mode}'"
+    yield audit.verdict.upper()
