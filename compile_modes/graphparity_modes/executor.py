@@ -10,6 +10,10 @@ from graphparity.mode import Mode, Stage
 from graphparity.trace import Path
 from graphparity.workers.serve import heartbeat
 from graphparity.workloads.workload import Workload
+from graphparity_modes.cache import SlotCache
+from graphparity_modes.holdings import Holdings
+from graphparity_modes.parallel.agreement import agreed, counted
+from graphparity_modes.parts.tp import TensorParallel
 from graphparity_modes.site import Site
 from graphparity_modes.step import prepare_step, step_inputs
 
@@ -60,12 +64,16 @@ class Executor:
         site.weights = tuple(decoder.parameters()) or tuple(model.parameters())
         padding = step_inputs([[0]], [0], [self.cache.spare_slot], decode_width, site.device)
         site.padding_rows = [(*padding, self._longest, decode_width > 1)]
+        Holdings(model, _state_places(self.cache)).declare(step)
         for part in mode.at(Stage.STEP):
             step = part.apply(step, site)
-        self.prefill_step = step
+        parallel = next((part for part in mode.parts if isinstance(part, TensorParallel)), None)
+        if parallel:
+            step = counted(parallel, step, site)
+        self.prefill_step = agreed(parallel, step, site) if parallel else step
         for part in self._captures:
             step = part.apply(step, site)
-        self.decode_step = step
+        self.decode_step = agreed(parallel, step, site) if parallel else step
         self.cache.clear()  # of whatever warm-up and capture wrote
 
     def prefill(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
@@ -90,3 +98,9 @@ class Executor:
         heartbeat()
         tokens, starts, slots = zip(*((feed.tokens, feed.start, feed.slot) for feed in feeds), strict=True)
         return step_inputs(tokens, starts, slots, width, self.site.device)
+
+
+def _state_places(cache: SlotCache) -> tuple[tuple[Any, Any], ...]:
+    layers = [(stores, layer) for stores in (cache.keys, cache.values) for layer in range(len(stores))]
+    named = [(states, name) for states in cache.states for name in states]
+    return tuple((container, key) for container, key in (*layers, *named) if container[key] is not None)

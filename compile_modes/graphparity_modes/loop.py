@@ -8,7 +8,8 @@ from torch import Tensor
 from graphparity.trace import Guide, Path, Step
 from graphparity.workloads.workload import Request
 from graphparity_modes import readout
-from graphparity_modes.executor import Executor, Feed
+from graphparity_modes.executor import Executor, Feed, Layout
+from graphparity_modes.models.host import ModelHost
 
 
 @dataclass
@@ -25,6 +26,10 @@ class Row:
     def ended(self) -> bool:
         return self.request.ends_with(self.generated)
 
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.request.prompt, *self.generated]
+
     def feed(self, *proposed: int) -> Feed:
         """The newest token, which is not in the cache yet, and any proposed after it."""
         return Feed(
@@ -38,6 +43,12 @@ class PlainLoop:
 
     def __init__(self, guide: Guide | None, top_k: int) -> None:
         self.guide, self.top_k = guide, top_k
+
+    def begin(self, host: ModelHost, layout: Layout) -> None:
+        """Before the first batch."""
+
+    def finish(self) -> None:
+        """After the last batch."""
 
     def run_batch(self, executor: Executor, rows: Sequence[Row]) -> None:
         logits, path = executor.prefill([Feed(row.request.prompt, 0, row.slot) for row in rows])

@@ -1,7 +1,8 @@
 """The runner of every in-process mode: applies the mode's parts stage by stage, then runs the batches."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, Self, cast
 
 import torch
 
@@ -13,20 +14,39 @@ from graphparity.workloads.workload import Workload
 from graphparity_modes.executor import Executor, Layout
 from graphparity_modes.loop import PlainLoop, Row
 from graphparity_modes.models.host import ModelHost
+from graphparity_modes.parallel import group
+from graphparity_modes.parallel.agreement import gather_doubts
+from graphparity_modes.parallel.ranks import Mirrored, Ranks
+from graphparity_modes.parts.tp import rank_count
 from graphparity_modes.quantization import variants
 from graphparity_modes.site import Site
 
 
 class ModelRunner(ModelHost):
     def __init__(self, spec: RunSpec) -> None:
-        super().__init__(spec)
+        size = rank_count(spec.mode)
+        # The other ranks join the group first, and then come through here too.
+        self.ranks = Ranks(type(self), spec, size) if size > 1 and not group.is_joined() else None
+        with self.ranks.together() if self.ranks else nullcontext():
+            super().__init__(spec)
+            self._apply_model_parts()
+
+    def __enter__(self) -> Self:
+        return cast(Self, Mirrored(self, self.ranks)) if self.ranks else self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.ranks:
+            self.ranks.stop()
+
+    def _apply_model_parts(self) -> None:
+        mode = self.spec.mode
         self.site = Site(self.device)
         self.forced = False
         if self.quantized:
             self.site.all_counts["quantization"] = self.quantized
-        if not spec.mode.parts:  # even if a factory compiled its model
+        if not mode.parts:  # even if a factory compiled its model
             torch.compiler.set_stance("force_eager")
-        for part in spec.mode.at(Stage.MODEL):
+        for part in (*mode.at(Stage.MODEL), *mode.at(Stage.LAUNCH)):  # a patch sees whole weights
             self.model = part.apply(self.model, self.site)
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
@@ -41,6 +61,7 @@ class ModelRunner(ModelHost):
             loop = part.apply(loop, self.site)
         self.forced = guide is not None and loop.forces
         layout = Layout.of(workload, self.facts.context)
+        loop.begin(self, layout)
         executor = self.make_executor(layout, loop.decode_width)
         for index, (numbers, batch) in enumerate(workload.numbered()):
             progress(f"batch {index + 1} of {len(workload.batches)}")
@@ -50,11 +71,14 @@ class ModelRunner(ModelHost):
             rows = list(map(Row, numbers, batch.requests, layout.slots[index]))
             loop.run_batch(executor, rows)
             yield [row.steps for row in rows]
+        loop.finish()
 
     def make_executor(self, layout: Layout, decode_width: int) -> Executor:
         return Executor(self.model, self.spec.mode, self.site, layout, decode_width)
 
     def trace(self, requests: Sequence[Sequence[Step]]) -> Trace:
+        if group.is_joined():
+            gather_doubts(requests, self.site)
         shown = {int(t) for steps in requests for step in steps for t in (step.token, *step.top_ids[:5])}
         return Trace.of(
             requests,

@@ -13,6 +13,7 @@ from graphparity.workers.serve import progress
 from graphparity_modes.cache import layer_kinds
 from graphparity_modes.memory import free_bytes
 from graphparity_modes.models.load import load_model
+from graphparity_modes.parallel.group import own_device
 from graphparity_modes.quantization import variants
 from graphparity_modes.quantization.layers import quantize
 from graphparity_modes.quantization.schemes import require_scheme
@@ -24,7 +25,7 @@ _UNBOUNDED_CONTEXT = 2**20  # for ALiBi and state-space models that name none
 class ModelHost:
     def __init__(self, spec: RunSpec) -> None:
         self.spec, case = spec, spec.case
-        self.device = torch.device(case.device)
+        self.device = own_device(case.device)
         _settle_torch(self.device, case.seed)
         free_memory = free_bytes(self.device)
         progress(f"loading {case.model} in {case.dtype}")
@@ -34,10 +35,9 @@ class ModelHost:
         if spec.variant == variants.NUDGE:
             variants.nudge_embeddings(self.model)
         config = self.model.config.get_text_config(decoder=True)
-        contexts = [getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS]
         self.facts = Facts(
             vocabulary=config.vocab_size,
-            context=next((context for context in contexts if context > 0), _UNBOUNDED_CONTEXT),
+            context=context_of(self.model),
             windows=_windows(config),
             weight_count=sum(weight.numel() for weight in self.model.parameters()),
             free_memory=free_memory,
@@ -60,6 +60,12 @@ class ModelHost:
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         return [self.tokenizer.decode(list(tokens)) for tokens in sequences]
+
+
+def context_of(model: Any) -> int:
+    config = model.config.get_text_config(decoder=True)
+    contexts = [getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS]
+    return next((context for context in contexts if context > 0), _UNBOUNDED_CONTEXT)
 
 
 def _settle_torch(device: torch.device, seed: int) -> None:

@@ -1,5 +1,7 @@
 """A hub id, a folder, `tiny:ARCH` or `package.module:factory`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,18 @@ def load_model(name: str, dtype_name: str, device: torch.device, trust_remote_co
     return model.to(device).eval().requires_grad_(False), tokenizer
 
 
+def load_skeleton(name: str, trust_remote_code: bool) -> Any | None:
+    """The model's modules and config, with no checkpoint read. None for a factory, which is all or nothing."""
+    if name.startswith(TINY_PREFIX):
+        return build_tiny(name)
+    if is_reference(name) and not Path(name).exists():
+        resolve(name)
+        return None
+    with _reading(name), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+
+
 def _cast_weights(model: Any, dtype: torch.dtype) -> None:
     """As loading a checkpoint does. `model.to(dtype)` would also round the rotary frequencies."""
     stored = model.state_dict().keys()
@@ -51,19 +65,25 @@ def _from_factory(name: str) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def _pretrained(name: str, dtype: torch.dtype, trust_remote_code: bool) -> tuple[Any, Any]:
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UsageError(f"unknown model {name!r}: there is no such folder; {_MODEL_FORMS}")
-    options = {"trust_remote_code": trust_remote_code}
     try:
-        transformers.AutoConfig.from_pretrained(name, **options)
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
-        )
+        yield
     except ImportError as error:
         raise Unavailable(f"{name} needs a package that is missing: {first_line(error)}") from None
     except (OSError, ValueError) as error:
         raise _load_failure(name, error) from None
+
+
+def _pretrained(name: str, dtype: torch.dtype, trust_remote_code: bool) -> tuple[Any, Any]:
+    options = {"trust_remote_code": trust_remote_code}
+    with _reading(name):
+        transformers.AutoConfig.from_pretrained(name, **options)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
             f"{name} lacks weights for {missing[0]}, which would be random; use a whole checkpoint"

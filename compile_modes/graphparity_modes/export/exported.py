@@ -1,0 +1,111 @@
+"""One artifact for each shape: exported, saved, loaded back, and only then run.
+
+An artifact holds the weights. What the function writes to, such as a cache, goes in as an argument, so that
+all artifacts share it.
+"""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphparity.workers.serve import progress
+from graphparity_modes import private, private_fast
+from graphparity_modes.capture.cpu import call_opaque
+from graphparity_modes.holdings import Holdings
+from graphparity_modes.parts.export import Export
+from graphparity_modes.site import Site, TensorFunction
+
+
+class _Template:
+    """A nest of values, less its tensors. A tensor that stands in it twice is still one tensor."""
+
+    def __init__(self, value: Any) -> None:
+        leaves, self._structure = private.flatten(value)
+        order = [id(tensor) for tensor in _distinct_tensors(value)]
+        self._leaves = [(order.index(id(x)), None) if isinstance(x, Tensor) else (None, x) for x in leaves]
+
+    def fill(self, tensors: Any) -> Any:
+        return private.unflatten(
+            [x if at is None else tensors[at] for at, x in self._leaves], self._structure
+        )
+
+    def __repr__(self) -> str:
+        return repr((self._structure, self._leaves))
+
+
+class _Flat(nn.Module):
+    """The function as torch.export takes it: a module from tensors to tensors."""
+
+    def __init__(self, function: TensorFunction, holdings: Holdings, inputs: _Template) -> None:
+        super().__init__()
+        self.weights = holdings.module
+        outputs: list[_Template] = []  # in a closure, since export undoes what tracing does to a module
+
+        def run(state: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+            args, kwargs = inputs.fill(tensors)
+            with holdings.using(state):
+                output = function(*args, **kwargs)
+            outputs.append(_Template(output))
+            return _distinct_tensors(output)
+
+        self.run, self.outputs = run, lambda: outputs[-1]
+
+    def forward(self, state: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        return self.run(state, tensors)
+
+
+class ExportedFunction:
+    def __init__(self, part: Export, function: TensorFunction, site: Site) -> None:
+        self._part, self._function, self._site = part, function, site
+        self._holdings = Holdings.of(function)
+        self._artifacts: dict[str, tuple[Callable[..., Any], _Template]] = {}
+        self._loaded_weights: dict[str, Tensor] = {}
+        site.counts(part).update(runtime="AOTInductor" if part.aot else "ExportedProgram", artifacts=0)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs, tensors = _Template((args, kwargs)), _distinct_tensors((args, kwargs))
+        key = repr((inputs, [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]))
+        if key not in self._artifacts:
+            self._artifacts[key] = self._export(inputs, tensors)
+        artifact, outputs = self._artifacts[key]
+        results = call_opaque(artifact, self._holdings.state, tensors)
+        self._site.mark(self._part)
+        return outputs.fill(results)
+
+    def _export(self, inputs: _Template, tensors: list[Tensor]) -> tuple[Callable[..., Any], _Template]:
+        progress(f"exporting shape {len(self._artifacts) + 1}")
+        flat = _Flat(self._function, self._holdings, inputs)
+        program = torch.export.export(flat, (self._holdings.state, tensors), strict=False)
+        with tempfile.TemporaryDirectory(prefix="graphparity-export-") as folder:
+            path = Path(folder, "step.pt2")
+            self.save(program, path)
+            self._site.count(self._part, "bytes_saved", path.stat().st_size)
+            artifact = self.load(path)
+        self._site.count(self._part, "artifacts")
+        return artifact, flat.outputs()
+
+    def save(self, program: torch.export.ExportedProgram, path: Path) -> None:
+        if self._part.aot:
+            progress(f"compiling shape {len(self._artifacts) + 1}")
+            private_fast.save_aot_package(program, str(path))
+        else:
+            torch.export.save(program, path)
+
+    def load(self, path: Path) -> Callable[..., Any]:
+        if self._part.aot:
+            return private_fast.load_aot_package(str(path))
+        module = torch.export.load(path).module()
+        # Each artifact brings the weights again. Those that came back the same need only one copy.
+        for name, weight in module.named_parameters():
+            first = self._loaded_weights.setdefault(name, weight)
+            if type(weight) is nn.Parameter and torch.equal(first, weight):
+                weight.data = first.data
+        return module
+
+
+def _distinct_tensors(value: Any) -> list[Tensor]:
+    return list({id(x): x for x in private.flatten(value)[0] if isinstance(x, Tensor)}.values())

@@ -1,0 +1,1 @@
+"""Tensor parallelism: real processes, each with its own shard of the weights."""

@@ -1,0 +1,160 @@
+"""Rank 0 is the worker. It starts the other ranks, and asks them whatever it is asked itself.
+
+They stay in the worker's process group, so whatever ends the worker ends them too.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.runner import RunSpec
+from graphparity.workers import serve
+from graphparity_modes.parallel import group
+
+# Ranks give up on each other before the parent gives up on the worker, so that they can say which one hung.
+_SHARE_OF_TIMEOUT = 0.8
+_LAST_WORDS_SECONDS = 3.0
+
+
+class Ranks:
+    def __init__(self, runner: Callable[[RunSpec], Any], spec: RunSpec, size: int) -> None:
+        """Call it before this process computes anything: a fork does not carry threads over."""
+        self._patience = _SHARE_OF_TIMEOUT * spec.case.timeout
+        self._folder = tempfile.TemporaryDirectory(prefix="graphparity-ranks-")
+        self._pipes: dict[int, Connection] = {}
+        self._processes: dict[int, Any] = {}
+        meeting = (str(Path(self._folder.name, "store")), size, spec.case.device, self._patience)
+        context: Any = multiprocessing.get_context(start_method(spec.case.device))
+        for rank in range(1, size):
+            self._pipes[rank], theirs = context.Pipe()
+            with theirs:
+                self._processes[rank] = context.Process(
+                    target=_follow, args=(theirs, rank, meeting, runner, spec), daemon=False
+                )
+                self._processes[rank].start()
+        with self.together():
+            pass  # each has started, so none will be waited for in vain
+        group.join(meeting[0], 0, *meeting[1:])
+
+    def ask(self, method: str, arguments: tuple[Any, ...]) -> None:
+        for pipe in self._pipes.values():
+            with suppress(OSError):  # a dead rank is named when its answer is missed
+                pipe.send((method, arguments))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Rank 0's share of something that every rank does. Afterwards, hear from the others."""
+        try:
+            yield
+            for rank in self._pipes:
+                self._hear(rank, self._patience)
+        except BaseException as error:
+            try:
+                if not isinstance(error, UsageError | CouldNotRun):
+                    self._blame(error)
+            finally:
+                self.stop()
+            raise
+
+    def stop(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+    def _hear(self, rank: int, seconds: float) -> None:
+        if not self._pipes[rank].poll(seconds):
+            raise self._hung(f"rank {rank}")
+        try:
+            failure = self._pipes[rank].recv()
+        except (EOFError, OSError):
+            failure = CouldNotRun(f"rank {rank} {_cause_of_death(self._processes[rank])}")
+        if failure is not None:
+            raise failure
+
+    def _blame(self, error: BaseException) -> None:
+        """A collective fails on rank 0 when another rank has failed. Raises that first cause, if any."""
+        ready = wait(list(self._pipes.values()), _LAST_WORDS_SECONDS)
+        failures = []
+        for rank in (rank for rank, pipe in self._pipes.items() if pipe in ready):
+            try:
+                self._hear(rank, 0)
+            except (UsageError, CouldNotRun) as failure:
+                failures.append(failure)
+        if causes := [failure for failure in failures if not _lost_a_peer(failure)]:
+            raise causes[0] from None
+        if _lost_a_peer(error):
+            silent = [f"rank {rank}" for rank, pipe in self._pipes.items() if pipe not in ready]
+            raise self._hung(" or ".join(silent) or "a rank") from None
+
+    def _hung(self, who: str) -> CouldNotRun:
+        return CouldNotRun(
+            f"{who} hung: the other ranks waited {self._patience:g} s for it; "
+            "if it is only slow, raise the timeout"
+        )
+
+
+class Mirrored:
+    """Stands in for rank 0's runner: each method that it is asked runs on every rank."""
+
+    def __init__(self, runner: Any, ranks: Ranks) -> None:
+        self._runner, self._ranks = runner, ranks
+
+    def __getattr__(self, name: str) -> Any:
+        if not callable(member := getattr(self._runner, name)):
+            return member
+
+        def on_every_rank(*arguments: Any) -> Any:
+            with self._ranks.together():
+                self._ranks.ask(name, arguments)
+                return member(*arguments)
+
+        return on_every_rank
+
+
+def start_method(device: str) -> str:
+    """A fork saves importing torch again, but an accelerator's driver does not survive one."""
+    return "fork" if torch.device(device).type == "cpu" and sys.platform == "linux" else "spawn"
+
+
+def _follow(
+    pipe: Connection, rank: int, meeting: tuple[str, int, str, float], runner: Any, spec: RunSpec
+) -> None:
+    serve._parent = None  # inherited by a fork; only rank 0 speaks to the parent
+    try:
+        pipe.send(None)
+        group.join(meeting[0], rank, *meeting[1:])
+        with runner(spec) as opened:
+            while True:
+                pipe.send(None)
+                method, arguments = pipe.recv()
+                getattr(opened, method)(*arguments)
+    except (UsageError, CouldNotRun) as error:
+        pipe.send(error)
+    except BaseException as error:
+        pipe.send(CouldNotRun(f"rank {rank} raised {first_line(error)}", traceback.format_exc(limit=-6)))
+    finally:
+        os._exit(1)  # which also breaks the collective that the others are waiting in
+
+
+def _lost_a_peer(error: BaseException) -> bool:
+    text = str(error).lower()
+    return any(sign in text for sign in ("gloo/transport", "timed out waiting", "by peer", "nccl"))
+
+
+def _cause_of_death(process: Any) -> str:
+    process.join(_LAST_WORDS_SECONDS)
+    if (code := process.exitcode) is not None and code < 0:
+        return f"died of signal {-code} ({signal.strsignal(-code)})"
+    return f"exited early with code {code}"

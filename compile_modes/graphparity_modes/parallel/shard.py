@@ -1,0 +1,74 @@
+"""Splits a loaded model among the ranks. transformers' own styles cut the weights and join the outputs."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from graphparity.errors import UsageError
+from graphparity_modes.capture.cpu import call_opaque
+from graphparity_modes.parallel import group
+from graphparity_modes.parallel.plan import SPLIT_DIMENSION, sharding_plan
+from graphparity_modes.quantization.layers import is_quantized
+
+
+def shard(model: Any, size: int, device: torch.device) -> dict[str, Any]:
+    """In place, over the first `size` ranks. Returns what was done, as evidence."""
+    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+
+    plan = sharding_plan("the model", model, size)
+    mesh = dist.device_mesh.DeviceMesh.from_group(group.first_ranks(size), device.type)
+    whole = _weight_count(model)
+    for path, name in plan.items():
+        layer, style = model.get_submodule(path), copy.copy(ALL_PARALLEL_STYLES[name])
+        for parameter, value in list(layer.named_parameters(recurse=False)):
+            if is_quantized(value):
+                mine = _quantized_slice(path, value, SPLIT_DIMENSION[name], size)
+            else:
+                style.shard_param(layer, parameter, mesh)
+                # The styles compute on local tensors in any case. A copy lets the whole weight go.
+                mine = getattr(layer, parameter).to_local().clone(memory_format=torch.contiguous_format)
+            setattr(layer, parameter, nn.Parameter(mine, requires_grad=False))
+        if name != "colwise":
+            style.transform_output_post_forward = Join(style.transform_output_post_forward, name)
+        style.install_forward(layer, mesh)
+    return {
+        "ranks": size,
+        "backend": dist.get_backend(),
+        "sharded_layers": len(plan),
+        "share_of_weights_on_a_rank": round(_weight_count(model) / whole, 2),
+    }
+
+
+class Join:
+    """The collective that turns one layer's partial outputs into the whole."""
+
+    def __init__(self, collective: Any, style: str) -> None:
+        self.collective, self.sums = collective, SPLIT_DIMENSION[style] == 1
+
+    def __call__(self, layer: nn.Linear, partial: Tensor, mesh: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.join(layer, partial, mesh)
+        # gloo finishes outside the dispatcher, where a capture would not see it.
+        return call_opaque(self.join, layer, partial, mesh)
+
+    def join(self, layer: nn.Linear, partial: Tensor, mesh: Any) -> Any:
+        return self.collective(layer, partial, mesh)
+
+
+def _quantized_slice(path: str, weight: Tensor, dimension: int, size: int) -> Tensor:
+    """Quantized whole and then cut, as a checkpoint is, so that every rank keeps the reference's scales."""
+    width, block = weight.shape[dimension], getattr(weight, "block_size", (1, 1))[dimension]
+    if width % size or (block < width and width // size % block):
+        raise UsageError(
+            f"{size} ranks would cut {path} ({width} wide) inside a group of quantized weights; "
+            "use another size or scheme"
+        )
+    mine = slice(group.rank() * width // size, (group.rank() + 1) * width // size)
+    return (weight[:, mine] if dimension else weight[mine]).clone()
+
+
+def _weight_count(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())

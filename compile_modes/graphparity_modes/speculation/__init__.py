@@ -1,0 +1,1 @@
+"""Speculative decoding: something cheap proposes tokens, and the model scores them in one pass."""

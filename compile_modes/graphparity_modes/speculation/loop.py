@@ -1,0 +1,118 @@
+"""The speculative loop: propose, verify in one pass, accept a prefix, roll the rest back."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from torch import Tensor
+
+from graphparity.trace import Path
+from graphparity_modes import readout
+from graphparity_modes.executor import Executor, Feed, Layout
+from graphparity_modes.loop import PlainLoop, Row
+from graphparity_modes.models.host import ModelHost
+from graphparity_modes.parts.speculative import Speculative
+from graphparity_modes.site import Site
+from graphparity_modes.speculation.fitness import require_roll_back
+
+
+class Proposer(Protocol):
+    def begin(self, host: ModelHost, layout: Layout) -> None:
+        """Before the first batch."""
+
+    def admit(self, rows: Sequence[Row], span: int) -> None:
+        """A batch begins."""
+
+    def propose(self, rows: Sequence[Row], most: Sequence[int]) -> list[list[int]]:
+        """For each row, up to so many guesses at what follows its newest token."""
+
+
+class SpeculativeLoop(PlainLoop):
+    forces = False  # the guide gives probes, and says which rounds were compared; it never gives a token
+
+    def __init__(self, plain: PlainLoop, part: Speculative, proposer: Proposer, site: Site) -> None:
+        super().__init__(plain.guide, plain.top_k)
+        self.part, self.proposer, self.site = part, proposer, site
+        self.decode_width = part.k + 1
+        self.cached: dict[int, int] = {}  # by slot: how many positions the cache holds
+        self.counts = site.counts(part)
+        self.counts.update(accepted=0, rejected=0, rounds_accepting={"none": 0, "some": 0, "all": 0})
+
+    def begin(self, host: ModelHost, layout: Layout) -> None:
+        require_roll_back(host.spec.case.model, host.model)
+        self.proposer.begin(host, layout)
+
+    def run_batch(self, executor: Executor, rows: Sequence[Row]) -> None:
+        self.cached = {row.slot: len(row.request.prompt) for row in rows}
+        self.proposer.admit(rows, executor.span)
+        super().run_batch(executor, rows)
+
+    def decode(self, executor: Executor, rows: Sequence[Row]) -> None:
+        # The last token of a request is never fed, so it is never proposed either.
+        room = [min(self.part.k, row.request.steps - len(row.generated) - 1) for row in rows]
+        proposals = self.proposer.propose(rows, room)
+        scores, path = self.verify(executor, rows, proposals)
+        for row, proposal, logits in zip(rows, proposals, scores, strict=True):
+            chosen = readout.sample(logits)
+            accepted = self.accept(proposal, chosen)
+            self.roll_back(row, len(proposal) - accepted)
+            burst = [*proposal[:accepted], chosen[accepted]]
+            kept = self.until_stop(row, burst)
+            marked = replace(path, ran=tuple(sorted({*path.ran, str(self.part)})))
+            for position, token in enumerate(kept):
+                self.emit([row], logits[position : position + 1], [token], marked if proposal else path)
+            if proposal and self._is_compared(row):
+                self._count(len(proposal), accepted, stopped=len(kept) < len(burst))
+
+    def verify(
+        self, executor: Executor, rows: Sequence[Row], proposals: Sequence[Sequence[int]]
+    ) -> tuple[list[Tensor], Path]:
+        """For each row, the logits after its newest token and after each proposed one."""
+        feeds = [
+            Feed([row.generated[-1], *proposal], self.cached[row.slot], row.slot)
+            for row, proposal in zip(rows, proposals, strict=True)
+        ]
+        logits, path = executor.decode(feeds)
+        for feed in feeds:
+            self.cached[feed.slot] += len(feed.tokens)
+        return [scores[-len(feed.tokens) :] for scores, feed in zip(logits, feeds, strict=True)], path
+
+    def accept(self, proposal: Sequence[int], chosen: Sequence[int]) -> int:
+        """How many proposed tokens are the ones that the model would have chosen."""
+        return next((at for at, token in enumerate(proposal) if token != chosen[at]), len(proposal))
+
+    def roll_back(self, row: Row, rejected: int) -> None:
+        self.cached[row.slot] -= rejected
+
+    def until_stop(self, row: Row, burst: list[int]) -> list[int]:
+        """A request may end in the middle of a burst."""
+        ends = (n for n in range(1, len(burst)) if row.request.ends_with([*row.generated, *burst[:n]]))
+        return burst[: next(ends, len(burst))]
+
+    def emit(self, rows: Sequence[Row], logits: Tensor, tokens: Sequence[int], path: Path) -> None:
+        """Prefill, and a round in which nothing was proposed, are by design no proof of speculation."""
+        if (label := str(self.part)) not in path.ran:
+            path = replace(path, excused=tuple(sorted({*path.excused, label})))
+        super().emit(rows, logits, tokens, path)
+
+    def finish(self) -> None:
+        fixes = {
+            "accepted": "use more steps, prompts that repeat themselves, or a draft closer to the model",
+            "rejected": "use more steps or prompts, or a draft that differs from the model",
+        }
+        for outcome, fix in fixes.items():
+            if not self.counts[outcome]:
+                self.site.doubt(f"{self.part} had no proposal {outcome}, so that half is untested; {fix}")
+
+    def _is_compared(self, row: Row) -> bool:
+        """Nothing is compared once a row has left the reference, so nothing there is evidence."""
+        return not self.guide or row.generated == self.guide.tokens_of(row.number)[: len(row.generated)]
+
+    def _count(self, proposed: int, accepted: int, stopped: bool) -> None:
+        self.counts["accepted"] += accepted
+        self.counts["rejected"] += 0 if stopped else proposed - accepted
+        self.counts["rounds_accepting"][
+            "all" if accepted == proposed else "some" if accepted else "none"
+        ] += 1
+        if stopped:
+            self.site.count(self.part, "stops_inside_a_burst")
