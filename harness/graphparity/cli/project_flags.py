@@ -1,0 +1,45 @@
+"""The flags of the commands that read their cases from the config."""
+
+import argparse
+import shlex
+
+from graphparity.cli.console import add_quiet
+from graphparity.config.matrix import Entry
+from graphparity.config.project import Project, read_project
+from graphparity.golden.folder import file_name
+from graphparity.golden.target import Target
+
+
+def add_project_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("names", nargs="*", metavar="NAME", help="only these cases (default: all)")
+    flag("--config", metavar="FILE", help="default: the nearest graphparity.toml or pyproject.toml")
+    flag("--device", metavar="D", help="run every case on this device")
+    add_quiet(parser)
+
+
+def project_from(arguments: argparse.Namespace) -> Project:
+    project = read_project(arguments.config)
+    return project.on_device(arguments.device) if arguments.device else project
+
+
+def golden_target(project: Project, entry: Entry, arguments: argparse.Namespace) -> Target:
+    """A known failure is left out: its live check is what watches it."""
+    given = {"--config": arguments.config, "--device": arguments.device}
+    flags = [word for flag, value in given.items() if value for word in (flag, value)]
+    words = shlex.join([*flags, *["--"] * entry.name.startswith("-"), entry.name])
+    return Target(
+        entry.name,
+        project.golden_dir / file_name(entry.name),
+        entry.case,
+        tuple(mode for mode in entry.case.modes if str(mode) not in entry.known),
+        check_command=f"graphparity golden check {words}",
+        update_command=f"graphparity golden update {words}",
+    )
+
+
+def orphan_notes(project: Project) -> list[str]:
+    return [
+        f"orphan: {path} belongs to no case; `graphparity golden update --prune` removes it"
+        for path in project.orphans()
+    ]

@@ -1,0 +1,151 @@
+"""One `[[case]]` table: models x modes x dtypes, less what it excludes."""
+
+import re
+from dataclasses import dataclass, fields, replace
+from itertools import product
+from typing import Any
+
+from graphparity import registry
+from graphparity.case import Case
+from graphparity.config.document import Setting
+from graphparity.gate.known import KnownFailure
+from graphparity.golden.folder import slug
+from graphparity.mode import Mode
+from graphparity.mode_spec import parse_mode
+from graphparity.workloads.prompt_file import read_prompts
+
+AXES = ("model", "mode", "dtype")
+_OPTIONS = tuple(field.name for field in fields(Case) if field.name not in (*AXES, "modes"))
+SHARED_KEYS = (*AXES, *(f"{axis}s" for axis in AXES), *_OPTIONS, "golden")
+_CASE_KEYS = ("name", *SHARED_KEYS, "exclude", "known_failure")
+
+Table = dict[str, Setting]
+Cell = tuple[str, ...]  # one spelling for each axis
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One model in one dtype, with its modes. It has one golden file."""
+
+    name: str
+    group: str  # the name of its table
+    case: Case
+    golden: bool
+    known: dict[str, KnownFailure]  # by mode
+
+
+def expand(setting: Setting, defaults: Table) -> list[Entry]:
+    own = setting.table(_CASE_KEYS)
+    table = _with_defaults(own, defaults)
+    if "model" not in table and "models" not in table:
+        raise setting.error('this case names no model; add one, such as model = "tiny:llama"')
+    fallbacks = {"model": "", "mode": registry.DEFAULT_MODE, "dtype": Case.dtype}
+    models, modes, dtypes = (_axis(axis, table) or [fallbacks[axis]] for axis in AXES)
+    options = _options(table, defaults)
+    cells: list[Cell] = list(product(models, modes, dtypes))
+    excluded = {cell for rule in _rules(own, "exclude") for cell in _select(rule, rule.table(AXES), cells)}
+    cells = [cell for cell in cells if cell not in excluded]
+    known = _known_failures(_rules(own, "known_failure"), cells)
+    group = own["name"].read(str).strip() if "name" in own else ""
+    golden = table["golden"].read(bool) if "golden" in table else True
+    entries = []
+    for model, dtype in product(models, dtypes):
+        if kept := [mode for mode in modes if (model, mode, dtype) in cells]:
+            with setting.blamed():
+                case = Case.build(model=model, modes=kept, dtype=dtype, **options)
+            # By the key, not by the count, so that a longer list renames no golden file.
+            words = [group, slug(model) * ("models" in table or not group), dtype * ("dtypes" in table)]
+            name = "-".join(filter(None, words))
+            failures = {mode: known[model, mode, dtype] for mode in kept if (model, mode, dtype) in known}
+            entries.append(Entry(name, group or name, case, golden, failures))
+    return entries
+
+
+def _with_defaults(own: Table, defaults: Table) -> Table:
+    """A case's `model` replaces the defaults' `models`, and its `prompts` their `prompt_file`."""
+
+    def subject(key: str) -> str:
+        return key.removesuffix("s").removesuffix("_file")
+
+    settled = set(map(subject, own))
+    return {key: value for key, value in defaults.items() if subject(key) not in settled} | own
+
+
+def _axis(axis: str, table: Table) -> list[str]:
+    one, many = table.get(axis), table.get(f"{axis}s")
+    if one and many:
+        raise many.error(f"both {axis} and {axis}s are given; keep one")
+    if one and isinstance(one.value, list):
+        raise one.error(f"{axis} takes one value; for a list, write {axis}s")
+    if many and not many.read(tuple[str, ...]):
+        raise many.error(f"{axis}s is empty, so nothing would be checked; name at least one")
+    settings = many.tables() if many else [one] if one else []
+    return list(dict.fromkeys(_spelling(axis, setting) for setting in settings))
+
+
+def _spelling(axis: str, setting: Setting) -> str:
+    """The canonical one, so that `bf16` selects `bfloat16`."""
+    text = setting.read(str)
+    with setting.blamed():
+        return str(parse_mode(text) if axis == "mode" else getattr(_trial(**{axis: text}), axis))
+
+
+def _trial(**option: Any) -> Case:
+    """A case with this one option, so that an error can be laid at its line."""
+    return Case.build(**{"model": "any", "modes": [registry.DEFAULT_MODE], **option})
+
+
+def _options(table: Table, defaults: Table) -> dict[str, Any]:
+    options = {key: table[key].value for key in _OPTIONS if key in table}
+    options["env"] = {**_environment(defaults.get("env")), **_environment(table.get("env"))}
+    if source := table.get("prompt_file"):
+        if "prompts" in table:
+            raise source.error("both prompts and prompt_file are given; keep one")
+        path = source.path.parent / source.read(str)
+        with source.blamed():
+            options["prompts"] = read_prompts(path)
+    for key in [key for key in options if key in table]:
+        with table[key].blamed():
+            if key == "reference":
+                Mode.from_data(options[key])
+            else:
+                along = {"prompts": options.get("prompts")} if key == "golden_answers" else {}
+                _trial(**along, **{key: options[key]})
+    return options
+
+
+def _environment(setting: Setting | None) -> dict[str, str | None]:
+    """TOML has no null, so `false` unsets a variable."""
+    variables: dict[str, str | None] = {}
+    if setting is not None:
+        for name, value in setting.read(dict[str, Any]).items():
+            if not re.fullmatch(r"[^=\0]+", name) or "\0" in str(value):
+                raise setting.child(name).error(f"{name!r} cannot be an environment variable; correct it")
+            if value is not False and type(value) not in (str, int):
+                raise setting.child(name).error(f"give {name} as text in quotes, or as false to unset it")
+            variables[name] = None if value is False else str(value)
+    return variables
+
+
+def _rules(table: Table, key: str) -> list[Setting]:
+    return table[key].tables() if key in table else []
+
+
+def _select(rule: Setting, table: Table, cells: list[Cell]) -> list[Cell]:
+    wanted = {place: _spelling(axis, table[axis]) for place, axis in enumerate(AXES) if axis in table}
+    chosen = [cell for cell in cells if all(cell[place] == value for place, value in wanted.items())]
+    if not chosen:
+        raise rule.error(f"this {rule.name} matches none of its case's checks; correct it, or remove it")
+    return chosen
+
+
+def _known_failures(rules: list[Setting], cells: list[Cell]) -> dict[Cell, KnownFailure]:
+    known: dict[Cell, KnownFailure] = {}
+    for rule in rules:
+        table = rule.table((*AXES, *(field.name for field in fields(KnownFailure))))
+        described = replace(rule, value={key: table[key].value for key in table if key not in AXES})
+        failure = described.read(KnownFailure)
+        for cell in _select(rule, table, cells):
+            if known.setdefault(cell, failure) is not failure:
+                raise rule.error(f"{' '.join(cell)} is a known failure twice; keep one")
+    return known

@@ -1,0 +1,125 @@
+"""What the gate makes of each check, and of them all."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from graphparity.gate.known import KnownFailure
+from graphparity.reports.text import printable, render_check
+from graphparity.result import SCHEMA, USAGE_EXIT_CODE, Check, Verdict
+from graphparity.schema import to_data
+
+_EXIT_CODES_WORST_FIRST = (Verdict.MISMATCH.exit_code, USAGE_EXIT_CODE, Verdict.UNVERIFIED.exit_code)
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    KNOWN = "known failure"
+    SKIPPED = "skipped"
+    MISMATCH = "mismatch"
+    REGRESSED = "regressed"
+    FIXED = "unexpected pass"
+    DEVIANT = "different failure"
+    INVALID = "invalid"
+    UNVERIFIED = "unverified"
+    STALE = "stale"
+    MISSING = "missing"
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str  # the case's
+    check: Check
+    status: Status
+    golden: bool = False  # compared with a golden file, not with a live reference
+    remark: str = ""
+
+    @property
+    def exit_code(self) -> int:
+        if self.status in (Status.PASS, Status.KNOWN, Status.SKIPPED):
+            return 0
+        if self.status is Status.INVALID:
+            return USAGE_EXIT_CODE
+        return self.check.verdict.exit_code or Verdict.MISMATCH.exit_code
+
+    @property
+    def title(self) -> str:
+        """What was checked, within its case."""
+        check = self.check
+        twin = f"(twin of {check.twin_of})" if check.twin_of else ""
+        words = (check.model, check.mode, check.dtype, twin, "(golden)" if self.golden else "")
+        return printable("  ".join(filter(None, words)))
+
+    @property
+    def cause(self) -> str:
+        """One line on why it did not simply pass."""
+        causes = (self.remark, *(finding.message for finding in self.check.findings), *self.check.reasons)
+        return printable(next(filter(None, causes), ""))
+
+    @property
+    def details(self) -> str:
+        """Indented lines, safe to print."""
+        remark = [f"  {printable(self.remark)}"] if self.remark else []
+        return "\n".join([*remark, *render_check(self.check).split("\n")[1:]])
+
+    def __str__(self) -> str:
+        headline = f"{self.status.upper()}  {printable(self.name)}: {self.title}"
+        if self.status is Status.PASS:
+            return headline
+        return f"{headline}\n{self.details}" if self.exit_code else f"{headline}\n  {self.cause}"
+
+    def to_data(self) -> dict[str, Any]:
+        """A check's own fields, so that whatever reads a result reads the gate's."""
+        added = {"name": self.name, "status": self.status.value, "golden": self.golden, "remark": self.remark}
+        return {**added, **to_data(self.check)}
+
+
+@dataclass(frozen=True)
+class GateResult:
+    rows: tuple[Row, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def compared_nothing(self) -> bool:
+        """A reference that matches its golden file says nothing of a fast path."""
+        live = [row for row in self.rows if not row.golden] or self.rows
+        return all(row.check.verdict is Verdict.UNVERIFIED for row in live)
+
+    @property
+    def exit_code(self) -> int:
+        code = worst_exit_code(row.exit_code for row in self.rows)
+        return code or (Verdict.UNVERIFIED.exit_code if self.compared_nothing else 0)
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(row.status for row in self.rows)
+        parts = [f"{counts[status]} {status}" for status in Status if counts[status]]
+        parts += ["nothing was compared"] * self.compared_nothing
+        return f"The gate {'fails' if self.exit_code else 'passes'}: {', '.join(parts)}"
+
+    def to_data(self) -> dict[str, Any]:
+        verdict = next((v for v in Verdict if v.exit_code == self.exit_code), Verdict.UNVERIFIED)
+        return {"schema": SCHEMA, "verdict": verdict.value, "notes": self.notes, "checks": to_data(self.rows)}
+
+
+def worst_exit_code(codes: Iterable[int]) -> int:
+    seen = set(codes)
+    return next((code for code in _EXIT_CODES_WORST_FIRST if code in seen), 0)
+
+
+def rows_of(name: str, checks: Sequence[Check], known: KnownFailure | None = None) -> list[Row]:
+    """For one mode's check and its twin. A known failure may show in either of them."""
+    if known is None or (checks[0].unavailable and known.deviation(checks)):
+        return [Row(name, check, Status(check.verdict.value)) for check in checks]
+    if all(check.ok for check in checks):
+        remark = f"it passes now; remove its known_failure ({known.reason})"
+        return [Row(name, checks[0], Status.FIXED, remark=remark), *rows_of(name, checks[1:])]
+    status, remark = Status.KNOWN, known.reason
+    if deviation := known.deviation(checks):
+        status, remark = Status.DEVIANT, f"not the known failure ({known.reason}): {deviation}"
+    return [
+        Row(name, check, Status.PASS) if check.ok else Row(name, check, status, remark=remark)
+        for check in checks
+    ]

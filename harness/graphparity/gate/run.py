@@ -1,0 +1,58 @@
+"""Runs a project's matrix and its goldens. Whatever goes wrong in one check stays in its row."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from graphparity.baseline import Baselines
+from graphparity.config.matrix import Entry
+from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.flow import not_run, run_case
+from graphparity.gate.rows import Row, Status, rows_of
+from graphparity.golden.check import check_golden
+from graphparity.golden.target import Outcome, Report, Target
+from graphparity.mode import Mode
+from graphparity.result import Verdict
+from graphparity.workers.worker import Progress
+
+_NOT_COMPARED = {
+    Outcome.STALE: Status.STALE,
+    Outcome.MISSING: Status.MISSING,
+    Outcome.INVALID: Status.INVALID,
+}
+
+
+def run_entry(entry: Entry, target: Target | None, baselines: Baselines, progress: Progress) -> Iterator[Row]:
+    for mode in entry.case.modes:
+        yield from _contained(entry, mode, partial(_live, entry, mode, baselines, progress))
+    if target is not None:
+        rows = _contained(entry, entry.case.reference, lambda: golden_rows(check_golden(target, progress)))
+        yield from (replace(row, golden=True) for row in rows)
+
+
+def skipped_if_unavailable(row: Row) -> Row:
+    return replace(row, status=Status.SKIPPED) if row.check.unavailable else row
+
+
+def _live(entry: Entry, mode: Mode, baselines: Baselines, progress: Progress) -> list[Row]:
+    result = run_case(replace(entry.case, modes=(mode,)), progress, baselines)
+    return rows_of(entry.name, result.checks, entry.known.get(str(mode)))
+
+
+def golden_rows(report: Report) -> list[Row]:
+    rows: list[Row] = []
+    for check in report.checks:
+        status = Status.REGRESSED if check.verdict is Verdict.MISMATCH else Status(check.verdict.value)
+        remark = "" if rows else "; ".join(report.lines)
+        rows.append(Row(report.target.name, check, _NOT_COMPARED.get(report.outcome, status), True, remark))
+    return rows
+
+
+def _contained(entry: Entry, mode: Mode, run: Callable[[], list[Row]]) -> list[Row]:
+    try:
+        return run()
+    except UsageError as error:
+        status, reason = Status.INVALID, str(error)
+    except Exception as error:  # such as a third party's part that misbehaves in this process
+        status, reason = Status.UNVERIFIED, f"the check raised {first_line(error)}"
+    return [Row(entry.name, not_run(entry.case, mode, CouldNotRun(reason)), status)]

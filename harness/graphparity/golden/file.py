@@ -1,0 +1,125 @@
+"""A golden file on disk: JSON with one line for each request and each step. docs/goldens.md specifies it."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from graphparity.errors import UsageError
+from graphparity.files import read_text, write_text
+from graphparity.golden.folder import KIND
+from graphparity.golden.record import Golden, by_request
+from graphparity.rule.tolerance import PRECISIONS
+from graphparity.schema import from_data, to_data
+
+SCHEMA = 1
+
+_CONFLICT = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
+_LFS_POINTER = "version https://git-lfs"
+_ORDER = ("name", "case", "weights", "provenance", "facts", "noise", "workload", "steps")
+# How many levels of each field get lines of their own.
+_DEPTHS = {"case": 1, "provenance": 1, "noise": 2, "workload": 4, "steps": 1}
+
+
+class Unreadable(UsageError):
+    """The message says what is wrong with the file; the caller says what to do."""
+
+
+class Damaged(Unreadable):
+    """It was a golden file, so an update may replace it."""
+
+
+def write_golden(path: Path, golden: Golden) -> None:
+    if path.resolve().parent != path.parent.resolve():
+        raise UsageError(f"{path} is a link that leaves the golden folder; remove it")
+    data = to_data(golden)
+    data["facts"] = {key: data["facts"][key] for key in ("vocabulary", "context", "windows")}
+    data["steps"] = [
+        {key: value for key, value in step.items() if value is not None and (key != "jump" or value)}
+        for step in data["steps"]
+    ]
+    fields = {"kind": KIND, "schema": SCHEMA, **{key: data[key] for key in _ORDER}}
+    lines = (f' "{key}": {_laid_out(value, _DEPTHS.get(key, 0), 1)}' for key, value in fields.items())
+    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def read_golden(path: Path) -> Golden:
+    try:
+        text = read_text(path)
+    except UsageError as error:
+        raise Unreadable(str(error)) from None
+    data = _parse(path, text)
+    if not isinstance(data, dict) or data.get("kind") != KIND or type(data.get("schema")) is not int:
+        raise Unreadable(f"{path} is not a golden file; move it away, or rename the case")
+    if data["schema"] > SCHEMA:
+        raise Unreadable(
+            f"{path} has format version {data['schema']}, newer than {SCHEMA}; upgrade graphparity"
+        )
+    try:
+        golden = from_data(Golden, data, "golden", ignore_unknown=True)
+        problem = _inconsistency(golden)
+    except (UsageError, OverflowError) as error:
+        problem = str(error)
+    if problem:
+        raise Damaged(f"{path} is damaged: {problem}")
+    return golden
+
+
+def _parse(path: Path, text: str) -> Any:
+    if marker := _CONFLICT.search(text):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise Damaged(f"{path}, line {line}: it holds merge-conflict markers")
+    if text.startswith(_LFS_POINTER):
+        raise Unreadable(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise Damaged(f"{path}, line {error.lineno}: it is truncated, or not JSON ({error.msg})") from None
+    except (ValueError, RecursionError):
+        raise Damaged(f"{path} is damaged: its JSON is too deep or too large") from None
+
+
+def _inconsistency(golden: Golden) -> str | None:
+    requests, steps = golden.workload.requests, golden.steps
+    if not steps or any(not 0 <= step.request < len(requests) for step in steps):
+        return "its steps are not those of its workload"
+    for number, (request, own) in enumerate(zip(requests, by_request(golden), strict=True)):
+        if len(own) > request.steps or not request.ends_with([step.token for step in own]):
+            return f"request {number} has {len(own)} of {request.steps} steps"
+    if (
+        (prompts := golden.case.get("prompts"))
+        and isinstance(prompts, list)
+        and len(prompts) != len(requests)
+    ):
+        return f"it has {len(requests)} requests for {len(prompts)} prompts"
+    for step in steps:
+        if not 0 < len(step.probes) == len(step.values) == len(steps[0].probes):
+            return f"a step of request {step.request} lacks some of its probes or values"
+        if not all(0 <= token < golden.facts.vocabulary for token in (step.token, *step.probes)):
+            return f"a step of request {step.request} has a token id outside the vocabulary"
+        numbers = (step.logprob, step.jump, step.logit_scale or 0.0, step.vocab_mean or 0.0)
+        if not all(map(math.isfinite, numbers)) or not all(value < math.inf for value in step.values):
+            return f"a step of request {step.request} holds NaN or infinity"
+    return _unusable_noise(golden)
+
+
+def _unusable_noise(golden: Golden) -> str | None:
+    if (noise := golden.noise) is None:
+        return None if golden.case.get("tolerance") == "fixed" else "it lacks its noise"
+    if noise.precision not in PRECISIONS or not {"spread", "largest"} <= noise.levels.keys():
+        return "its noise is incomplete"
+    sizes = [size for level in noise.levels.values() for size in (level.rms, level.worst)]
+    return None if all(0 <= size < math.inf for size in sizes) else "its noise is negative or not finite"
+
+
+def _laid_out(value: Any, depth: int, indent: int) -> str:
+    if depth == 0 or not value or not isinstance(value, dict | list):
+        return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    if isinstance(value, dict):
+        ends = "{}"
+        items = [f"{json.dumps(key)}: {_laid_out(x, depth - 1, indent + 1)}" for key, x in value.items()]
+    else:
+        ends, items = "[]", [_laid_out(item, depth - 1, indent + 1) for item in value]
+    inside = ",\n".join(" " * (indent + 1) + item for item in items)
+    return f"{ends[0]}\n{inside}\n{' ' * indent}{ends[1]}"

@@ -1,0 +1,137 @@
+"""What a golden file holds: a baseline, cut down to what the rule needs, and back again."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from graphparity import __version__
+from graphparity.baseline import Baseline
+from graphparity.case import Case
+from graphparity.golden.weights import Weights
+from graphparity.result import Noise
+from graphparity.rule.noise import probe_values
+from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
+from graphparity.runner import Facts
+from graphparity.schema import to_data
+from graphparity.trace import Floats, Path, Step, Trace
+from graphparity.workloads.workload import Workload
+
+# What decides the stored numbers. The modes, the device and the environment are what is being tested.
+_INPUTS = (
+    *("model", "reference", "dtype", "quantization", "prompts", "golden_answers"),
+    *("steps", "batch_size", "effort", "seed", "top_k"),
+)
+# Rounding here stays under a quarter of the smallest measured limit, which is 2 ** -22.
+_DECIMALS = 7
+_FINEST_ROUNDED_ATOL = 1e-5
+
+
+@dataclass(frozen=True)
+class StoredStep:
+    request: int
+    token: int  # the reference chose it, and every replay is fed it
+    logprob: float  # the reference's, for that token
+    probes: tuple[int, ...]  # the reference's top K
+    values: tuple[float, ...]  # the oracle's log-probabilities for them; with no oracle, the reference's
+    text: str | None = None
+    vocab_mean: float | None = None
+    vocab_nonfinite: int | None = None
+    logit_scale: float | None = None
+    jump: float = 0.0
+
+
+@dataclass(frozen=True)
+class Golden:
+    name: str
+    case: dict[str, Any]
+    facts: Facts
+    workload: Workload
+    steps: tuple[StoredStep, ...]
+    noise: Noise | None = None  # none under a fixed tolerance
+    weights: Weights | None = None
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+
+def inputs_of(case: Case) -> dict[str, Any]:
+    kind = "fixed" if fixed_tolerance(case) else "measured"
+    return {**{name: to_data(getattr(case, name)) for name in _INPUTS}, "tolerance": kind}
+
+
+def record(name: str, case: Case, baseline: Baseline, weights: Weights | None) -> Golden:
+    reference, tolerance, facts = baseline.reference, baseline.tolerance, baseline.facts
+    anchor = tolerance.anchor if isinstance(tolerance, Measured) else reference
+    exact = not isinstance(tolerance, Measured) and (
+        min(tolerance.atol, tolerance.decode_atol) < _FINEST_ROUNDED_ATOL
+    )
+
+    def kept(column: Floats | None, row: int) -> Any:
+        return None if column is None else (column[row] if exact else column[row].round(_DECIMALS)).tolist()
+
+    values, _ = probe_values(anchor, np.arange(len(reference.tokens)), reference.top_ids)
+    requests = np.repeat(np.arange(reference.request_count), np.diff(reference.offsets)).tolist()
+    steps = tuple(
+        StoredStep(
+            request=requests[row],
+            token=token,
+            logprob=kept(reference.token_logprobs, row),
+            probes=tuple(reference.top_ids[row].tolist()),
+            values=tuple(kept(values, row)),
+            text=reference.texts.get(token),
+            vocab_mean=kept(anchor.vocab_mean, row),
+            vocab_nonfinite=None
+            if reference.vocab_nonfinite is None
+            else int(reference.vocab_nonfinite[row]),
+            logit_scale=kept(anchor.logit_scale, row),
+            jump=kept(anchor.jump, row) or 0.0,
+        )
+        for row, token in enumerate(reference.tokens.tolist())
+    )
+    return Golden(
+        name,
+        inputs_of(case),
+        Facts(facts.vocabulary, facts.context, facts.windows),
+        baseline.workload,
+        steps,
+        tolerance.noise if isinstance(tolerance, Measured) else None,
+        weights,
+        {"graphparity": __version__, **facts.provenance},
+    )
+
+
+def by_request(golden: Golden) -> list[list[StoredStep]]:
+    requests: list[list[StoredStep]] = [[] for _ in golden.workload.requests]
+    for step in golden.steps:
+        requests[step.request].append(step)
+    return requests
+
+
+def as_baseline(golden: Golden, case: Case, path: Path) -> Baseline:
+    """The stored numbers in the reference's place, under the stored noise."""
+    anchor = Trace.of(
+        [[_as_step(step, path) for step in steps] for steps in by_request(golden)],
+        texts={step.token: step.text for step in golden.steps if step.text is not None},
+    )
+    tolerance: Tolerance | None = fixed_tolerance(case)
+    if tolerance is None:
+        assert golden.noise is not None, "a file written under a fixed tolerance is stale by now"
+        tolerance = Measured(anchor, golden.noise, case.strict_prefill)
+    return Baseline(golden.workload, golden.facts, replace(anchor, probe_logprobs=None), tolerance)
+
+
+def _as_step(step: StoredStep, path: Path) -> Step:
+    """Near a tie the oracle may prefer another token, but the reference put none above its own."""
+    probes = np.array(step.probes)
+    chosen = (probes == step.token) | (step.token not in step.probes)  # left out only if all K tie with it
+    return Step(
+        token=step.token,
+        token_logprob=step.logprob,
+        top_ids=probes,
+        top_logprobs=np.where(chosen, step.logprob, np.minimum(step.values, step.logprob)),
+        probe_logprobs=step.values,
+        vocab_mean=step.vocab_mean,
+        vocab_nonfinite=step.vocab_nonfinite,
+        logit_scale=step.logit_scale,
+        jump=step.jump,
+        path=path,
+    )

@@ -1,0 +1,62 @@
+"""The gate's rows as Markdown, for a CI job's summary page or a pull request."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from graphparity.gate.rows import GateResult, Row, Status
+from graphparity.reports.text import printable
+
+MAX_BYTES = 2**20  # GitHub drops a step's whole summary when it is larger
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#!:@]")
+_CUT = "\n\nThe rest does not fit here; the JSON result has every check.\n"
+_LONGEST_CELL = 200
+_LONGEST_DETAILS = 8000
+
+
+def render_markdown(result: GateResult, changes: Sequence[str] | None = None, limit: int = MAX_BYTES) -> str:
+    """At most `limit` bytes. What matters most comes first, and is cut last."""
+    pieces: list[str] = []
+    room = limit - len(_CUT)
+    for piece in _pieces(result, changes):
+        room -= len(piece.encode())
+        if room < 0:
+            return "".join(pieces) + _CUT if pieces else ""
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def _pieces(result: GateResult, changes: Sequence[str] | None) -> Iterator[str]:
+    """The text may end after any piece."""
+    yield f"## graphparity\n\n**{result.summary}**\n"
+    yield from (f"\n{_text(note)}\n" for note in result.notes)
+    failing = [row for row in result.rows if row.exit_code]
+    yield from _table("Failing", failing)
+    if changes is not None:
+        yield "\n### Against the earlier result\n\n" + ("" if changes else "Nothing changed.\n")
+        yield from (f"- {_text(change)}\n" for change in changes)
+    for row in failing:
+        details = row.details[:_LONGEST_DETAILS]
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", details))])
+        yield f"\n#### {_cell(row.name)}: {_cell(row.title)}\n\n{fence}text\n{details}\n{fence}\n"
+    others = [row for row in result.rows if not row.exit_code]
+    yield from _table("Not failing", sorted(others, key=lambda row: row.status is Status.PASS))
+
+
+def _table(heading: str, rows: Sequence[Row]) -> Iterator[str]:
+    if rows:
+        yield f"\n### {heading}\n\n| Status | Case | Check | Steps | Worst error / limit | Why |\n"
+        yield "|---|---|---|--:|--:|---|\n"
+    for row in rows:
+        tally = row.check.tally
+        measured = (str(tally.steps), f"{tally.margin:.2g}") if tally.steps else ("", "")
+        cells = (row.status.value, row.name, row.title, *measured, row.cause)
+        yield f"| {' | '.join(map(_cell, cells))} |\n"
+
+
+def _cell(text: str) -> str:
+    return _text(text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}...")
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text))

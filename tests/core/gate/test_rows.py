@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import pytest
+
+from graphparity.gate.earlier import changes, read_rows
+from graphparity.gate.known import KnownFailure
+from graphparity.gate.rows import GateResult, Row, Status, rows_of
+from graphparity.reports.json_file import write_json
+from graphparity.result import Check, Finding, Result, Tally, Verdict
+
+PASSED = Check("m", "compile", "float32", Verdict.PASS, tally=Tally(steps=8, margin=0.1))
+DRIFTED = replace(PASSED, verdict=Verdict.MISMATCH, findings=(Finding("drift", "too large an rms"),))
+CRASHED = replace(PASSED, verdict=Verdict.UNVERIFIED, reasons=("it raised",), output="no kernel for bf16")
+LACKING = replace(CRASHED, unavailable=True)
+
+
+@pytest.mark.parametrize(
+    ("check", "listed", "status"),
+    [
+        (DRIFTED, {"kinds": ("drift", "vocabulary")}, Status.KNOWN),
+        (DRIFTED, {"kinds": ("vocabulary",)}, Status.DEVIANT),
+        (DRIFTED, {"match": "rms"}, Status.KNOWN),
+        (DRIFTED, {"match": "prefill"}, Status.DEVIANT),
+        (CRASHED, {"verdict": "unverified", "match": "no kernel"}, Status.KNOWN),
+        (CRASHED, {"verdict": "unverified", "match": "SIGSEGV"}, Status.DEVIANT),
+        (DRIFTED, {"verdict": "unverified", "match": "rms"}, Status.DEVIANT),
+        (LACKING, {}, Status.UNVERIFIED),
+        (PASSED, {}, Status.FIXED),
+    ],
+)
+def test_a_known_failure_covers_only_the_failure_that_it_describes(check, listed, status):
+    (row,) = rows_of("case", [check], KnownFailure("why", **listed))
+    assert (row.status, row.exit_code == 0) == (status, status is Status.KNOWN)
+
+
+def test_known_crashes_and_a_matching_reference_alone_do_not_pass_the_gate():
+    rows = (Row("case", CRASHED, Status.KNOWN), Row("case", PASSED, Status.PASS, golden=True))
+    assert GateResult(rows).exit_code == 3
+
+
+def test_changes_name_new_statuses_new_versions_and_an_error_that_nears_its_limit(tmp_path):
+    def rows(torch, **checks):
+        return [rows_of(name, [replace(c, provenance={"torch": torch})])[0] for name, c in checks.items()]
+
+    write_json(tmp_path / "a.json", GateResult(tuple(rows("1", a=PASSED, b=PASSED, c=PASSED, d=PASSED))))
+    nearer = replace(PASSED, tally=Tally(steps=8, margin=0.8))
+    assert changes(read_rows(tmp_path / "a.json"), rows("2", a=PASSED, b=DRIFTED, c=nearer, e=PASSED)) == [
+        "torch was 1, and is 2",
+        "b: m  compile  float32: was pass, and is mismatch",
+        "c: m  compile  float32: its worst error grew from 10% to 80% of its limit",
+        "e: m  compile  float32: new, pass",
+        "d: m  compile  float32: no longer run; it was pass",
+    ]
+
+
+def test_the_result_of_a_single_check_can_be_the_earlier_one(tmp_path):
+    write_json(tmp_path / "check.json", Result((DRIFTED,)))
+    found = changes(read_rows(tmp_path / "check.json"), rows_of("case", [PASSED]))
+    assert found == ["case: m  compile  float32: was mismatch, and is pass"]
