@@ -1,0 +1,133 @@
+"""What a test gets as `parity`."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from graphparity import registry
+from graphparity.api import make_case
+from graphparity.case import Case
+from graphparity.errors import ParityError, UsageError
+from graphparity.flow import run_case
+from graphparity.golden.check import check_golden
+from graphparity.golden.folder import file_name
+from graphparity.golden.target import Outcome, Report, Target
+from graphparity.golden.update import update_golden
+from graphparity.mode_spec import parse_mode
+from graphparity.pytest_plugin import options
+from graphparity.pytest_plugin.marker import Cell, Model
+from graphparity.pytest_plugin.references import References
+from graphparity.reports.text import headline
+from graphparity.result import Check, Result
+from graphparity.schema import to_data
+
+Modes = str | Sequence[str]
+
+
+class GoldenError(ParityError):
+    def __init__(self, report: Report) -> None:
+        super().__init__(Result(report.checks))
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.report)
+
+
+class Parity:
+    """Arguments are those of `graphparity.check`. Those left out come from the marker and the options."""
+
+    def __init__(self, request: pytest.FixtureRequest, references: References) -> None:
+        self.cell: Cell = getattr(request, "param", Cell())
+        self.model, self.mode, self.dtype = self.cell.model, self.cell.mode, self.cell.dtype
+        self.records: list[dict[str, Any]] = []  # plain data, which xdist can send
+        self.reported = 0  # how many of them a report has taken
+        self._item, self._references = request.node, references
+        self._options = options.read(request.config)
+        self._goldens = 0
+
+    def check(self, model: Model | None = None, mode: Modes | None = None, **given: Any) -> Result:
+        """Fail the test unless every mode passes."""
+        __tracebackhide__ = True
+        return self._require(self.run(model, mode, **given))
+
+    __call__ = check
+
+    def run(self, model: Model | None = None, mode: Modes | None = None, **given: Any) -> Result:
+        """The same check, with the verdict left to the test."""
+        result = run_case(self._case(model, mode, given), baselines=self._references.baselines())
+        self._note(result.checks)
+        return result
+
+    def record(self, result: Result) -> Result:
+        """Treat a result from elsewhere as `check` treats its own."""
+        __tracebackhide__ = True
+        self._note(result.checks)
+        return self._require(result)
+
+    def golden(
+        self, model: Model | None = None, mode: Modes | None = None, *, name: str | None = None, **given: Any
+    ) -> Result:
+        """Fail the test unless the reference and every mode match this test's golden file."""
+        __tracebackhide__ = True
+        target, once = self._target(self._case(model, mode, given), name), self._references.once
+        if self._options.update:
+            with self._references.alone(str(target.path)):
+                report = update_golden(target, once=once, force=self._options.force)
+        else:
+            report = check_golden(target, once=once)
+        self._note(report.checks, f"  (golden: {report.outcome})")
+        if report.outcome in (Outcome.CREATED, Outcome.UPDATED):
+            self.records[-1]["more"] = [f"wrote {target.path}", *report.lines]
+        result = Result(report.checks)
+        if report.exit_code:
+            self._skip_if_unavailable(result)
+            raise GoldenError(report)
+        return result
+
+    def _case(self, model: Model | None, mode: Modes | None, given: dict[str, Any]) -> Case:
+        if (model := model or self.model) is None:
+            raise UsageError(
+                'no model was named; pass one, or add @pytest.mark.parity(models=["tiny:llama"])'
+            )
+        device = {"device": self._options.device} if self._options.device else {}
+        merged = {"dtype": self.dtype, **self.cell.options, **device, **given}
+        return make_case(model, (self.mode or registry.DEFAULT_MODE) if mode is None else mode, **merged)
+
+    def _target(self, case: Case, name: str | None) -> Target:
+        item, cell, config = self._item, self.cell, self._item.config
+        if name is None:
+            self._goldens += 1
+            test = item.name.replace(cell.id(), cell.id(with_mode=False), 1).removesuffix("[]")
+            name = f"{item.parent.nodeid}::{test}" + (f" {self._goldens}" if self._goldens > 1 else "")
+        siblings = [mode for mode in map(parse_mode, cell.siblings) if mode != case.reference]
+        path = self._options.golden_dir / file_name(name)
+        words = ["pytest", config.cwd_relative_nodeid(f"{item.parent.nodeid}::{item.name}")]
+        words += [f"--parity-mode={mode}" for mode in config.getoption("parity_mode") or ()]
+        words += [f"--parity-device={self._options.device}"] * bool(self._options.device)
+        return Target(
+            name,
+            Path(os.path.relpath(path)) if path.is_relative_to(Path.cwd()) else path,
+            replace(case, modes=(*siblings, *case.modes)),
+            case.modes,
+            check_command=shlex.join(words),
+            update_command=shlex.join([*words, "--parity-update"]),
+        )
+
+    def _note(self, checks: Sequence[Check], suffix: str = "") -> None:
+        self.records += [{"line": headline(check) + suffix, "check": to_data(check)} for check in checks]
+
+    def _require(self, result: Result) -> Result:
+        __tracebackhide__ = True
+        self._skip_if_unavailable(result)
+        return result.assert_ok()
+
+    def _skip_if_unavailable(self, result: Result) -> None:
+        __tracebackhide__ = True
+        failing = [check for check in result.checks if not check.ok]
+        if failing and all(check.unavailable for check in failing) and not self._options.no_skip:
+            pytest.skip("; ".join(dict.fromkeys(reason for check in failing for reason in check.reasons)))

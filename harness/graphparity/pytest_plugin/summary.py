@@ -1,0 +1,61 @@
+"""Gathers every test's checks, from any xdist worker, for the terminal and for `--parity-json`."""
+
+import json
+from typing import Any
+
+import pytest
+
+from graphparity.pytest_plugin import options
+
+RECORDS = "graphparity_records"  # the report's attribute
+
+_COLOURS = {"pass": "green", "mismatch": "red", "unverified": "yellow"}
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._path = options.json_path(config)
+        self._records: dict[str, list[dict[str, Any]]] = {}  # by test
+        self._failed = False
+
+    def pytest_sessionstart(self) -> None:
+        if self._path:
+            from graphparity.errors import UsageError
+            from graphparity.files import require_writable
+
+            try:
+                require_writable(self._path)
+            except UsageError as error:
+                raise pytest.UsageError(f"--parity-json: {error}") from None
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._failed |= report.failed
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, RECORDS):
+            self._failed |= report.failed
+            self._records.setdefault(report.nodeid, []).extend(json.loads(getattr(report, RECORDS)))
+
+    def pytest_sessionfinish(self) -> None:
+        if self._path:
+            from graphparity.reports.json_file import write_json
+            from graphparity.result import SCHEMA, Verdict
+
+            checks = [{"name": test, **record["check"]} for test, record in self._in_order()]
+            # A test that failed before its check ran leaves no check, and must not leave a pass.
+            verdicts = [Verdict(check["verdict"]) for check in checks] + [Verdict.UNVERIFIED] * self._failed
+            write_json(self._path, {"schema": SCHEMA, "verdict": Verdict.worst(verdicts), "checks": checks})
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if records := self._in_order():
+            from graphparity.reports.text import printable
+
+            terminalreporter.section("graphparity")
+            for test, record in records:
+                colour = {_COLOURS[record["check"]["verdict"]]: True}
+                terminalreporter.line(printable(f"{record['line']}  in {test.partition('[')[0]}"), **colour)
+                for line in record.get("more", ()):
+                    terminalreporter.line(f"  {printable(line)}")
+
+    def _in_order(self) -> list[tuple[str, dict[str, Any]]]:
+        return [(test, record) for test in sorted(self._records) for record in self._records[test]]
