@@ -1,6 +1,5 @@
 """One `[[case]]` table: models x modes x dtypes, less what it excludes."""
 
-import re
 from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from graphparity import registry
 from graphparity.case import Case
 from graphparity.config.document import Setting
+from graphparity.engine import require_plain_variables
 from graphparity.gate.known import KnownFailure
 from graphparity.golden.folder import slug
 from graphparity.mode import Mode
@@ -119,11 +119,11 @@ def _environment(setting: Setting | None) -> dict[str, str | None]:
     variables: dict[str, str | None] = {}
     if setting is not None:
         for name, value in setting.read(dict[str, Any]).items():
-            if not re.fullmatch(r"[^=\0]+", name) or "\0" in str(value):
-                raise setting.child(name).error(f"{name!r} cannot be an environment variable; correct it")
             if value is not False and type(value) not in (str, int):
                 raise setting.child(name).error(f"give {name} as text in quotes, or as false to unset it")
             variables[name] = None if value is False else str(value)
+            with setting.child(name).blamed():
+                require_plain_variables({name: variables[name]}, "env")
     return variables
 
 

@@ -17,7 +17,7 @@ SCHEMA = 1
 
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
 _LFS_POINTER = "version https://git-lfs"
-_ORDER = ("name", "case", "weights", "provenance", "facts", "noise", "workload", "steps")
+_ORDER = ("name", "case", "weights", "provenance", "reference", "noise", "workload", "steps")
 # How many levels of each field get lines of their own.
 _DEPTHS = {"case": 1, "provenance": 1, "noise": 2, "workload": 4, "steps": 1}
 
@@ -34,7 +34,6 @@ def write_golden(path: Path, golden: Golden) -> None:
     if path.resolve().parent != path.parent.resolve():
         raise UsageError(f"{path} is a link that leaves the golden folder; remove it")
     data = to_data(golden)
-    data["facts"] = {key: data["facts"][key] for key in ("vocabulary", "context", "windows")}
     data["steps"] = [
         {key: value for key, value in step.items() if value is not None and (key != "jump" or value)}
         for step in data["steps"]
@@ -96,7 +95,7 @@ def _inconsistency(golden: Golden) -> str | None:
     for step in steps:
         if not 0 < len(step.probes) == len(step.values) == len(steps[0].probes):
             return f"a step of request {step.request} lacks some of its probes or values"
-        if not all(0 <= token < golden.facts.vocabulary for token in (step.token, *step.probes)):
+        if not all(0 <= token < golden.reference.vocabulary for token in (step.token, *step.probes)):
             return f"a step of request {step.request} has a token id outside the vocabulary"
         numbers = (step.logprob, step.jump, step.logit_scale or 0.0, step.vocab_mean or 0.0)
         if not all(map(math.isfinite, numbers)) or not all(value < math.inf for value in step.values):

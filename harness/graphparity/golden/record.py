@@ -14,7 +14,7 @@ from graphparity.rule.noise import probe_values
 from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
 from graphparity.runner import Facts
 from graphparity.schema import to_data
-from graphparity.trace import Floats, Path, Step, Trace
+from graphparity.trace import Features, Floats, Path, Step, Trace
 from graphparity.workloads.workload import Workload
 
 # What decides the stored numbers. The modes, the device and the environment are what is being tested.
@@ -42,10 +42,22 @@ class StoredStep:
 
 
 @dataclass(frozen=True)
+class StoredReference:
+    """What the reference said about itself: coverage, and an engine's evidence, are judged by it."""
+
+    engine: str
+    vocabulary: int
+    context: int
+    windows: tuple[int, ...] = ()
+    spelling: tuple[int, ...] = ()
+    features: Features = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Golden:
     name: str
     case: dict[str, Any]
-    facts: Facts
+    reference: StoredReference
     workload: Workload
     steps: tuple[StoredStep, ...]
     noise: Noise | None = None  # none under a fixed tolerance
@@ -90,7 +102,14 @@ def record(name: str, case: Case, baseline: Baseline, weights: Weights | None) -
     return Golden(
         name,
         inputs_of(case),
-        Facts(facts.vocabulary, facts.context, facts.windows),
+        StoredReference(
+            facts.engine,
+            facts.vocabulary,
+            facts.context,
+            facts.windows,
+            baseline.spelling,
+            reference.features,
+        ),
         baseline.workload,
         steps,
         tolerance.noise if isinstance(tolerance, Measured) else None,
@@ -116,7 +135,10 @@ def as_baseline(golden: Golden, case: Case, path: Path) -> Baseline:
     if tolerance is None:
         assert golden.noise is not None, "a file written under a fixed tolerance is stale by now"
         tolerance = Measured(anchor, golden.noise, case.strict_prefill)
-    return Baseline(golden.workload, golden.facts, replace(anchor, probe_logprobs=None), tolerance)
+    stored = golden.reference
+    facts = Facts(stored.vocabulary, stored.context, stored.windows, engine=stored.engine)
+    reference = replace(anchor, probe_logprobs=None, features=stored.features)
+    return Baseline(golden.workload, facts, reference, tolerance, spelling=stored.spelling)
 
 
 def _as_step(step: StoredStep, path: Path) -> Step:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from graphparity.answers import check_answers
+from graphparity.engine import engine_of
 from graphparity.errors import CouldNotRun
 from graphparity.flow import judge, preflight
 from graphparity.golden.change import changed_provenance
 from graphparity.golden.record import Golden, as_baseline
 from graphparity.golden.target import Target
 from graphparity.mode import Mode, Part, Stage
-from graphparity.result import Check
+from graphparity.pairing import require_one_vocabulary, require_tolerance, spelling_of
+from graphparity.result import Check, Coverage
 from graphparity.rule.compare import unfit_reference
 from graphparity.runner import Facts, RunSpec
 from graphparity.trace import Path, Trace
@@ -36,6 +38,9 @@ def replay(target: Target, golden: Golden, mode: Mode, progress: Progress) -> Ch
             raise refusal
         with open_runner(RunSpec(case, mode), name, progress) as runner:
             facts: Facts = runner.ask("describe")
+            if not is_reference and (engine_of(mode) or facts.engine != baseline.facts.engine):
+                require_tolerance(case, baseline.facts.engine, facts.engine)
+                require_one_vocabulary(baseline.facts, facts, (baseline.spelling, spelling_of(runner)))
             trace: Trace = runner.ask("run", golden.workload, baseline.reference.guide())
             if is_reference and case.golden_answers and not unfit_reference(golden.workload, trace):
                 wrong = check_answers(
@@ -44,7 +49,12 @@ def replay(target: Target, golden: Golden, mode: Mode, progress: Progress) -> Ch
                 baseline = replace(baseline, findings=wrong)
     except CouldNotRun as failure:
         return target.not_run(mode, failure)
-    check = judge(replace(case, reference=Mode((_Stored(),)), modes=(mode,)), mode, baseline, trace, facts)
+    against_file = replace(case, reference=Mode((_Stored(),)), modes=(mode,))
+    if is_reference and engine_of(mode):  # judged as an engine, it would have to show a fast path
+        check = judge(against_file, Mode(), baseline, trace, facts)
+        check = replace(check, mode=str(mode), engine=mode.engine, coverage=Coverage())
+    else:
+        check = judge(against_file, mode, baseline, trace, facts)
     return replace(
         check,
         case=case if is_reference else replace(case, modes=(mode,)),

@@ -104,6 +104,7 @@ class Parity:
             self._goldens += 1
             test = item.name.replace(cell.id(), cell.id(with_mode=False), 1).removesuffix("[]")
             name = f"{item.parent.nodeid}::{test}" + (f" {self._goldens}" if self._goldens > 1 else "")
+            name += f" against {case.reference}" * bool(case.reference.parts)
         siblings = [mode for mode in map(parse_mode, cell.siblings) if mode != case.reference]
         path = self._options.golden_dir / file_name(name)
         words = ["pytest", config.cwd_relative_nodeid(f"{item.parent.nodeid}::{item.name}")]

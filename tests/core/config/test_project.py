@@ -92,7 +92,7 @@ def test_a_config_saved_on_windows_reads_the_same_and_keeps_its_line_numbers(enc
         ('dtype = "fp32"', 'dtype = "fp16"', "line 14: this exclude matches none"),
         ('dtype = "fp32"', 'dtipe = "fp32"', "line 14: unknown key 'dtipe'; did you mean 'dtype'?"),
         ("THREADS = 4", "THREADS = true", "line 15: give THREADS as text"),
-        ("THREADS = 4", '"A=B" = 4', "line 15: 'A=B' cannot be an environment variable"),
+        ("THREADS = 4", '"A=B" = 4', "line 15: env: 'A=B' cannot be a variable"),
         ('model = "tiny:opt"', "", "line 17: this case names no model"),
         ("seed = 4", "[[case.known_failure]]", "line 18: known_failure needs 'reason'"),
         ("seed = 4", "[case.known_failure]", "begin each with [[case.known_failure]]"),

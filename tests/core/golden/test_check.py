@@ -163,3 +163,12 @@ def test_orphans_are_listed_and_removed_only_by_prune(graphparity, blessed):
     assert orphan.exists()
     assert "removed the orphan" in graphparity("golden", "update", "small", "--prune").out
     assert set(Path("golden").rglob("*.json")) == {GOLDEN, *kept}
+
+
+@pytest.mark.slow
+def test_a_free_run_and_quantization_that_has_no_oracle_replay_too(graphparity):
+    configure(
+        case(modes=["ngram"], prompts=["abababab"], steps=24), case(name="int8", quantization="int8-dynamic")
+    )
+    assert graphparity("golden", "update").code == 0
+    assert graphparity("golden", "check").code == 0
