@@ -57,9 +57,11 @@ def _totals(audit: Audit) -> Iterator[str]:
     ):
         if trials := audit.applicable(harmless):
             ours, theirs = sum(t.measured is outcome for t in trials), sum(t.fixed is outcome for t in trials)
-            yield f"{label}: {ours} of {len(trials)}; the fixed rule (4 prompts, 3 tokens): {theirs} of {len(trials)}"
+            total = len(trials)
+            yield f"{label}: {ours} of {total}; the fixed rule (4 prompts, 3 tokens): {theirs} of {total}"
     for check in audit.clean:
-        yield f"smallest error seen in {check.dtype}: {check.tally.sensitivity:.3g} in one token's log-probability"
+        smallest = check.tally.sensitivity
+        yield f"smallest error detected in {check.dtype}: {smallest:.3g} in one token's log-probability"
     failed = (trial for trial in audit.trials if trial.measured in (Outcome.MISSED, Outcome.FALSE_ALARM))
     if first := next(failed, None):
         yield f"to look into one, run `graphparity check` with --mode '{first.mode}'"

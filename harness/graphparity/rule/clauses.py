@@ -49,13 +49,13 @@ class Side:
 
 def not_numbers(trace: Trace) -> Bools:
     """Steps with a NaN, an impossible value, or an emitted token that has no probability."""
-    broken: Bools = ~np.isfinite(trace.token_logprobs)
+    broken = ~np.isfinite(trace.token_logprobs)
     for column in (trace.top_logprobs, trace.probe_logprobs):
         if column is not None:
             broken |= (np.isnan(column) | np.isposinf(column)).any(axis=1)
     if trace.vocab_mean is not None:
         broken |= ~np.isfinite(trace.vocab_mean)
-    return broken
+    return np.asarray(broken)
 
 
 def not_greedy(trace: Trace) -> Bools:

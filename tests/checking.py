@@ -1,0 +1,29 @@
+"""One small check that most tests share, with its reference computed once."""
+
+from graphparity.api import make_case
+from graphparity.baseline import Baselines
+from graphparity.flow import run_case
+
+# 7, 3 and 5 tokens under a tiny model, which reads bytes.
+PROMPTS = ["The sea", "def", "Seven"]
+TRACED = 'compile(backend="eager")'
+
+BASELINES = Baselines()
+
+
+def small_check(mode, model="tiny:llama", **options):
+    case = make_case(model, mode, **{"prompts": PROMPTS, "steps": 6, **options})
+    return run_case(case, baselines=BASELINES)
+
+
+def patch(name):
+    return f'patch("user_code:{name}")'
+
+
+def places(result):
+    return [(finding.request, finding.step) for finding in result.findings if finding.kind != "drift"]
+
+
+def reasons(result):
+    assert result.verdict == "unverified", result
+    return " ".join(result.checks[0].reasons)

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from checking import BASELINES, PROMPTS, patch
+from graphparity import UsageError
+from graphparity.api import make_case
+from graphparity.audit.outcome import Outcome
+from graphparity.audit.trials import run_audit
+from graphparity.cli.main import main
+from graphparity.reports.audit_text import render_audit
+
+SMALL = {"prompts": PROMPTS, "steps": 6}
+
+
+def audit(names, mode="graph", model="tiny:llama", **options):
+    return run_audit(make_case(model, mode, **options), names, baselines=BASELINES)
+
+
+def test_an_audit_scores_both_rules_and_counts_no_fault_that_never_fired(tmp_path, capsys):
+    names = ["attention-scale", "stride-ignored", "frozen-length", "stale-compiled-constant", "rows-alone"]
+    command = ["audit", "-q", "--mode=graph", "--effort=quick", "--json", str(tmp_path / "audit.json")]
+    assert main([*command, *(f"--only={name}" for name in names)]) == 0
+    trials = json.loads((tmp_path / "audit.json").read_text())["trials"]
+    assert {trial["change"]["name"]: (trial["measured"], trial["fixed"]) for trial in trials} == {
+        "attention-scale": ("caught", "missed"),
+        "stride-ignored": ("caught", "caught"),
+        "frozen-length": ("not applicable", "not applicable"),
+        "stale-compiled-constant": ("not applicable", "not applicable"),
+        "rows-alone": ("quiet", "quiet"),
+    }
+    printed = capsys.readouterr().out
+    assert "faults caught: 2 of 2; the fixed rule (4 prompts, 3 tokens): 1 of 2" in printed
+    assert "smallest error detected in float32" in printed
+
+
+def test_a_loose_tolerance_misses_and_a_tight_one_raises_a_false_alarm():
+    loose = audit(["attention-scale"], atol=1, **SMALL)
+    tight = audit(["split-matmul"], atol=1e-12, mode=patch("identity_hook"), **SMALL)
+    assert (loose.trials[0].measured, loose.verdict) == (Outcome.MISSED, "mismatch")
+    assert (tight.trials[0].measured, tight.verdict) == (Outcome.FALSE_ALARM, "mismatch")
+
+
+def test_nothing_is_injected_into_a_check_that_already_fails():
+    done = audit([], mode=patch("whole_class"), **SMALL)
+    assert (done.trials, done.verdict) == ((), "mismatch")
+    assert "Nothing was injected" in render_audit(done)
+
+
+def test_an_audit_in_which_nothing_applied_is_unverified():
+    assert audit(["window-off-by-one"], **SMALL).verdict == "unverified"
+
+
+def test_a_misspelt_fault_is_a_usage_error():
+    with pytest.raises(UsageError, match="did you mean 'stale-padding'"):
+        audit(["stale-pading"])
+
+
+def test_in_half_precision_the_twin_catches_logic_and_the_smallest_half_only_fault_is_reported():
+    done = audit(["attention-scale", "half-attention-scale"], dtype="bfloat16", **SMALL)
+    logic, half_only = done.trials
+    assert (logic.measured, logic.dtype) == (Outcome.CAUGHT, "float32")
+    assert (half_only.measured, half_only.dtype) == (Outcome.CAUGHT, "bfloat16")
+    assert min(half_only.change.sizes) < half_only.size < max(half_only.change.sizes)
+
+
+@pytest.mark.slow
+def test_the_default_check_catches_every_fault_and_raises_no_alarm():
+    done = audit([], model="tiny:mistral", seed=11)
+    assert done.verdict == "pass", render_audit(done)
+    assert len(done.applicable(harmless=False)) >= 28
+
+
+@pytest.mark.slow
+def test_a_stale_constant_in_compiled_code_is_caught():
+    done = audit(["stale-compiled-constant"], mode='compile(backend="eager")', **SMALL)
+    assert done.trials[0].measured is Outcome.CAUGHT

@@ -1,0 +1,57 @@
+import pytest
+
+from checking import TRACED, patch, places, reasons, small_check
+from graphparity import check
+
+
+def test_real_inductor_passes_alone_and_inside_a_captured_graph():
+    alone, captured = small_check(["compile", "compile+graph(sizes=[3])"]).checks
+    assert alone.ok, alone
+    assert alone.evidence == {"compile": {"steps": 18, "backend": "inductor", "graphs": 2, "graph_breaks": 0}}
+    assert captured.ok, captured
+    assert (captured.evidence["compile"]["steps"], captured.evidence["graph"]["steps"]) == (18, 15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [TRACED, 'compile(backend="eager", dynamic=False)'])
+def test_the_default_workload_needs_at_most_six_graphs(mode):
+    result = check("tiny:llama", mode)
+    assert result.ok, result
+    assert result.checks[0].evidence["compile"]["graphs"] <= 6
+
+
+def test_a_back_end_that_miscompiles_one_op_is_found_from_the_step_that_uses_it():
+    result = small_check('compile(backend="user_code:wrong_decode_residual")')
+    assert places(result) == [(request, step) for request in range(3) for step in range(1, 6)]
+
+
+def test_the_reference_is_eager_even_when_a_factory_compiles_its_model():
+    result = small_check(patch("fused_norm"), model="user_code:precompiled_llama", steps=1)
+    assert places(result)[0] == (0, 0)
+
+
+def test_hitting_the_recompile_limit_is_unverified():
+    assert "recompile limit" in reasons(small_check(f"{patch('low_recompile_limit')}+{TRACED}"))
+
+
+def test_a_suppressed_error_is_unverified():
+    mode = f'{patch("suppress_errors")}+compile(backend="user_code:broken_backend")'
+    assert "fell back to eager: RuntimeError: unsupported op" in reasons(small_check(mode, steps=1))
+
+
+def test_a_back_end_that_raises_is_unverified():
+    assert "unsupported op" in reasons(small_check('compile(backend="user_code:broken_backend")'))
+
+
+def test_compiling_only_the_edges_of_a_model_is_unverified():
+    assert "the rest of the model ran eagerly" in reasons(small_check(f"{patch('disable_layers')}+{TRACED}"))
+
+
+def test_dynamo_turned_off_by_the_environment_is_unverified():
+    assert "TORCHDYNAMO_DISABLE=1" in reasons(small_check("compile", env={"TORCHDYNAMO_DISABLE": "1"}))
+
+
+def test_a_missing_cpp_compiler_is_named():
+    result = small_check("compile", env={"CXX": "/no/such/compiler"})
+    assert "needs a C++ compiler" in reasons(result)
+    assert result.checks[0].unavailable

@@ -1,0 +1,173 @@
+"""Patches, back ends and factories as users write them, right and wrong. Workers import this file."""
+
+import ctypes
+import operator
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from transformers.models.llama import modeling_llama
+
+from graphparity_modes import readout
+from graphparity_modes.models.tiny import build_tiny
+
+
+def llama():
+    return build_tiny("tiny:llama,seed=3")
+
+
+def precompiled_llama():
+    model = llama()
+    model.forward = torch.compile(model.forward, backend=swap_silu_for_relu)
+    return model
+
+
+def random_model():
+    """Noise that no rounding explains."""
+    model = llama()
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + torch.rand_like(logits))
+    return model
+
+
+def nothing(model):
+    pass
+
+
+def identity_hook(model):
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits)
+
+
+def fused_norm(model):
+    for module in model.modules():
+        if isinstance(module, modeling_llama.LlamaRMSNorm):
+            module.forward = lambda x, m=module: torch.rms_norm(
+                x, m.weight.shape, m.weight, m.variance_epsilon
+            )
+
+
+def late_decode_position(model):
+    """From position 9 on, decode is off by one."""
+
+    def shift(module, args, kwargs):
+        positions = kwargs["position_ids"]
+        return args, {**kwargs, "position_ids": positions + (positions >= 9) * (positions.shape[1] == 1)}
+
+    model.register_forward_pre_hook(shift, with_kwargs=True)
+
+
+def gain_set_by_prefill(model):
+    """Right in eager, where each prefill sets the Python value before decode reads it."""
+    state = {"gain": 0.5}
+
+    def scale(module, inputs, output):
+        if output.shape[1] > 1:
+            state["gain"] = 1.0 if output.shape[1] == 7 else 0.5
+            return output
+        return output * state["gain"]
+
+    model.model.norm.register_forward_hook(scale)
+
+
+def reads_on_host(model):
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output + 0 * output.max().item())
+
+
+def attention_scale(model):
+    for layer in model.model.layers:
+        layer.self_attn.scaling *= 1.01
+
+
+def wrong_token(model):
+    right = readout.sample
+    readout.sample = lambda logits: [token + (row == 1) for row, token in enumerate(right(logits))]
+    fused_norm(model)
+
+
+def weights_in_place(model):
+    model.model.layers[1].mlp.down_proj.weight.mul_(1.05)
+
+
+def whole_class(model):
+    right = modeling_llama.LlamaMLP.forward
+    modeling_llama.LlamaMLP.forward = lambda self, x: right(self, x) * 1.05
+
+
+def other_model(model):
+    return llama().eval()
+
+
+def half_precision_only(model):
+    if model.dtype != torch.float32:
+        weights_in_place(model)
+        model.model.norm.weight.mul_(1.3)
+    fused_norm(model)
+
+
+def low_recompile_limit(model):
+    torch._dynamo.config.recompile_limit = 1
+    fused_norm(model)
+
+
+def suppress_errors(model):
+    torch._dynamo.config.suppress_errors = True
+    fused_norm(model)
+
+
+def disable_layers(model):
+    model.model.forward = torch.compiler.disable(model.model.forward)
+
+
+def segfault(model):
+    print("about to read address zero")
+    ctypes.string_at(0)
+
+
+def killed(model):
+    print("allocating")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exits(model):
+    os._exit(0)
+
+
+def raises(model):
+    raise RuntimeError("kernel launch failed")
+
+
+def hangs(model):
+    print("waiting for a lock")
+    time.sleep(600)
+
+
+def hangs_with_a_child(model):
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    Path("started").touch()
+    time.sleep(600)
+
+
+def swap_silu_for_relu(graph, inputs):
+    """Miscompiles one op in one layer."""
+    found = [node for node in graph.graph.nodes if node.target is torch.nn.functional.silu]
+    found[1].target = torch.nn.functional.relu
+    graph.recompile()
+    return graph.forward
+
+
+def wrong_decode_residual(graph, inputs):
+    """Miscompiles one addition, in decode graphs only."""
+    for node in reversed(graph.graph.nodes):
+        shape = getattr(node.meta.get("example_value"), "shape", ())
+        if node.target is operator.add and len(shape) == 3 and type(shape[1]) is int and shape[1:] == (1, 64):
+            node.target = operator.sub
+            break
+    graph.recompile()
+    return graph.forward
+
+
+def broken_backend(graph, inputs):
+    raise RuntimeError("unsupported op")
