@@ -68,5 +68,6 @@ def prepare_step(
     """A step function whose cache is allocated, by one pass over the spare slot."""
     cache = SlotCache(model.config, capacities, device)
     step = make_step(model, cache, forward_parameters(model))
-    step(*step_inputs([[0]], [0], [cache.spare_slot], 1, device), 2, False)
+    with torch.compiler.set_stance("force_eager"):  # a patch may have compiled part of the model
+        step(*step_inputs([[0]], [0], [cache.spare_slot], 1, device), 2, False)
     return step, cache

@@ -144,7 +144,7 @@ def test_a_flip_that_is_no_tie_is_found():
 
 def test_a_token_from_outside_the_top_k_is_found_by_its_bound():
     scene = Scene(edit=lambda logits: logits[1].put([0, 1], [5.5, -9]))
-    (finding,) = scene.compare(scene.moved(1, 1, 16), Fixed(decode_atol=2.5)).findings
+    (finding,) = scene.compare(scene.moved(1, 1, 16), Fixed(decode_atol=1.8)).findings
     assert (finding.step, "outside its top K" in finding.message) == (1, True)
 
 

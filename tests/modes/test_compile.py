@@ -27,13 +27,14 @@ def test_a_back_end_that_miscompiles_one_op_is_found_from_the_step_that_uses_it(
 
 def test_the_reference_is_eager_even_when_a_factory_compiles_its_model():
     result = small_check(patch("fused_norm"), model="user_code:precompiled_llama", steps=1)
-    assert places(result)[0] == (0, 0)
+    assert places(result)[:1] == [(0, 0)], result
 
 
 def test_hitting_the_recompile_limit_is_unverified():
     assert "recompile limit" in reasons(small_check(f"{patch('low_recompile_limit')}+{TRACED}"))
 
 
+@pytest.mark.slow
 def test_a_suppressed_error_is_unverified():
     mode = f'{patch("suppress_errors")}+compile(backend="user_code:broken_backend")'
     assert "fell back to eager: RuntimeError: unsupported op" in reasons(small_check(mode, steps=1))

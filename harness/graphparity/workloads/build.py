@@ -18,6 +18,7 @@ DEFAULT_BATCH_SIZE = 8
 DEFAULT_STEPS = 16
 DEFAULT_SPECULATIVE_STEPS = 32
 _STOP_TOKENS = 24
+_MOST_DRAWS = 50
 
 
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
@@ -29,10 +30,7 @@ def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> 
         )
     text = _Text(encode, case.seed)
     return Workload(
-        tuple(
-            Batch(tuple(map(text.request, shape.rows)), shape.reload_weights)
-            for shape in plan(case, traits, facts)
-        )
+        tuple(Batch(text.requests(shape.rows), shape.reload_weights) for shape in plan(case, traits, facts))
     )
 
 
@@ -82,7 +80,17 @@ class _Text:
         self._starts = cycle(sorted(range(len(self._stream)), key=lambda _: draw()))
         self._shared_start = next(self._starts)
 
-    def request(self, row: Row) -> Request:
+    def requests(self, rows: Sequence[Row]) -> tuple[Request, ...]:
+        """No two alike, where the text allows it: equal rows would hide a mix-up between them."""
+        made: list[Request] = []
+        for row in rows:
+            drawn = [self._request(row)]
+            while any(other.prompt == drawn[-1].prompt for other in made) and len(drawn) < _MOST_DRAWS:
+                drawn.append(self._request(row))
+            made.append(drawn[-1])
+        return tuple(made)
+
+    def _request(self, row: Row) -> Request:
         opening = self._opening if row.length > len(self._opening) else []
         own = cycle(self._cut(next(self._starts), row.period or row.length))
         words = chain(self._cut(self._shared_start, row.shared), own)

@@ -1,0 +1,80 @@
+"""Harmless checks over seeds, dtypes, architectures and workloads. Any mismatch is a false alarm.
+
+    python benchmarks/false_alarms.py --first-seed 1000 --seeds 170
+
+Each seed draws one model, dtype and workload, and tries every harmless change on it. The tolerances were
+set on seeds below 1000.
+"""
+
+import argparse
+import random
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+
+from architectures import ARCHITECTURES
+
+from graphparity import SHORT_PROMPTS, Verdict
+from graphparity.api import make_case
+from graphparity.audit.trials import with_change
+from graphparity.baseline import Baselines
+from graphparity.case import DTYPES
+from graphparity.flow import run_check
+from graphparity.mode import Mode
+from graphparity.mode_spec import parse_mode
+from graphparity.reports.text import render_check
+from graphparity.result import Check
+from graphparity.workers.worker import silent
+from graphparity_modes.faults.library import catalogue
+
+
+def harmless_checks(seed: int, device: str = "cpu") -> Iterator[Check]:
+    draw = random.Random(seed)
+    few = {"prompts": draw.sample(SHORT_PROMPTS, draw.randint(2, 8)), "steps": draw.choice([2, 3, 8, 16])}
+    (workload,) = draw.choices([few, {"effort": "quick"}, {}], weights=[10, 9, 1])
+    model = f"tiny:{draw.choice(list(ARCHITECTURES))},seed={seed}"
+    case = make_case(model, "graph", dtype=DTYPES[seed % 3], device=device, seed=seed, **workload)
+    changes = [with_change(Mode(), name) for name, change in catalogue().items() if change.harmless]
+    baselines = Baselines()
+    for mode in (parse_mode("graph"), *changes):
+        check = run_check(case, mode, baselines, silent)
+        if check.evidence.get("inject", {}).get("fired") != 0:
+            yield check
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--seeds", type=int, default=170)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    by_dtype: dict[str, list[Check]] = defaultdict(list)
+    for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
+        for check in harmless_checks(seed, arguments.device):
+            by_dtype[check.dtype].append(check)
+            tally = check.tally
+            print(
+                check.model,
+                check.dtype,
+                check.mode,
+                tally.steps,
+                tally.jumpy,
+                f"{tally.margin:.3f}",
+                file=sys.stderr,
+            )
+            if not check.ok:
+                print(render_check(check), flush=True)
+    print(
+        "| dtype | checks | false alarms | unverified | worst error over its limit |\n|---|---|---|---|---|"
+    )
+    for dtype, checks in sorted(by_dtype.items()):
+        alarms, unverified = (
+            sum(c.verdict is v for c in checks) for v in (Verdict.MISMATCH, Verdict.UNVERIFIED)
+        )
+        worst = max(check.tally.margin for check in checks)
+        print(f"| {dtype} | {len(checks)} | {alarms} | {unverified} | {worst:.2f} |")
+    return Verdict.worst(check.verdict for checks in by_dtype.values() for check in checks).exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())
