@@ -99,7 +99,7 @@ def _measure(spec: RunSpec, unmeasured: Baseline, progress: Progress) -> Measure
     source = f"the reference against a {oracle_dtype} oracle"
     reference, precision = unmeasured.reference, facts.precision or spec.case.dtype
     noise = measure_noise(anchor, [reference], reference.top_ids, precision, source)
-    return _plausible(Measured(anchor, noise, spec.case.strict_prefill), facts)
+    return _plausible(Measured(anchor, noise, spec.case.strict_prefill))
 
 
 def _run_oracle(case: Case, unmeasured: Baseline, progress: Progress) -> tuple[Trace, str]:
@@ -121,18 +121,21 @@ def _by_variants(
     for variant in variants:
         name = f"the reference with {variant}"
         with open_runner(replace(spec, variant=variant), name, progress) as runner:
-            samples.append(runner.ask("run", unmeasured.workload, guide))
+            samples.append(sample := runner.ask("run", unmeasured.workload, guide))
+        if not sample.forced and not np.array_equal(sample.tokens, anchor.tokens):
+            raise CouldNotRun(
+                f"{name} cannot be forced, and wrote other tokens, so its noise is unknown; give --atol"
+            )
     if anchor.logit_scale is None:
         anchor = replace(anchor, logit_scale=np.full(len(anchor.tokens), _USUAL_LOGIT))
     source = f"the largest effect on the reference of {', '.join(variants)}"
     # Rounding that jumps is as coarse as half precision, whatever the dtype.
     precision = unmeasured.facts.precision or ("float16" if case.dtype == FULL_PRECISION else case.dtype)
     noise = measure_noise(anchor, samples, guide.probes, precision, source)
-    return _plausible(Measured(anchor, noise, case.strict_prefill), unmeasured.facts)
+    return _plausible(Measured(anchor, noise, case.strict_prefill))
 
 
-def _plausible(measured: Measured, facts: Facts) -> Measured:
+def _plausible(measured: Measured) -> Measured:
     if problem := implausible(measured.noise):
-        unsaid = "" if "dtype" in facts.provenance else "; if it runs in another dtype, say so with --dtype"
-        raise CouldNotRun(problem + unsaid)
+        raise CouldNotRun(problem)
     return measured

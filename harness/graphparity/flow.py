@@ -83,8 +83,8 @@ def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts
         check = replace(check, reasons=check.reasons + doubts, evidence=evidence.by_part, coverage=coverage)
         shown = _engine_contrast(mode, baseline, trace, facts)
         check = replace(check, reasons=check.reasons + shown.doubts, notes=check.notes + shown.notes)
-    if engine_of(mode):
-        check = replace(check, dtype=facts.provenance.get("dtype", case.dtype))
+    if "dtype" in facts.provenance and engine_of(mode):
+        check = replace(check, dtype=facts.provenance["dtype"])
     if check.findings:  # a mismatch needs no evidence
         return replace(check, verdict=Verdict.MISMATCH)
     return check if check.reasons else replace(check, verdict=Verdict.PASS)
@@ -122,14 +122,17 @@ def _as_run(workload: Workload, mode: Mode, facts: Facts) -> Workload:
 def preflight(case: Case, mode: Mode) -> Unavailable | None:
     """Raise the usage errors that only a worker can see, before any weights load."""
     require_tolerance(case, family_of(case.reference), family_of(mode))
-    for spec in (RunSpec(case, mode), RunSpec(case, case.reference)):
-        with worker_for(spec, "the preflight") as worker:
-            try:
-                worker.call(registry.PREFLIGHT, spec)
-            except Unavailable as lack:
-                return lack
-            except CouldNotRun:
-                break  # the run itself meets the same failure, and says which side it was on
+    return preflight_side(RunSpec(case, mode)) or preflight_side(RunSpec(case, case.reference))
+
+
+def preflight_side(spec: RunSpec) -> Unavailable | None:
+    with worker_for(spec, "the preflight") as worker:
+        try:
+            worker.call(registry.PREFLIGHT, spec)
+        except Unavailable as lack:
+            return lack
+        except CouldNotRun:
+            pass  # the run itself meets the same failure, and says which side it was on
     return None
 
 
@@ -142,10 +145,11 @@ def not_run(case: Case, mode: Mode, failure: CouldNotRun) -> Check:
 
 def _blank(case: Case, mode: Mode) -> Check:
     alone = replace(case, modes=(mode,)) if mode != case.reference else case
+    engine = engine_of(mode)
     return Check(
         case.model,
         str(mode),
-        case.dtype,
+        case.dtype if engine is None or engine.follows_dtype else "",
         Verdict.UNVERIFIED,
         engine=mode.engine,
         case=alone,

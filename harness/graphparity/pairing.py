@@ -17,7 +17,10 @@ _SENTENCE = "The ferry left the island at six each morning"
 
 def spelling_of(runner: Worker) -> Spelling:
     """One sentence's ids, without the special tokens that some engines add and others do not."""
-    special, whole = runner.ask("encode", ["", _SENTENCE])
+    try:
+        special, whole = runner.ask("encode", ["", _SENTENCE])
+    except UsageError:  # it has no tokenizer, which matters only to prompts given as text
+        return ()
     return tuple(token for token in whole if token not in special)
 
 
@@ -42,6 +45,11 @@ def family_of(mode: Mode) -> str | None:
 
 def require_tolerance(case: Case, reference: str | None, candidate: str | None) -> None:
     """One engine's noise says nothing of how another rounds."""
+    if registry.IN_PROCESS_ENGINE in (
+        reference,
+        candidate,
+    ):  # which no server is, whatever it turns out to be
+        reference, candidate = reference or "server(...)", candidate or "server(...)"
     if reference and candidate and reference != candidate and not fixed_tolerance(case):
         raise UsageError(
             f"{reference} and {candidate} are different engines, so the tolerance is yours to choose; "

@@ -57,10 +57,13 @@ def contrast(reference: Features | None, candidate: Features, waived: bool, how_
         for name, value in candidate.items()
         if value and (reference is None or reference.get(name, value) != value)
     ]
-    if shown:
-        return Contrast(notes=(f"only the candidate used: {', '.join(shown)}",))
+    notes = (f"only the candidate used: {', '.join(shown)}",) if shown else ()
     if waived:
-        return Contrast(notes=("evidence was waived: nothing shows that the fast path ran",))
+        return Contrast(
+            notes=(*notes, "evidence was waived: this verdict does not show that the fast path ran")
+        )
+    if shown:
+        return Contrast(notes=notes)
     backwards = [name for name, value in (reference or {}).items() if value and candidate.get(name) is False]
     fix = f"only the reference used {backwards[0]}, so swap the sides" if backwards else how_to_waive
     return Contrast(doubts=(f"there is no evidence that the candidate took a fast path; {fix}",))

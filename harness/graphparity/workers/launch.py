@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
+from graphparity import registry
+
 _MOST_NURSERIES = 4
 _VOLATILE = ("PYTEST_CURRENT_TEST", "PWD", "OLDPWD", "_")
 
@@ -40,7 +42,7 @@ def fork_worker(descriptors: Sequence[int], env: Mapping[str, str | None], prelo
 
 class _Nursery:
     def __init__(self, environment: dict[str, str], preload: Sequence[str]) -> None:
-        self.preloaded = bool(preload)
+        self.preloaded = tuple(preload) == registry.PRELOAD
         self.control, theirs = socket.socketpair()
         start = "import sys, runpy; sys.path[:] = {!r}; runpy.run_module({!r}, run_name='__main__')"
         program = start.format(import_path(), "graphparity.workers.nursery")

@@ -22,6 +22,7 @@ Progress = Callable[[str], None]
 _START_SECONDS = 300.0  # importing torch from a cold network disk
 _CLOSE_SECONDS = 30.0
 _OUTPUT_BYTES = 4000
+_BARE_PRELOAD = ("graphparity.runner",) if sys.platform == "linux" else ()  # elsewhere numpy may not fork
 
 
 def silent(message: str) -> None:
@@ -52,7 +53,7 @@ class Worker:
         env = {"CUDA_VISIBLE_DEVICES": "", **(env or {})} if preload else env or {}
         with their_channel, their_lifeline:
             descriptors = [their_channel.fileno(), their_lifeline.fileno(), self._log.fileno()]
-            fork_worker(descriptors, env, registry.PRELOAD if preload else ())
+            fork_worker(descriptors, env, registry.PRELOAD if preload else _BARE_PRELOAD)
         self._started = False
 
     def __enter__(self) -> Self:

@@ -1,0 +1,117 @@
+"""Takes any serving engine through a workload, batch by batch."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from graphparity.completions import Completion, trace_of
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.runner import RunSpec
+from graphparity.trace import Features, Guide, Path, Trace
+from graphparity.workers.serve import heartbeat, progress
+from graphparity.workloads.workload import Request, Workload
+
+# Harmless changes to a reference, to measure its noise by. The first needs an engine that can be forced.
+ALONE = "one request at a time"
+PREFILLED = "each step as a prefill"
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: tuple[int, ...]
+    steps: int
+    forced: tuple[int, ...] = ()  # a token for each step, which the engine feeds if it can
+
+
+@dataclass
+class Account:
+    """What an engine says of the run that it has finished."""
+
+    forced: bool = False
+    speculates: bool = False
+    features: Features = field(default_factory=dict)
+    counts: dict[str, Any] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def speculation(self, configured: bool, drafted: int, accepted: int | None) -> None:
+        self.speculates = configured or drafted > 0
+        self.features["speculation"] = drafted > 0
+        if self.speculates:
+            self.counts |= {"drafted": drafted} | ({} if accepted is None else {"accepted": accepted})
+        if configured and not drafted:
+            self.doubts.append(
+                "speculation is on, but nothing was drafted; use more steps, or repetitive prompts"
+            )
+
+
+class Driven(Protocol):
+    def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
+        """Run these together, greedily, past any end of text."""
+
+    def account(self) -> Account: ...
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]: ...
+
+
+def drive(engine: Driven, spec: RunSpec, workload: Workload, guide: Guide | None, top_k: int) -> Trace:
+    completions: list[Completion] = []
+    for index, (numbers, batch) in enumerate(workload.numbered()):
+        progress(f"batch {index + 1} of {len(workload.batches)}")
+        asks = [_ask(request, guide, number) for number, request in zip(numbers, batch.requests, strict=True)]
+        # With a second entry, a token that is truly certain can be told from a placeholder.
+        completions += _run_batch(engine, asks, max(top_k, 2), spec.variant)
+    account = engine.account()
+    forced = guide is not None and (account.forced or spec.variant == PREFILLED)
+    if not forced:
+        completions = list(map(_until_stop, completions, workload.requests))
+    trace = trace_of(completions, top_k, account.speculates, Path(ran=(str(spec.mode),)))
+    free = guide is not None and not forced
+    notes = ["it ran free, so each request was compared up to its first other token"] * free
+    return replace(
+        trace,
+        forced=forced,
+        features=account.features,
+        counts={spec.mode.engine: account.counts},
+        doubts=tuple(account.doubts),
+        notes=(*notes, *trace.notes, *account.notes),
+        texts=_texts(engine, trace),
+    )
+
+
+def _ask(request: Request, guide: Guide | None, number: int) -> Ask:
+    if guide is None:
+        return Ask(request.prompt, request.steps)
+    return Ask(request.prompt, guide.length(number), tuple(guide.tokens_of(number)))
+
+
+def _run_batch(engine: Driven, asks: list[Ask], top_k: int, variant: str | None) -> list[Completion]:
+    if variant == ALONE:
+        return [engine.complete([ask], top_k)[0] for ask in asks]
+    if variant != PREFILLED:
+        return engine.complete(asks, top_k)
+    pieces: list[list[Completion]] = [[] for _ in asks]
+    for step in range(max(ask.steps for ask in asks)):
+        rows = [row for row, ask in enumerate(asks) if step < ask.steps]
+        longer = [Ask(asks[row].prompt + asks[row].forced[:step], 1) for row in rows]
+        for row, piece in zip(rows, engine.complete(longer, top_k), strict=True):
+            pieces[row].append(piece)
+        heartbeat()
+    return [
+        Completion([t for piece in row for t in piece.tokens], [top for piece in row for top in piece.tops])
+        for row in pieces
+    ]
+
+
+def _until_stop(completion: Completion, request: Request) -> Completion:
+    stops = (step for step, token in enumerate(completion.tokens) if token in request.stop_ids)
+    return completion.cut(next(stops, request.steps) + 1)
+
+
+def _texts(engine: Driven, trace: Trace) -> dict[int, str]:
+    """They only make messages easier to read, so they may not cost a finished run."""
+    tokens = sorted({token for token in trace.tokens.tolist() if token >= 0})
+    with contextlib.suppress(CouldNotRun, UsageError):
+        return dict(zip(tokens, engine.decode([[token] for token in tokens]), strict=True))
+    return {}

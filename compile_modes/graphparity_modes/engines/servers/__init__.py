@@ -1,0 +1,1 @@
+"""Engines behind HTTP: one runner, and a dialect for each engine."""

@@ -1,0 +1,125 @@
+"""What the engines' HTTP interfaces have in common."""
+
+import math
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from graphparity.completions import Completion
+from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
+from graphparity.workers.serve import heartbeat
+from graphparity_modes.engines.driving import PREFILLED, Account, Ask
+from graphparity_modes.engines.servers.client import Client
+
+_UNSTATED_CONTEXT = 2048
+# JSON has no infinity. vLLM sends this in its place, and llama.cpp the lowest float.
+_RULED_OUT = -9999.0
+_CHANGES_THE_MODEL = re.compile(r"--\S*(override|rope|load[-_]format|revision|lora)")
+
+
+@dataclass(frozen=True)
+class Served:
+    """One healthy server, and all that is known of it."""
+
+    spec: RunSpec
+    client: Client
+    card: dict[str, Any]  # its model's entry in /v1/models
+    command: tuple[str, ...]  # empty unless we launched it
+    log: Callable[[], str]  # likewise
+
+
+class Dialect(ABC):
+    """The defaults are those of vLLM and SGLang, which both extend OpenAI's interface."""
+
+    def __init__(self, served: Served) -> None:
+        self.served, self.client = served, served.client
+        # What earlier traffic left in the prefix cache stays out of this run. Its own prefixes are shared.
+        self.salt = secrets.token_hex(16)
+
+    @abstractmethod
+    def describe(self) -> Facts: ...
+
+    @abstractmethod
+    def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]: ...
+
+    @abstractmethod
+    def account(self) -> Account: ...
+
+    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
+        return [self.tokenize(prompt) for prompt in _beating(prompts)]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return [self.detokenize(list(tokens)) for tokens in _beating(sequences)]
+
+    def tokenize(self, text: str) -> list[int]:
+        body = {"model": self.served.card["id"], "prompt": text, "add_special_tokens": True}
+        answer = self.client.optional("/tokenize", body)
+        return list(self._tokenizer.encode(text) if answer is None else answer["tokens"])
+
+    def detokenize(self, tokens: list[int]) -> str:
+        answer = self.client.optional("/detokenize", {"model": self.served.card["id"], "tokens": tokens})
+        return str(
+            self._tokenizer.decode(tokens) if answer is None else answer.get("text", answer.get("prompt"))
+        )
+
+    def facts(
+        self, engine: str, version: object, context: int | None, dtype: str | None, plain: bool
+    ) -> Facts:
+        """`plain` says that nothing is quantized. The oracle is tried only on weights known to be MODEL's."""
+        served = self.served
+        same = served.card.get("root") == served.spec.case.model
+        oracle = dtype and plain and same and not _CHANGES_THE_MODEL.search(" ".join(served.command))
+        return Facts(
+            vocabulary=UNKNOWN_VOCABULARY,
+            context=(context or served.card.get("max_model_len") or _UNSTATED_CONTEXT) - 1,
+            engine=engine,
+            variants=() if oracle else (PREFILLED,),
+            fallback_variants=(PREFILLED,),
+            precision=dtype if plain else None,
+            provenance={"version": str(version), **({"dtype": dtype} if dtype else {})},
+        )
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        case = self.served.spec.case
+        try:
+            import transformers
+
+            return transformers.AutoTokenizer.from_pretrained(
+                case.model, trust_remote_code=case.trust_remote_code
+            )
+        except (ImportError, OSError, ValueError) as error:
+            raise UsageError(
+                f"the server has no tokenizer, and {case.model}'s does not load ({first_line(error)[:120]}); "
+                "give the prompts as token ids"
+            ) from None
+
+
+def logprob(value: float | None) -> float:
+    """null stands for NaN."""
+    return math.nan if value is None else -math.inf if value <= _RULED_OUT else float(value)
+
+
+def require_length(tokens: Sequence[int], ask: Ask, finish: object) -> None:
+    if len(tokens) != ask.steps:
+        raise CouldNotRun(
+            f"it returned {len(tokens)} of {ask.steps} tokens, though told to ignore the end of text "
+            f"(finish reason: {finish})"
+        )
+
+
+def counter(metrics: str, name: str, label: str = "") -> int:
+    """The sum of a Prometheus counter's samples, or of those that have this label."""
+    samples = re.findall(rf"^{re.escape(name)}(\{{.*\}})? +(\S+)", metrics, re.MULTILINE)
+    return round(sum(float(value) for labels, value in samples if label in labels))
+
+
+def _beating(items: Sequence[Any]) -> Any:
+    for item in items:
+        heartbeat()
+        yield item

@@ -1,0 +1,165 @@
+"""`llama-server`. No grammar is ever sent: one that names an end token or part of a character aborts it.
+
+A batch first runs by itself, through the engine's own sampler. A request that then left the reference's
+tokens, met an end token or split a character goes on token by token, from its slot's cache.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from graphparity.completions import Completion, Top, best_of
+from graphparity.runner import Facts
+from graphparity.trace import Features
+from graphparity.workers.serve import heartbeat
+from graphparity_modes.engines.driving import ALONE, Account, Ask
+from graphparity_modes.engines.servers.client import Refused
+from graphparity_modes.engines.servers.dialect import Dialect, Served, logprob
+
+IN_PIECES = "the prompt fed in pieces"
+
+# ignore_eos would ban the end tokens, and the emitted token might then not be the likeliest.
+_GREEDY = {
+    "temperature": 0,
+    "samplers": ["top_k"],
+    "top_k": 1,
+    "mirostat": 0,
+    "ignore_eos": False,
+    "logit_bias": [],
+    "stop": [],
+    "post_sampling_probs": False,
+    "return_tokens": True,
+}
+_SPLIT_CHARACTER = re.compile(r"Failed to parse input|UTF-8")
+_CERTAIN = 1e4  # a bias that no logit outweighs
+_SINGLY_FED = 4  # how many of the prompt's last tokens IN_PIECES feeds one by one
+
+
+class LlamaCppDialect(Dialect):
+    def __init__(self, served: Served) -> None:
+        super().__init__(served)
+        self._properties = self.client.json("/props")
+        self._speculative = any(slot.get("speculative") for slot in self.client.optional("/slots") or ())
+        self._timings: list[dict[str, Any]] = []
+        self._decoded = self._fed_singly = self._prefilled = 0
+
+    def describe(self) -> Facts:
+        return Facts(
+            vocabulary=self.served.card["meta"]["n_vocab"],
+            context=self._properties["default_generation_settings"]["n_ctx"] - 2,
+            engine="llama.cpp",
+            variants=(ALONE, IN_PIECES),  # nothing shows that a GGUF holds the weights of an oracle
+            precision="float16",  # of its cache and its flash attention, whatever the weights
+            largest_batch=self._properties.get("total_slots"),
+            provenance={"version": str(self._properties.get("build_info", ""))},
+        )
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.client.json("/tokenize", {"content": text, "add_special": True})["tokens"])
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return str(self.client.json("/detokenize", {"tokens": tokens})["content"])
+
+    def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
+        if self.served.spec.variant == IN_PIECES:
+            starts = [self._by_itself(ask, top_k, self._feed_in_pieces(ask.prompt)) for ask in asks]
+        else:
+            starts = self.client.together(partial(self._by_itself, top_k=top_k), asks)
+        return [self._finish(ask, *start, top_k) for ask, start in zip(asks, starts, strict=True)]
+
+    def account(self) -> Account:
+        account = Account(forced=not self._speculates, features=self._logged_features())
+        account.features["its decode path"] = self._decoded + self._fed_singly > 0
+        account.counts = {"decoded": self._decoded, "fed_singly": self._fed_singly}
+        drafted, accepted = (sum(t.get(k, 0) for t in self._timings) for k in ("draft_n", "draft_n_accepted"))
+        account.speculation(self._speculative, drafted, accepted)
+        if self._prefilled > self._decoded + self._fed_singly:
+            account.doubts.append(f"{self._prefilled} decode steps ran as prefills: its cache kept no prompt")
+        asked = re.findall(r"(?:^| )(?:-fa|--flash[-_]attn) (\w+)", " ".join(self.served.command))
+        if asked[-1:] == ["on"] and account.features.get("flash attention") is False:
+            account.doubts.append("flash attention was asked for, but its log says that it is off")
+        return account
+
+    @property
+    def _speculates(self) -> bool:
+        return self._speculative or any(timings.get("draft_n") for timings in self._timings)
+
+    def _post(self, prompt: Sequence[int], steps: int, top_k: int, **options: Any) -> Any:
+        body = {"prompt": prompt, "n_predict": steps, "n_probs": top_k, **_GREEDY, **options}
+        return self.client.json("/completion", body)
+
+    def _by_itself(self, ask: Ask, top_k: int, primed_slot: int | None = None) -> tuple[Completion, int]:
+        """As much of the request as the server gives whole, and the slot that it ran in."""
+        place = (
+            {"cache_prompt": False} if primed_slot is None else {"cache_prompt": True, "id_slot": primed_slot}
+        )
+        try:
+            answer = self._post(ask.prompt, ask.steps, top_k, **place)
+        except Refused as refusal:
+            if refusal.status == 500 and _SPLIT_CHARACTER.search(refusal.reason):
+                return Completion([], []), 0
+            raise
+        self._timings.append(answer["timings"])
+        tokens, tops = answer["tokens"], _tops(answer)
+        if len(tops) != len(tokens):  # a token that ends inside a character has no entry
+            drafted = answer["timings"].get("draft_n")
+            tokens, tops = (tokens, [{}] * len(tokens)) if drafted else ([], [])
+        return Completion(tokens, tops), answer["id_slot"]
+
+    def _finish(self, ask: Ask, start: Completion, slot: int, top_k: int) -> Completion:
+        forced = () if self._speculates else ask.forced
+        flips = (
+            step for step, pair in enumerate(zip(start.tokens, forced, strict=False)) if len(set(pair)) > 1
+        )
+        kept = start.cut(next(flips, ask.steps) + 1)
+        tokens, tops = list(kept.tokens), list(kept.tops)
+        self._decoded += max(len(tokens) - 1, 0)
+        while (step := len(tokens)) < ask.steps:
+            context = (*ask.prompt, *(forced or tokens)[:step])
+            answer = self._next_token(context, slot, top_k, cached=step > 0)
+            if step and answer["timings"]["prompt_n"] != 1:  # the slot was cleared, and is full again now
+                answer = self._next_token(context, slot, top_k, cached=True)
+            self._fed_singly += step > 0 and answer["timings"]["prompt_n"] == 1
+            self._prefilled += step > 0 and answer["timings"]["prompt_n"] != 1
+            tops.append(next(iter(_tops(answer)), {}))
+            tokens.append(best_of(tops[-1]))
+            if not tops[-1]:
+                break
+        return Completion(tokens, tops)
+
+    def _next_token(self, context: Sequence[int], slot: int, top_k: int, cached: bool) -> Any:
+        """It is made to emit a harmless token, which is thrown away. The values come before the bias."""
+        heartbeat()
+        bias = [[self._harmless, _CERTAIN]]
+        return self._post(context, 1, top_k, id_slot=slot, cache_prompt=cached, logit_bias=bias)
+
+    def _feed_in_pieces(self, prompt: Sequence[int]) -> int | None:
+        ends = range(max(1, len(prompt) - _SINGLY_FED), len(prompt))
+        for end in ends:
+            self._next_token(prompt[:end], 0, 0, cached=end != ends[0])
+        return 0 if ends else None
+
+    @cached_property
+    def _harmless(self) -> int:
+        return int(self.client.json("/tokenize", {"content": "a"})["tokens"][-1])
+
+    def _logged_features(self) -> Features:
+        log, features = self.served.log(), Features()
+        # The first match is the model's own; a draft model's comes later.
+        if flash := re.search(r"(?:flash_attn += |Flash Attention was auto, set to )(enabled|disabled)", log):
+            features["flash attention"] = flash[1] == "enabled"
+            offloaded = re.search(r"offloaded ([1-9]\d*/\d+) layers to GPU", log)
+            features["layers on the GPU"] = offloaded[1] if offloaded else False
+        if cache := re.search(r"K \((\w+)\):.*V \((\w+)\):", log):
+            features["KV cache"] = f"{cache[1]}/{cache[2]}"
+        if (reuses := re.findall(r"graphs reused = +(\d+)", log)) or "graph reuse disabled" in log:
+            features["graph reuse"] = any(map(int, reuses))
+        return features
+
+
+def _tops(answer: Any) -> list[Top]:
+    return [
+        {listed["id"]: logprob(listed["logprob"]) for listed in (*entry["top_logprobs"], entry)}
+        for entry in answer.get("completion_probabilities") or ()
+    ]

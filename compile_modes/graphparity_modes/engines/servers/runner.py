@@ -1,0 +1,126 @@
+"""The runner of `server` and `llamacpp`: finds or launches a server, awaits it, and picks its dialect."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from graphparity.errors import CouldNotRun, UsageError, first_line, unknown
+from graphparity.runner import Facts, RunSpec
+from graphparity.trace import Guide, Trace
+from graphparity.workers.serve import heartbeat, progress
+from graphparity.workloads.workload import Workload
+from graphparity_modes.engines.driving import drive
+from graphparity_modes.engines.servers.client import Client, read_key
+from graphparity_modes.engines.servers.dialect import Dialect, Served
+from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect
+from graphparity_modes.engines.servers.process import Process
+from graphparity_modes.engines.servers.sglang import SglangDialect
+from graphparity_modes.engines.servers.vllm import VllmDialect
+from graphparity_modes.parts.server import BehindHttp
+
+# By the owner that each names in /v1/models.
+DIALECTS: dict[str, type[Dialect]] = {
+    "vllm": VllmDialect,
+    "sglang": SglangDialect,
+    "llamacpp": LlamaCppDialect,
+}
+
+_POLL_SECONDS = 0.1
+_HEALTH_SECONDS = 30.0  # SGLang's health check generates a token
+_SILENT_URL_SECONDS = 2.0  # a server that is said to be running gets this long to accept a connection
+
+
+class ServerRunner:
+    def __init__(self, spec: RunSpec) -> None:
+        (part,) = spec.mode.parts
+        assert isinstance(part, BehindHttp)
+        self._spec, self._part = spec, part
+        key, command = read_key(part.api_key_env), part.command(spec.case)
+        self._process = process = Process(command, part.log, key) if command else None
+        self._client = Client(process.url if process else part.address, key, spec.case.timeout)
+        with self._blamed():
+            self._await_health()
+            card = self._card()
+            served = Served(spec, self._client, card, command, lambda: process.log if process else "")
+            self._dialect = DIALECTS[part.speaks or card["owned_by"]](served)
+            self._facts = self._dialect.describe()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._process:
+            self._process.stop()
+
+    def describe(self) -> Facts:
+        provenance = dict(self._facts.provenance)
+        provenance[self._part.name] = f"({self._facts.engine} {provenance.pop('version')}".strip() + ")"
+        if self._process:
+            provenance["log"] = str(self._process.log_path)
+        return replace(self._facts, provenance=provenance)
+
+    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
+        with self._blamed():
+            return self._dialect.encode(prompts)
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        with self._blamed():
+            return self._dialect.decode(sequences)
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        top_k = min(self._spec.case.top_k, self._facts.vocabulary)
+        with self._blamed():
+            trace = drive(self._dialect, self._spec, workload, guide, top_k)
+        kept = (f"its log: {self._process.log_path}",) if self._process else ()
+        return replace(trace, notes=trace.notes + kept)
+
+    def _await_health(self) -> None:
+        progress("waiting for the server")
+        started, patience = time.monotonic(), self._part.startup or self._spec.case.timeout
+        while True:
+            waited, answered = time.monotonic() - started, True
+            try:
+                status = self._client.send("/health", None, min(_HEALTH_SECONDS, patience))[0]
+                last = f"/health answers HTTP {status}"
+            except CouldNotRun as failure:
+                status, last, answered = 0, failure.reason, False
+            if self._process and self._process.ending():
+                raise CouldNotRun("it never became healthy")
+            if 0 < status < 500 and status != 429:  # a gateway may have no such page; the next request tells
+                return
+            expected = answered or self._process or self._part.startup
+            if waited >= patience or (not expected and waited >= _SILENT_URL_SECONDS):
+                raise CouldNotRun(f"it never became healthy in {waited:.0f} s: {last}")
+            heartbeat()
+            time.sleep(_POLL_SECONDS)
+
+    def _card(self) -> dict[str, Any]:
+        cards = {card["id"]: card for card in self._client.json("/v1/models")["data"]}
+        if (name := self._part.served_model) and name not in cards:
+            raise unknown("served_name", name, cards)
+        card: dict[str, Any] = cards.get(name or self._spec.case.model) or next(iter(cards.values()))
+        if not self._part.speaks and card.get("owned_by") not in DIALECTS:
+            choices = ", ".join(DIALECTS)
+            raise UsageError(f"the server does not say which engine it is; set dialect to one of {choices}")
+        return card
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """Say which side failed, and what a launched server said last."""
+        try:
+            try:
+                yield
+            except UsageError:
+                raise
+            except (LookupError, TypeError, ValueError, AttributeError, StopIteration) as error:
+                raise CouldNotRun(f"its answer has an unknown shape ({first_line(error)})") from None
+        except CouldNotRun as failure:
+            side = "reference" if self._spec.mode == self._spec.case.reference else "candidate"
+            reason = f"the {side}'s server failed: {failure.reason}"
+            if not self._process:
+                raise CouldNotRun(reason) from None
+            if ending := self._process.ending(patience=0.5):
+                reason += f"; it {ending}"
+            raise CouldNotRun(f"{reason}; its log: {self._process.log_path}", self._process.tail) from None

@@ -1,0 +1,111 @@
+"""`vllm serve`. It cannot be forced. Its counters show speculation, and only its log shows the rest."""
+
+import math
+import re
+from collections.abc import Sequence
+from functools import partial
+
+from graphparity.completions import Completion
+from graphparity.errors import CouldNotRun
+from graphparity.runner import Facts
+from graphparity.trace import Features
+from graphparity_modes.engines.driving import Account, Ask
+from graphparity_modes.engines.servers.client import Refused
+from graphparity_modes.engines.servers.dialect import Dialect, Served, counter, logprob, require_length
+
+# The model's generation_config.json fills whatever a request leaves unset.
+_GREEDY = {
+    "temperature": 0,
+    "top_p": 1,
+    "top_k": -1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "ignore_eos": True,
+}
+_DRAFTED, _ACCEPTED = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted"))
+_COMPILED = re.compile(
+    r"torch\.compile (took|takes|and initial)|saved AOT compiled function|Directly load (AOT|the compiled)"
+)
+
+
+class VllmDialect(Dialect):
+    def __init__(self, served: Served) -> None:
+        super().__init__(served)
+        self._before = self.client.metrics()
+        self._not_numbers = False
+        # The line is absent when the log's level is above INFO, and then its silence proves nothing.
+        line = re.search(r"Initializing a V1 LLM engine.*", served.log())
+        self._settings = dict(re.findall(r"(\w+)=([\w.]+)", line[0])[::-1]) if line else {}
+
+    def describe(self) -> Facts:
+        version = (self.client.optional("/version") or {}).get("version", "")
+        dtype = self._settings.get("dtype", "").removeprefix("torch.") or None
+        plain = (self._settings.get("quantization"), self._settings.get("kv_cache_dtype")) == ("None", "auto")
+        return self.facts("vllm", version, None, dtype, plain)
+
+    def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
+        return self.client.together(partial(self._complete, top_k=top_k), asks)
+
+    def account(self) -> Account:
+        account = Account(features=self._logged_features())
+        if self._before is not None and (after := self.client.metrics()) is not None:
+            drafted, accepted = (counter(after, n) - counter(self._before, n) for n in (_DRAFTED, _ACCEPTED))
+            account.speculation(_DRAFTED in after, drafted, accepted)
+        if "Graph capturing finished" in self.served.log():
+            account.notes.append("the server captured graphs, but only vllm(...) can show their replay")
+        if self.served.command and not self._settings:
+            account.notes.append("its log shows no settings; set VLLM_LOGGING_LEVEL=INFO to get evidence")
+        if self._not_numbers:
+            account.notes.append("the server refused to send a NaN, and does not say at which step it came")
+        return account
+
+    def _complete(self, ask: Ask, top_k: int) -> Completion:
+        body = {
+            "model": self.served.card["id"],
+            "prompt": ask.prompt,
+            "max_tokens": ask.steps,
+            "logprobs": top_k,
+            "return_tokens_as_token_ids": True,
+            "return_token_ids": True,
+            "cache_salt": self.salt,
+        }
+        try:
+            choice = self.client.json("/v1/completions", body | _GREEDY)["choices"][0]
+        except Refused as refusal:
+            if "not JSON compliant" in refusal.reason:
+                self._not_numbers = True
+                return Completion([-1] * ask.steps, [dict.fromkeys(range(-1, top_k), math.nan)] * ask.steps)
+            if "max allowed" in refusal.reason:
+                raise CouldNotRun(f"{refusal}; raise its --max-logprobs, or lower --top-k") from None
+            raise
+        listed = choice["logprobs"] or {"tokens": [], "top_logprobs": []}
+        tokens = choice.get("token_ids") or [_token_id(token) for token in listed["tokens"]]
+        require_length(tokens, ask, choice.get("finish_reason"))
+        tops = [
+            {_token_id(token): logprob(value) for token, value in (top or {}).items()}
+            for top in listed["top_logprobs"]
+        ]
+        return Completion(tokens, tops)
+
+    def _logged_features(self) -> Features:
+        if not self._settings:
+            return {}
+        ranks = self._settings.get("tensor_parallel_size", "1")
+        features: Features = {
+            "compilation": bool(_COMPILED.search(self.served.log())),
+            "tensor parallelism": ranks != "1" and ranks,
+            "KV cache": self._settings.get("kv_cache_dtype", "auto"),
+        }
+        if backend := re.search(r"Using (\S+) (attention )?backend", self.served.log()):
+            features["attention"] = backend[1]
+        return features
+
+
+def _token_id(token: str) -> int:
+    if not token.startswith("token_id:"):
+        raise CouldNotRun(
+            "it returned text in place of token ids; start it with --return-tokens-as-token-ids"
+        )
+    return int(token.removeprefix("token_id:"))

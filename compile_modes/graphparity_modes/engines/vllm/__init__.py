@@ -1,0 +1,1 @@
+"""vLLM through its offline `LLM` class."""

@@ -1,0 +1,145 @@
+"""The runner of `vllm`. Deleting an engine frees no memory, so each lives and dies with one worker."""
+
+import contextlib
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any, Self
+
+from graphparity.case import DTYPES
+from graphparity.completions import Completion, best_of
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.request_outputs import read_output
+from graphparity.runner import Facts, RunSpec
+from graphparity.trace import Guide, Trace
+from graphparity.workers.serve import progress
+from graphparity.workloads.workload import Workload
+from graphparity_modes.engines.driving import ALONE, PREFILLED, Account, Ask, drive
+from graphparity_modes.engines.vllm.evidence import weigh
+from graphparity_modes.engines.vllm.keys import require_known_keys
+from graphparity_modes.engines.vllm.start import Feeding, choose_feeding, llm_arguments
+from graphparity_modes.parts.vllm import Vllm
+
+# With any of these, vLLM runs another model than the one that transformers would load.
+_OTHER_WEIGHTS = (
+    "hf_overrides",
+    "hf_config_path",
+    "load_format",
+    "model_weights",
+    "revision",
+    "rope_scaling",
+)
+
+
+class VllmRunner:
+    def __init__(self, spec: RunSpec) -> None:
+        (part,) = spec.mode.parts
+        assert isinstance(part, Vllm)
+        self._spec, self._part = spec, part
+        progress("starting vLLM")
+        require_known_keys(part.options)
+        self._vllm = vllm = import_module("vllm")
+        arguments = llm_arguments(vllm, part, spec.case)
+        forces = part.force and not part.speculates
+        self._feeding, needed = choose_feeding(vllm, arguments) if forces else (None, {})
+        self._llm = vllm.LLM(**arguments | needed)
+        self._config = self._llm.llm_engine.vllm_config
+        self._llm.collective_rpc("graphparity_watch")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Let its processes release their devices. Whatever is left is killed with the worker."""
+        with contextlib.suppress(Exception):
+            self._llm.llm_engine.engine_core.shutdown()
+
+    def describe(self) -> Facts:
+        model = self._config.model_config
+        dtype = str(model.dtype).removeprefix("torch.")
+        plain = not model.quantization and self._config.cache_config.cache_dtype == "auto" and dtype in DTYPES
+        oracle = plain and not any(self._part.options.get(key) for key in _OTHER_WEIGHTS)
+        variants = (PREFILLED, ALONE) if self._feeding else (PREFILLED,)
+        return Facts(
+            vocabulary=model.get_vocab_size(),
+            context=model.max_model_len - 1,  # vLLM keeps a place for the last token, which is never fed
+            engine="vllm",
+            variants=() if oracle else variants,
+            fallback_variants=variants,
+            precision=dtype if plain else "bfloat16" if dtype == "bfloat16" else "float16",
+            largest_batch=self._config.scheduler_config.max_num_seqs,
+            provenance={
+                "vllm": self._vllm.__version__,
+                "dtype": dtype,
+                "device": self._llm.collective_rpc("graphparity_report")[0]["device"],
+                "torch": version("torch"),
+            },
+        )
+
+    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
+        return [list(self._tokenizer().encode(prompt)) for prompt in prompts]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return [self._tokenizer().decode(list(tokens)) for tokens in sequences]
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        top_k = min(self._spec.case.top_k, self._config.model_config.get_vocab_size())
+        return drive(self, self._spec, workload, guide, top_k)
+
+    def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
+        fed = [self._fed(ask) for ask in asks]
+        prompts = [{"prompt_token_ids": list(ask.prompt)} for ask in asks]
+        sampling = [self._sampling(ask.steps, top_k, tokens) for ask, tokens in zip(asks, fed, strict=True)]
+        outputs = self._llm.generate(prompts, sampling, use_tqdm=False)
+        return [
+            _own_choices(read_output(output), tokens) for output, tokens in zip(outputs, fed, strict=True)
+        ]
+
+    def account(self) -> Account:
+        compilation = self._config.compilation_config
+        graph_mode = getattr(getattr(compilation, "cudagraph_mode", None), "name", "NONE")
+        captures = graph_mode != "NONE" and bool(compilation.cudagraph_capture_sizes)
+        account = weigh(self._part, self._llm.collective_rpc("graphparity_report"), captures)
+        account.forced = self._feeding is not None
+        account.features["KV cache"] = str(self._config.cache_config.cache_dtype)
+        metrics = self._llm.get_metrics() if self._part.speculates else ()
+        drafted, accepted = (
+            sum(metric.value for metric in metrics if metric.name == f"vllm:spec_decode_num_{kind}_tokens")
+            for kind in ("draft", "accepted")
+        )
+        account.speculation(self._part.speculates, drafted, accepted)
+        reference = self._spec.case.reference.parts
+        if reference and isinstance(reference[0], Vllm):
+            dropped = sorted(self._part.options.keys() - reference[0].options.keys())
+            account.notes += [f"the reference ran without {', '.join(dropped)}"] * bool(dropped)
+        return account
+
+    def _fed(self, ask: Ask) -> list[int]:
+        """The last token is never fed. A processor leaves it alone, and so tries vLLM's own sampler."""
+        forced = {Feeding.REPLAY: ask.forced, Feeding.PROCESSOR: ask.forced[:-1], None: ()}
+        return list(forced[self._feeding])
+
+    def _sampling(self, steps: int, top_k: int, fed: list[int]) -> Any:
+        forcing: dict[str, Any] = {}
+        if fed and self._feeding is Feeding.REPLAY:
+            forcing = {"trace_decode_token_ids": fed}
+        elif fed:
+            from graphparity_modes.engines.vllm.forcing import ARGUMENT
+
+            forcing = {"extra_args": {ARGUMENT: fed}}
+        return self._vllm.SamplingParams(
+            temperature=0, max_tokens=steps, logprobs=top_k, ignore_eos=True, detokenize=False, **forcing
+        )
+
+    def _tokenizer(self) -> Any:
+        if self._part.options.get("skip_tokenizer_init"):
+            raise UsageError("vLLM has no tokenizer under skip_tokenizer_init; give the prompts as token ids")
+        return self._llm.get_tokenizer()
+
+
+def _own_choices(completion: Completion, fed: list[int]) -> Completion:
+    """Where a token was forced, what vLLM would have emitted is the best of its own list."""
+    if list(completion.tokens[: len(fed)]) != fed:
+        raise CouldNotRun("this vLLM did not feed the tokens that it was given; run it free with force=False")
+    choices = map(best_of, completion.tops[: len(fed)])
+    return Completion([*choices, *completion.tokens[len(fed) :]], completion.tops)

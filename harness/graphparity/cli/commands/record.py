@@ -1,0 +1,88 @@
+"""Write one side's trace to a file, for `graphparity compare`."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from graphparity import registry
+from graphparity.cli.case_flags import add_case_flags, case_from
+from graphparity.cli.console import add_quiet, show_progress
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.files import require_writable
+from graphparity.flow import preflight_side
+from graphparity.mode_spec import parse_mode
+from graphparity.recorder import record_free, record_guided
+from graphparity.recording import ELSEWHERE, Recording
+from graphparity.reports.text import plural, printable
+from graphparity.result import Verdict
+from graphparity.rule.compare import unfit_reference
+from graphparity.rule.tolerance import DEFAULT_ATOL
+from graphparity.runner import RunSpec
+from graphparity.trace_file import read_trace, write_trace
+
+_TWO_SIDED = ("reference", "atol", "decode_atol", "strict_prefill", "twin", "golden_answers")
+_WORKLOAD = ("prompts", "prompt_json", "steps", "batch_size", "effort", "aim")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_case_flags(parser)
+    for action in parser._actions:
+        if action.dest in _TWO_SIDED:
+            action.help = argparse.SUPPRESS
+        elif action.dest == "mode":
+            action.help = f"the side to run (default: {registry.PLAIN})"
+    flag = parser.add_argument_group("recording").add_argument
+    flag("-o", "--out", required=True, metavar="FILE", help="where to write the trace")
+    flag("--guide", metavar="FILE", help="run this trace's workload, forced by its tokens")
+    flag("--aim", metavar="SPEC", help="build the workload for this mode, which will be recorded later")
+    flag("--no-noise", action="store_true", help="measure no noise; compare will then need --atol")
+    add_quiet(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    side = parse_mode(_only_mode(arguments))
+    traits = parse_mode(arguments.aim or side).traits
+    guide = _read_guide(arguments) if arguments.guide else None
+    case = case_from(argparse.Namespace(**vars(arguments) | {"reference": side, "mode": [ELSEWHERE]}))
+    case = replace(case, atol=DEFAULT_ATOL) if arguments.no_noise else case
+    require_writable(arguments.out)
+    if lack := preflight_side(RunSpec(case, side)):
+        raise lack
+    with show_progress(arguments.quiet) as progress:
+        try:
+            recording = record_guided(case, guide, progress) if guide else record_free(case, traits, progress)
+        except CouldNotRun as failure:
+            for line in failure.output.splitlines():
+                progress(f"| {line}")
+            raise
+    write_trace(arguments.out, recording)
+    trace = recording.trace
+    how = "forced" if trace.forced else "free, with its noise" if recording.measured else "free"
+    size = f"{plural(len(trace.tokens), 'step')} of {plural(trace.request_count, 'request')}"
+    for line in (f"wrote {arguments.out}: {side}, {size}, {how}", *trace.doubts):
+        print(printable(line))
+    return Verdict.UNVERIFIED.exit_code if trace.doubts else 0
+
+
+def _only_mode(arguments: argparse.Namespace) -> str:
+    for name in _TWO_SIDED:
+        value = getattr(arguments, name)
+        if value is not None and value is not {"twin": True, "strict_prefill": False}.get(name):
+            raise UsageError(f"{name.replace('_', '-')} concerns two sides; give it to compare or check")
+    if len(arguments.mode or ()) > 1:
+        raise UsageError("record runs one side; give --mode once")
+    return str(arguments.mode[0]) if arguments.mode else registry.PLAIN
+
+
+def _read_guide(arguments: argparse.Namespace) -> Recording:
+    for name in _WORKLOAD:
+        if getattr(arguments, name) is not None:
+            raise UsageError(f"--guide brings its own workload; remove --{name.replace('_', '-')}")
+    if Path(arguments.guide).resolve() == Path(arguments.out).resolve():
+        raise UsageError("--out would overwrite the guide; name another file")
+    guide = read_trace(arguments.guide)
+    if guide.trace.forced:
+        raise UsageError(f"{arguments.guide} was itself forced; give the trace that ran free")
+    if problem := unfit_reference(guide.workload, guide.trace):
+        raise UsageError(f"{arguments.guide} cannot be a guide: {problem}")
+    return guide

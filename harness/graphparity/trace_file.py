@@ -1,0 +1,135 @@
+"""A recording as JSON that any engine can write. Readers pass over fields that they do not know."""
+
+import json
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphparity import trace_schema
+from graphparity.completions import bare_step
+from graphparity.errors import UsageError
+from graphparity.files import read_text
+from graphparity.recording import Recording
+from graphparity.reports.json_file import write_json
+from graphparity.rule.tolerance import Measured
+from graphparity.schema import from_data
+from graphparity.trace import Ints, Step, Trace
+from graphparity.trace import Path as StepPath
+from graphparity.trace_schema import FORMAT, SCHEMA, StoredStep, StoredTrace
+from graphparity.workloads.workload import Batch, Request, Workload
+
+_SAME_NAME = (
+    "top_ids",
+    "top_logprobs",
+    "probe_logprobs",
+    "vocab_mean",
+    "vocab_nonfinite",
+    "logit_scale",
+    "jump",
+)
+_HEADER = ("engine", "model", "mode", "dtype", "vocabulary", "waive_evidence", "provenance")
+
+
+def write_trace(path: str | Path, recording: Recording) -> None:
+    trace, measured = recording.trace, recording.measured
+    steps = _rows(trace, recording.fed, recording.probe_ids)
+    anchor = _rows(measured.anchor, None, trace.top_ids) if measured else None
+    requests = [
+        {"batch": index, "prompt": request.prompt, "steps": steps[trace.span(number)]}
+        | ({"reload_weights": True} if batch.reload_weights else {})
+        | ({"anchor": anchor[trace.span(number)]} if anchor else {})
+        for index, (numbers, batch) in enumerate(recording.workload.numbered())
+        for number, request in zip(numbers, batch.requests, strict=True)
+    ]
+    data = {
+        "format": FORMAT,
+        "schema": SCHEMA,
+        **{name: getattr(recording, name) for name in _HEADER},
+        **{name: getattr(trace, name) for name in ("tokens_only", "features", "doubts", "notes", "texts")},
+        "evidence": trace.counts,
+        "noise": measured and measured.noise,
+        "requests": requests,
+    }
+    write_json(path, data)
+
+
+def read_trace(path: str | Path) -> Recording:
+    stored = _read(path)
+    steps = [step for request in stored.requests for step in request.steps]
+    forced = any(step.fed is not None for step in steps)
+    trace = Trace.of(
+        [_steps(request.steps, stored.tokens_only) for request in stored.requests],
+        forced=forced,
+        counts=stored.evidence,
+        texts={int(id_): text for id_, text in stored.texts.items() if id_.isdecimal() and len(id_) < 11},
+        **{name: getattr(stored, name) for name in ("tokens_only", "features", "doubts", "notes")},
+    )
+    measured = None
+    if stored.noise:
+        anchor = Trace.of([_steps(request.anchor or (), stored.tokens_only) for request in stored.requests])
+        measured = Measured(anchor, stored.noise)
+    batches = [list(group) for _, group in groupby(stored.requests, lambda request: request.batch)]
+    return Recording(
+        workload=Workload(
+            tuple(
+                Batch(tuple(Request(r.prompt, len(r.steps)) for r in batch), batch[0].reload_weights)
+                for batch in batches
+            )
+        ),
+        trace=trace,
+        fed=np.array([step.fed or 0 for step in steps]) if forced else None,
+        probe_ids=None if trace.probe_logprobs is None else np.array([step.probe_ids for step in steps]),
+        measured=measured,
+        **{name: getattr(stored, name) for name in _HEADER},
+    )
+
+
+def _read(path: str | Path) -> StoredTrace:
+    text = read_text(path)
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not whole JSON ({error}); record it again") from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise UsageError(
+            f'{path} is not a trace: it lacks "format": "{FORMAT}"; `graphparity record` writes one'
+        )
+    if type(data.get("schema")) is int and data["schema"] > SCHEMA:
+        raise UsageError(f"{path} has schema {data['schema']}, newer than {SCHEMA}; upgrade graphparity")
+    try:
+        stored = from_data(StoredTrace, data, str(path), ignore_unknown=True)
+    except OverflowError:
+        raise UsageError(f"{path} holds a number too large for a float; record it again") from None
+    if flaw := next(trace_schema.flaws(stored), None):
+        raise UsageError(f"{path}: {flaw}")
+    return stored
+
+
+def _rows(trace: Trace, fed: Ints | None, probe_ids: Ints | None) -> list[dict[str, Any]]:
+    columns: dict[str, Any] = {"token": trace.tokens, "fed": fed}
+    if not trace.tokens_only:
+        columns |= {"logprob": trace.token_logprobs, **{name: getattr(trace, name) for name in _SAME_NAME}}
+        columns["probe_ids"] = None if trace.probe_logprobs is None else probe_ids
+    lists = {name: column.tolist() for name, column in columns.items() if column is not None}
+    return [
+        {name: values[row] for name, values in lists.items()}
+        | {name: value for name in ("rows", "padded_to") if (value := getattr(path, name))}
+        for row, path in enumerate(trace.paths)
+    ]
+
+
+def _steps(stored: Sequence[StoredStep], tokens_only: bool) -> list[Step]:
+    return [bare_step(step.token, StepPath()) if tokens_only else _step(step) for step in stored]
+
+
+def _step(stored: StoredStep) -> Step:
+    order = np.argsort(np.negative(stored.top_logprobs), kind="stable")  # best first, however it was written
+    columns = {name: getattr(stored, name) for name in _SAME_NAME}
+    columns |= {name: np.array(columns[name])[order] for name in ("top_ids", "top_logprobs")}
+    columns["probe_logprobs"] = stored.probe_logprobs or None
+    logprob = math.nan if stored.logprob is None else stored.logprob
+    return Step(stored.token, logprob, **columns, path=StepPath(rows=stored.rows, padded_to=stored.padded_to))
