@@ -1,0 +1,30 @@
+"""Faults for `generate` to run into."""
+
+
+def skewing_backend(graph, inputs):
+    """A compiler whose logits are 5% too large."""
+
+    def run(*arguments):
+        return [
+            out * 1.05 if hasattr(out, "shape") and out.shape[-1:] == (264,) else out
+            for out in graph(*arguments)
+        ]
+
+    return run
+
+
+def crops_badly():
+    """A model whose cache shifts its keys when it drops a rejected draft."""
+    import transformers
+
+    from graphparity_modes.models.tiny import build_tiny
+
+    crop = transformers.DynamicCache.crop
+
+    def faulty(cache, count):
+        for layer in cache.layers:
+            layer.keys = layer.keys.roll(1, dims=-2) if count < 0 else layer.keys
+        return crop(cache, count)
+
+    transformers.DynamicCache.crop = faulty
+    return build_tiny("tiny:llama")
