@@ -31,7 +31,7 @@ from graphparity_modes.faults.library import catalogue
 def harmless_checks(seed: int, device: str = "cpu") -> Iterator[Check]:
     draw = random.Random(seed)
     few = {"prompts": draw.sample(SHORT_PROMPTS, draw.randint(2, 8)), "steps": draw.choice([2, 3, 8, 16])}
-    (workload,) = draw.choices([few, {"effort": "quick"}, {}], weights=[10, 9, 1])
+    (workload,) = draw.choices([few, {"effort": "quick"}, {}], weights=[28, 11, 1])
     model = f"tiny:{draw.choice(list(ARCHITECTURES))},seed={seed}"
     case = make_case(model, "graph", dtype=DTYPES[seed % 3], device=device, seed=seed, **workload)
     changes = [with_change(Mode(), name) for name, change in catalogue().items() if change.harmless]
