@@ -101,6 +101,7 @@ class Executor:
 
 
 def _state_places(cache: SlotCache) -> tuple[tuple[Any, Any], ...]:
-    layers = [(stores, layer) for stores in (cache.keys, cache.values) for layer in range(len(stores))]
-    named = [(states, name) for states in cache.states for name in states]
-    return tuple((container, key) for container, key in (*layers, *named) if container[key] is not None)
+    kept = [
+        (stores, at) for stores in (cache.keys, cache.values) for at, s in enumerate(stores) if s is not None
+    ]
+    return (*kept, *((states, name) for states in cache.states for name in states))

@@ -1,14 +1,16 @@
 """A serving engine's keyword arguments, as the in-process modes that mean the same. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from graphparity.errors import UsageError, unknown
-from graphparity.mode import Mode, Part
+from graphparity.mode import Mode, Part, Stage
 from graphparity.mode_spec import parse_mode
 from graphparity.schema import from_data
 from graphparity_modes.parts.compile import Compile
 from graphparity_modes.parts.graph import Graph
+from graphparity_modes.parts.tp import TensorParallel
+from graphparity_modes.speculation.spellings import speculative_part
 
 _CASE_KEYS = {
     "model": "model",
@@ -21,7 +23,14 @@ _CASE_KEYS = {
     "max_num_seqs": "batch_size",
     "timeout": "timeout",
 }
-_FAST_KEYS = ("mode", "compilation_config", "cudagraph_capture_sizes", "additional_config")
+_FAST_KEYS = (
+    "mode",
+    "compilation_config",
+    "cudagraph_capture_sizes",
+    "tensor_parallel_size",
+    "speculative_config",
+    "additional_config",
+)
 _ENGINE_KEYS = [
     "async_scheduling",
     "block_size",
@@ -63,13 +72,16 @@ def translate_runner_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
             raise unknown("runner_kwargs key", key, [*_CASE_KEYS, *_FAST_KEYS, "enforce_eager"])
     if ("model" in kwargs) == ("model_name" in kwargs):
         raise UsageError("runner_kwargs needs exactly one of 'model' and 'model_name'")
-    parts = [*parse_mode(kwargs.get("mode") or Mode()).parts, *_engine_parts(kwargs)]
-    if kwargs.get("enforce_eager") and any(isinstance(part, Compile | Graph) for part in parts):
-        raise UsageError("enforce_eager=True turns off the fast path that the other keys choose; remove it")
+    parts = [*parse_mode(kwargs.get("mode") or Mode()).parts, *_engine_parts(kwargs), *_stacked_parts(kwargs)]
+    for part in parts if kwargs.get("enforce_eager") else ():
+        if part.stage in (Stage.STEP, Stage.CAPTURE):
+            raise UsageError(f"enforce_eager turns off {part.name}, which was chosen too; remove one")
+        if part.stage is Stage.ENGINE:
+            raise UsageError(f"enforce_eager cannot reach {part.name}; set it in the engine's own options")
     if not parts:
         raise UsageError(
-            "runner_kwargs chooses no fast path, so eager would be compared with itself; "
-            "add compilation_config, cudagraph_capture_sizes or mode"
+            "no fast path was chosen, so eager would be compared with itself; add a mode, "
+            "compilation_config, cudagraph_capture_sizes, tensor_parallel_size or speculative_config"
         )
     options = {_CASE_KEYS[key]: value for key, value in kwargs.items() if key in _CASE_KEYS}
     return {**options, "modes": [Mode(tuple(parts))]}
@@ -104,6 +116,16 @@ def _engine_parts(kwargs: Mapping[str, Any]) -> list[Part]:
     if _captures(config.get("cudagraph_mode"), bool(sizes)):
         parts.append(from_data(Graph, {"sizes": sizes[0] if sizes else None}, "cudagraph_capture"))
     return parts
+
+
+def _stacked_parts(kwargs: Mapping[str, Any]) -> Iterator[Part]:
+    if (size := kwargs.get("tensor_parallel_size")) is not None:
+        if type(size) is not int or size < 1:
+            raise UsageError(f"tensor_parallel_size must be a whole number, 1 or more, not {size!r}")
+        if size > 1:
+            yield TensorParallel(size)
+    if (config := kwargs.get("speculative_config")) is not None:
+        yield speculative_part(config)
 
 
 def _captures(graph_mode: Any, has_sizes: bool) -> bool:

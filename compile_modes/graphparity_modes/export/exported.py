@@ -52,7 +52,8 @@ class _Flat(nn.Module):
             outputs.append(_Template(output))
             return _distinct_tensors(output)
 
-        self.run, self.outputs = run, lambda: outputs[-1]
+        self.run = run
+        self.outputs: Callable[[], _Template] = lambda: outputs[-1]
 
     def forward(self, state: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
         return self.run(state, tensors)

@@ -32,7 +32,7 @@ def load_model(name: str, dtype_name: str, device: torch.device, trust_remote_co
 
 
 def load_skeleton(name: str, trust_remote_code: bool) -> Any | None:
-    """The model's modules and config, with no checkpoint read. None for a factory, which is all or nothing."""
+    """The model's modules and config, with no checkpoint read. None for a factory: it may read one."""
     if name.startswith(TINY_PREFIX):
         return build_tiny(name)
     if is_reference(name) and not Path(name).exists():

@@ -38,7 +38,7 @@ def join(rendezvous: str, rank: int, size: int, device_name: str, timeout: float
         getattr(torch, device.type).set_device((device.index or 0) + rank)
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
-        store=dist.FileStore(rendezvous, size),
+        store=dist.FileStore(rendezvous, size),  # type: ignore[attr-defined,unused-ignore]
         rank=rank,
         world_size=size,
         timeout=timedelta(seconds=timeout),

@@ -32,7 +32,8 @@ def sharding_plan(name: str, model: Any, size: int) -> dict[str, str]:
         if style is None or style in _BACKWARD_ONLY or isinstance(member, nn.Embedding):
             continue
         if isinstance(member, nn.Linear) and style in SPLIT_DIMENSION:
-            if member is not head or member.out_features % size == 0:
+            # The head may stay whole, and does where its forward was replaced by one that we cannot split.
+            if member is not head or (member.out_features % size == 0 and "forward" not in vars(member)):
                 plan[path] = style
         elif "experts" not in path.split("."):
             raise UsageError(f"{name} splits {path} as {style!r}, which tp cannot do; choose another model")

@@ -31,8 +31,8 @@ def shard(model: Any, size: int, device: torch.device) -> dict[str, Any]:
                 # The styles compute on local tensors in any case. A copy lets the whole weight go.
                 mine = getattr(layer, parameter).to_local().clone(memory_format=torch.contiguous_format)
             setattr(layer, parameter, nn.Parameter(mine, requires_grad=False))
-        if name != "colwise":
-            style.transform_output_post_forward = Join(style.transform_output_post_forward, name)
+        if name != "colwise":  # whose output stays split
+            style.transform_output_post_forward = Join(style.transform_output_post_forward)
         style.install_forward(layer, mesh)
     return {
         "ranks": size,
@@ -45,8 +45,8 @@ def shard(model: Any, size: int, device: torch.device) -> dict[str, Any]:
 class Join:
     """The collective that turns one layer's partial outputs into the whole."""
 
-    def __init__(self, collective: Any, style: str) -> None:
-        self.collective, self.sums = collective, SPLIT_DIMENSION[style] == 1
+    def __init__(self, collective: Any) -> None:
+        self.collective = collective
 
     def __call__(self, layer: nn.Linear, partial: Tensor, mesh: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -8,12 +8,13 @@ from typing import get_args
 from graphparity import registry
 from graphparity.api import make_case
 from graphparity.case import DTYPES, Case, Effort
+from graphparity.cli.server_flags import add_server_flags, modes_from
 from graphparity.errors import UsageError
 
 DEFAULT_MODEL = "tiny:llama"
 
 
-def add_case_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag(
         "model",
@@ -22,11 +23,8 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a hub id, a folder, tiny:ARCH or package.module:factory (default: %(default)s)",
     )
-    flag("--mode", action="append", metavar="SPEC", help=f"may repeat (default: {registry.DEFAULT_MODE})")
-    flag("--reference", metavar="SPEC", help=f"the mode to trust (default: {registry.PLAIN})")
     flag("--dtype", metavar="D", help=f"{', '.join(DTYPES)} (default: {Case.dtype})")
     flag("--device", metavar="D", help=f"as torch names it (default: {Case.device})")
-    flag("--quantization", metavar="Q", help="applied to both sides: int8, int8-dynamic, int4, float8...")
     flag("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     flag(
         "--timeout",
@@ -34,6 +32,17 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help=f"a worker this long silent has hung (default: {Case.timeout:g})",
     )
+    flag(
+        "--no-twin", dest="twin", action="store_false", help="do not repeat a half-precision check in float32"
+    )
+
+
+def add_case_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--mode", action="append", metavar="SPEC", help=f"may repeat (default: {registry.DEFAULT_MODE})")
+    flag("--reference", metavar="SPEC", help=f"the mode to trust (default: {registry.PLAIN})")
+    flag("--quantization", metavar="Q", help="applied to both sides: int8, int8-dynamic, int4, float8...")
+    add_model_flags(parser)
 
     flag = parser.add_argument_group("workload").add_argument
     flag("--prompts", type=Path, metavar="FILE", help="run these prompts and no others")
@@ -49,9 +58,7 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     flag("--decode-atol", type=float, metavar="X", help="the same for decode (default: twice --atol)")
     flag("--top-k", type=int, metavar="K", help=f"tokens compared at each step (default: {Case.top_k})")
     flag("--strict-prefill", action="store_true", help="a flipped prefill token fails even in a tie")
-    flag(
-        "--no-twin", dest="twin", action="store_false", help="do not repeat a half-precision check in float32"
-    )
+    add_server_flags(parser)
 
 
 def case_from(arguments: argparse.Namespace) -> Case:
@@ -60,7 +67,7 @@ def case_from(arguments: argparse.Namespace) -> Case:
         if arguments.prompts:
             raise UsageError("--prompts and --prompt-json both give the prompts; keep one")
         options["prompts"] = arguments.prompt_json
-    return make_case(mode=arguments.mode or registry.DEFAULT_MODE, **options)
+    return make_case(mode=modes_from(arguments), **options)
 
 
 def _json_list(text: str) -> object:

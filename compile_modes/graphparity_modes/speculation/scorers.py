@@ -1,0 +1,77 @@
+"""Two ways to score proposed tokens, and what a third is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphparity_modes.executor import Feed
+from graphparity_modes.step import StepFunction, step_inputs
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One row. The cache's slot holds all of `context` but its last token."""
+
+    context: tuple[int, ...]
+    tokens: tuple[int, ...]  # proposed; there may be none
+    slot: int
+
+    @property
+    def feed(self) -> Feed:
+        """The tokens that are not in the cache yet."""
+        return Feed([self.context[-1], *self.tokens], len(self.context) - 1, self.slot)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """By row, then position: after the context, and after each proposed token. More positions are padding."""
+
+    probs: Sequence[Tensor] | Tensor  # each row [positions, vocabulary]
+    logprobs: Sequence[Tensor] | Tensor
+    token_ids: Sequence[Tensor] | Tensor  # each row [positions], the greedy choices
+
+    @staticmethod
+    def of(logits: Sequence[Tensor] | Tensor) -> "Scores":
+        return Scores(
+            [row.float().softmax(dim=-1) for row in logits],
+            [row.float().log_softmax(dim=-1) for row in logits],
+            [row.argmax(dim=-1) for row in logits],
+        )
+
+
+@dataclass(frozen=True)
+class Target:
+    """The model that scores, and its cache."""
+
+    model: Any
+    step: StepFunction
+    span: int
+    device: torch.device
+
+    def run(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        """One pass over the cache. For each feed, the logits after each of its tokens."""
+        tokens, starts, slots = zip(*((feed.tokens, feed.start, feed.slot) for feed in feeds), strict=True)
+        inputs = step_inputs(tokens, starts, slots, max(map(len, tokens)), self.device)
+        logits = self.step(*inputs, self.span, True)
+        return [row[-len(own) :] for row, own in zip(logits, tokens, strict=True)]
+
+
+Scorer = Callable[[Target, Sequence[Proposal]], Scores | Sequence[Tensor] | Tensor]
+
+
+def multi_query(target: Target, proposals: Sequence[Proposal]) -> Scores:
+    """All of a row's tokens are queries of one pass, under a causal mask."""
+    return Scores.of(target.run([proposal.feed for proposal in proposals]))
+
+
+def batch_expansion(target: Target, proposals: Sequence[Proposal]) -> Scores:
+    """A row of one query for each prefix. They share a slot, and each layer writes before it reads."""
+    feeds = [proposal.feed for proposal in proposals]
+    expanded = [Feed([token], f.start + at, f.slot) for f in feeds for at, token in enumerate(f.tokens)]
+    return Scores.of(torch.cat(target.run(expanded)).split([len(feed.tokens) for feed in feeds]))
+
+
+SCORERS: dict[str, Scorer] = {"multi-query": multi_query, "batch-expansion": batch_expansion}

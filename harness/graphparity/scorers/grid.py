@@ -1,0 +1,68 @@
+"""The proposals that scorers are tried on: one batch for each cell of the grid, cut from natural text."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+import numpy as np
+
+from graphparity.runner import Facts
+from graphparity.trace import Guide
+from graphparity.workloads.workload import Batch, Request, Workload
+
+BATCH_SIZES = (1, 2, 4, 8, 16)
+PROPOSAL_LENGTHS = (1, 3, 5)
+BLOCK = 32
+_WIDEST_WINDOW = 4096
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    rows: tuple[tuple[int, int], ...]  # each row's context length and proposal length
+
+
+def cells(sizes: Sequence[int], lengths: Sequence[int], facts: Facts, seed: int) -> list[Cell]:
+    draw, longest = random.Random(seed).random, max(2, *lengths)
+
+    def usual(name: str, proposed: Sequence[int]) -> Cell:
+        return Cell(name, tuple((2 + int(draw() * 18), count) for count in proposed))
+
+    def across(name: str, edge: int) -> Iterator[Cell]:
+        """The edge falls before, at each end of, and in the middle of the proposal."""
+        starts = {edge - longest, edge - longest + 1, edge - longest // 2, edge - 1, edge, edge + 1}
+        yield Cell(f"proposals across {name} of {edge}", tuple((s, longest) for s in sorted(starts) if s > 0))
+
+    grid = [usual(f"batch {size} with {k} proposed", [k] * size) for size in sizes for k in lengths]
+    grid += [
+        usual("ragged proposals", [longest, 1, longest // 2 + 1, 1, longest]),
+        usual("some proposals empty", [0, longest, 0, 1]),
+        usual("every proposal empty", [0, 0, 0]),
+        Cell("a context of one token", ((1, longest), (1, 0), (7, 1))),
+        *across("a block", BLOCK),
+    ]
+    for window in facts.windows:
+        if window != BLOCK and window <= _WIDEST_WINDOW:
+            grid += across("the window", window)
+    return grid
+
+
+def fits(cell: Cell, facts: Facts) -> bool:
+    return all(context + proposed <= facts.context for context, proposed in cell.rows)
+
+
+def fill(grid: Sequence[Cell], text: Sequence[int], seed: int) -> tuple[Workload, Guide]:
+    """The guide holds each proposal and one more token, which is never fed. It has no probes yet."""
+    draw = random.Random(seed).random
+    batches, followers = [], []
+    for cell in grid:
+        requests = []
+        for context, proposed in cell.rows:
+            start = int(draw() * len(text))
+            tokens = tuple(islice(cycle(text), start, start + context + proposed + 1))
+            requests.append(Request(tokens[:context], steps=proposed + 1))
+            followers.append(tokens[context:])
+        batches.append(Batch(tuple(requests)))
+    offsets, flat = np.cumsum([0, *map(len, followers)]), np.concatenate(followers)
+    return Workload(tuple(batches)), Guide(offsets, flat, np.zeros((len(flat), 0), dtype=np.int64))
