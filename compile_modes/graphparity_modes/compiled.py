@@ -46,7 +46,10 @@ class CompiledFunction:
         self._weights_read: set[int] = set()
         self._breaks_before = private.graph_breaks()
         site.counts(part).update(backend=part.backend, graphs=0, graph_breaks=0)
-        private.raise_recompile_limit()
+        # A model has a worker to itself. An op is checked in its caller's process, which must not change.
+        self._owns_process = bool(site.weights)
+        if self._owns_process:
+            private.raise_recompile_limit()
         self._compiled = torch.compile(
             function, backend=self._compile_graph, dynamic=part.dynamic, fullgraph=part.fullgraph
         )
@@ -76,7 +79,8 @@ class CompiledFunction:
                 self._site.doubt(f"the back end failed, so a graph fell back to eager: {first_line(error)}")
             raise
         counts["graphs"] += 1
-        gc.freeze()
+        if self._owns_process:
+            gc.freeze()
 
         def run_graph(*arguments: Any) -> Any:
             self._graph_calls += 1

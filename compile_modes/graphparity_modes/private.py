@@ -2,8 +2,11 @@
 
 import contextlib
 import logging
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -13,6 +16,8 @@ flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 
 _RAISED_RECOMPILE_LIMIT = 64
+_EXPORTERS = frozenset(("torch.export", "torch._inductor"))  # whose own functions export, save and load
+_TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn", "mkl", "onednn", "inductor")
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -44,6 +49,51 @@ def is_operator(function: Any) -> bool:
 
 def writes_arguments(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
+
+
+def is_library_operator(function: Any) -> bool:
+    """One that someone added through torch.library, as opposed to torch's own."""
+    if not is_operator(function):
+        return False
+    return function.namespace not in _TORCH_NAMESPACES and "c10d" not in function.namespace
+
+
+def operator_of(function: Any) -> Any:
+    """The one overload behind any spelling of an operator, or None."""
+    function = getattr(function, "_opoverload", function)
+    if isinstance(function, torch._ops.OpOverloadPacket) and len(function.overloads()) == 1:
+        return getattr(function, function.overloads()[0])
+    return function if is_operator(function) else None
+
+
+def parameter_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def written_parameters(operator: Any) -> set[str]:
+    return {a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write}
+
+
+def call_body(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Call the device's implementation directly, so that active dispatch modes see the calls inside it."""
+    kinds = {leaf.device.type for leaf in flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)}
+    key = torch._C._dispatch_key_for_device(min(kinds - {"cpu"}, default="cpu"))
+    return operator.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs)
+
+
+def lacks_fake_implementation(error: BaseException) -> bool:
+    unsupported = torch._subclasses.fake_tensor.UnsupportedOperatorException
+    return isinstance(error, unsupported) or "no fake impl" in str(error)
+
+
+def inductor_calls_through(caller: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Each run of Inductor's generated code becomes `caller(function, *arguments)`."""
+    if (module := sys.modules.get("torch._inductor.output_code")) is None:
+        return contextlib.nullcontext()
+    run = module.CompiledFxGraph.__call__
+    return mock.patch.object(
+        module.CompiledFxGraph, "__call__", lambda graph, inputs: caller(run, graph, inputs)
+    )
 
 
 def keep_address(tensor: torch.Tensor) -> None:
@@ -84,6 +134,33 @@ def raise_recompile_limit() -> None:
 def is_dynamo_signal(error: Exception) -> bool:
     """Dynamo asks itself to trace again by raising through the back end."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    """The compiler gave up, as opposed to compiled code raising."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) or not _EXPORTERS.isdisjoint(modules)
+
+
+@contextlib.contextmanager
+def borrowed_dynamo() -> Iterator[None]:
+    """Compile as a new process would, and leave the caller's counters and graphs as they were."""
+    from torch._dynamo import convert_frame, pgo
+
+    counters = {group: counts.copy() for group, counts in _counters().items()}
+    known = set(convert_frame.input_codes.seen_ids)
+    _counters().clear()
+    try:
+        with mock.patch.object(pgo, "_CODE_STATE", None):  # what Dynamo has learnt about which sizes vary
+            yield
+    finally:
+        for reference in list(convert_frame.input_codes.seen):
+            if (code := reference()) is not None and id(code) not in known:
+                torch._dynamo.eval_frame.remove_from_cache(code)
+                convert_frame.input_codes.seen.remove(reference)
+                convert_frame.input_codes.seen_ids.discard(id(code))
+        _counters().clear()
+        _counters().update(counters)
 
 
 def _counters() -> Any:

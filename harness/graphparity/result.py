@@ -45,6 +45,9 @@ class Finding:
     place: str = ""  # the same in words
     error: float | None = None
     limit: float | None = None
+    count: int | None = None  # how many of the tensor's elements differ
+    expected: str | None = None  # both values at the index, as text, which holds any integer exactly
+    actual: str | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class Tally:
     jumpy: int = 0  # steps that were allowed the effect of a near-tied choice inside the model
     margin: float = 0.0  # the largest error over its limit; above 1 fails
     sensitivity: float | None = None  # an error this large in one log-probability is a finding
+    tensors: int = 0  # an op check has these in place of requests and steps
+    elements: int = 0
 
 
 @dataclass(frozen=True)

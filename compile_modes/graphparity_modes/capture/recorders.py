@@ -1,6 +1,6 @@
 """Which recorder a device has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -20,10 +20,11 @@ class Recorder(Protocol):
         """Record the call. Returns its output, and a function that replays into that same output."""
 
 
-def recorder_for(device: str | torch.device) -> Recorder:
+def recorder_for(device: str | torch.device, host_tensors: Sequence[torch.Tensor] = ()) -> Recorder:
+    """`host_tensors` would stay on the host beside a GPU, which a CPU cannot tell by itself."""
     match torch.device(device).type:
         case "cpu":
-            return CpuRecorder()
+            return CpuRecorder(host_tensors)
         case "cuda":
             return CudaRecorder()
     raise Unavailable(f"there is no graph recorder for {device}; use cpu or cuda")

@@ -37,7 +37,8 @@ def headline(check: Check) -> str:
     if check.twin_of:
         words.append(f"(twin of {check.twin_of})")
     if ties := check.tally.ties:
-        words.append(f"{plural(ties, 'tie')}, {check.tally.prefill_ties} at prefill")
+        at_prefill = f", {check.tally.prefill_ties} at prefill" if check.tally.steps else ""
+        words.append(f"{plural(ties, 'tie')}{at_prefill}")
     return printable("  ".join(word for word in words if word))
 
 
@@ -60,6 +61,8 @@ def _details(check: Check) -> Iterator[str]:
         yield from (f"  | {line}" for line in check.output.splitlines()[-_SHOWN_OUTPUT_LINES:])
     if check.tally.steps:
         yield from _measurements(check)
+    if check.tally.tensors:
+        yield from _op_measurements(check)
     yield from check.notes
     for name, counts in check.evidence.items():
         yield f"evidence: {name}: {', '.join(_count(key, value) for key, value in counts.items())}"
@@ -104,6 +107,15 @@ def _measurements(check: Check) -> Iterator[str]:
         yield f"{kind} tolerance: an error of {tally.sensitivity:.3g} in {which} log-probability is seen"
     if tally.jumpy:
         yield f"{plural(tally.jumpy, 'step')} had a wider limit, for a near-tied choice of experts"
+
+
+def _op_measurements(check: Check) -> Iterator[str]:
+    tally = check.tally
+    if rest := check.findings[_SHOWN_FINDINGS:]:
+        yield f"also: {'; '.join(finding.place for finding in rest)}"
+    elif not check.findings:
+        how = f"; the worst error is {tally.margin:.0%} of its limit" if tally.margin else " exactly"
+        yield f"{plural(tally.elements, 'element')} of {plural(tally.tensors, 'tensor')} agree{how}"
 
 
 def _count(key: str, value: Any) -> str:

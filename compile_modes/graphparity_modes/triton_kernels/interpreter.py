@@ -1,0 +1,110 @@
+"""One launch through Triton's interpreter, for an ordinary kernel, with no TRITON_INTERPRET to set."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from types import FunctionType, MethodType
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.errors import InterpreterError
+from triton.runtime.jit import JITFunction
+
+from graphparity.errors import first_line
+from graphparity_modes import private
+from graphparity_modes.triton_kernels.bounds import checked_addresses
+from graphparity_modes.triton_kernels.launches import OutOfBounds, Uninterpretable
+from graphparity_modes.triton_kernels.narrow_floats import correct_narrow_floats
+
+
+def is_interpreted(kernel: Any) -> bool:
+    """It was defined under TRITON_INTERPRET=1."""
+    return type(kernel) is interpreter.InterpretedFunction
+
+
+def fixed_grid(kernel: Any, grid: Any, args: Any, kwargs: Any) -> tuple[int, ...]:
+    """A grid function is host code, so it runs at the launch and never at a replay."""
+    return tuple(map(int, grid(_bind(kernel, args, kwargs)) if callable(grid) else grid))
+
+
+def interpret(kernel: Any, grid: tuple[int, ...], args: Any, kwargs: Any) -> None:
+    arguments = _bind(kernel, args, kwargs)
+    name = kernel.fn.__name__
+    with (
+        private.without_dispatch_modes(),
+        np.errstate(all="ignore"),
+        correct_narrow_floats(),
+        checked_addresses(name, arguments),
+        _device_functions() as prepare,
+    ):
+        for key, value in arguments.items():
+            if type(value) is float and key not in kernel.fn.__annotations__:  # a GPU gets a float32 scalar
+                handle = interpreter.TensorHandle(np.array([value], np.float32), tl.float32)
+                arguments[key] = tl.tensor(handle, tl.float32)
+        try:
+            interpreter.GridExecutor(prepare(kernel), kernel.arg_names, grid, kernel.pre_run_hooks)(
+                **arguments
+            )
+        except InterpreterError as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, OutOfBounds | AssertionError):  # the kernel's own faults
+                raise cause from None
+            reason = f"Triton's interpreter cannot run {name} ({first_line(cause)}); check it on a GPU"
+            raise Uninterpretable(reason) from cause
+
+
+def scope_of(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    scope: dict[str, Any] = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
+    return scope
+
+
+def _bind(kernel: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    own = {key: value for key, value in kwargs.items() if key in kernel.arg_names}  # not num_warps and such
+    bound = inspect.signature(kernel.fn).bind(*args, **own)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+@contextmanager
+def _device_functions() -> Iterator[Callable[[Any], Any]]:
+    """Let a kernel call other jitted functions, tl.sum among them, and leave `tl` unpatched afterwards."""
+    prepared: dict[Any, Any] = {}
+
+    def prepare(kernel: Any) -> Any:
+        if kernel.fn not in prepared:
+            rewritten = _rewrite(kernel.fn)
+            scope = vars(interpreter) | scope_of(kernel.fn)
+            function = FunctionType(rewritten.__code__, scope, argdefs=kernel.fn.__defaults__)
+            function.__annotations__, function.__kwdefaults__ = (
+                rewritten.__annotations__,
+                rewritten.__kwdefaults__,
+            )
+            prepared[kernel.fn] = function
+        return prepared[kernel.fn]
+
+    def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        return prepare(kernel)(*args, **kwargs)
+
+    def as_method(kernel: Any, instance: Any, owner: Any = None) -> Any:  # x.sum() for tl.sum(x)
+        return kernel if instance is None else MethodType(partial(call, kernel), instance)
+
+    with ExitStack() as stack:
+        for kind in (JITFunction, interpreter.InterpretedFunction):
+            stack.enter_context(mock.patch.object(kind, "__call__", call))
+        stack.enter_context(mock.patch.object(JITFunction, "__get__", as_method, create=True))
+        # The standard library spells its builtins `core.x`, and the launch itself patches only `tl.x`.
+        stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
+        yield prepare
+
+
+@lru_cache(maxsize=512)
+def _rewrite(function: Any) -> Any:
+    """On a copy, because the rewriter adds the interpreter's own names to a function's globals."""
+    copy = FunctionType(function.__code__, scope_of(function), closure=function.__closure__)
+    copy.__defaults__, copy.__annotations__ = function.__defaults__, function.__annotations__
+    return interpreter.FunctionRewriter(copy).rewrite_ast()

@@ -1,0 +1,150 @@
+"""Every Triton launch passes through here: to the GPU as it is, or for CPU tensors to the interpreter."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import torch
+
+from graphparity.errors import CouldNotRun
+from graphparity_modes import private
+from graphparity_modes.capture.calls import tensors_in
+from graphparity_modes.capture.tape import call_opaque
+
+GPU_CAPABILITY = (
+    90  # what kernels are compiled for when there is no GPU: it has float8 and tensor descriptors
+)
+GPU_TARGET = f"sm_{GPU_CAPABILITY}"
+
+
+class WantsGpu(BaseException):
+    """A kernel got CPU tensors on a machine with a GPU. No launcher's own `except` may swallow this."""
+
+
+class OutOfBounds(RuntimeError):
+    def __init__(self, message: str, writes: bool, storage: torch.UntypedStorage) -> None:
+        super().__init__(message)
+        self.writes, self.storage = writes, storage
+
+
+class Uninterpretable(CouldNotRun):
+    """The interpreter failed, which says nothing of how the kernel runs on a GPU."""
+
+
+@dataclass
+class LaunchLog:
+    """What an op check wants done at each launch, and what came of it."""
+
+    gpu_compile: bool = False
+    prefer_gpu: bool = False
+    count: int = 0
+    kernels: dict[str, str] = field(default_factory=dict)  # by name: what ran it
+    compiled: set[str] = field(default_factory=set)
+    compile_errors: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)  # an ordered set
+    failure: Exception | None = None  # kept here, since a launcher may catch it
+
+
+_log: ContextVar[LaunchLog | None] = ContextVar("launch_log", default=None)
+
+
+@contextmanager
+def intercept_launches(log: LaunchLog | None = None) -> Iterator[None]:
+    """With no `log`, an outer one goes on listening."""
+    token = _log.set(log or _log.get())
+    try:
+        with ExitStack() as stack:
+            if _has_triton():
+                _install(stack)
+            yield
+    finally:
+        _log.reset(token)
+
+
+def interpret_triton() -> None:
+    """From now on in this process, a Triton kernel that is launched on CPU tensors is interpreted."""
+    if _has_triton():
+        _install(_forever)
+
+
+_forever = ExitStack()
+
+
+def _has_triton() -> bool:
+    return "triton" in sys.modules or _can_import_triton()
+
+
+@cache
+def _can_import_triton() -> bool:
+    """A launcher may import it only when it is first called."""
+    try:
+        import triton  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
+def _install(stack: ExitStack) -> None:
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    for kind, wrap in ((JITFunction, _launcher), (InterpretedFunction, _launcher), (Autotuner, _tuner)):
+        if not hasattr(kind.run, "original"):
+            replacement: Any = torch.compiler.disable(wrap(kind.run))  # or Dynamo traces the interpreter
+            replacement.original = kind.run
+            stack.enter_context(mock.patch.object(kind, "run", replacement))
+
+
+def _on_cpu(args: Any, kwargs: Any) -> bool:
+    return all(tensor.device.type == "cpu" for tensor in kernel_tensors((args, kwargs)))
+
+
+def kernel_tensors(arguments: Any) -> list[torch.Tensor]:
+    """Also those inside a tensor descriptor or a reinterpreted tensor."""
+    return tensors_in([getattr(leaf, "base", leaf) for leaf in private.flatten(arguments)[0]])
+
+
+def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
+    from graphparity_modes.triton_kernels.gpu_build import compile_for_gpu
+    from graphparity_modes.triton_kernels.interpreter import fixed_grid, interpret, is_interpreted
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        log, name = _log.get() or LaunchLog(), kernel.fn.__name__
+        if not _on_cpu(args, kwargs):
+            log.count += 1
+            log.kernels[name] = "the interpreter" if is_interpreted(kernel) else "the GPU"
+            return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        if log.prefer_gpu and not is_interpreted(kernel):
+            raise WantsGpu
+        if warmup:
+            return None
+        log.count += 1
+        log.kernels[name] = "the interpreter"
+        if log.gpu_compile:
+            compile_for_gpu(kernel, args, kwargs, log)
+        try:
+            return call_opaque(interpret, kernel, fixed_grid(kernel, grid, args, kwargs), args, kwargs)
+        except (OutOfBounds, Uninterpretable) as failure:
+            log.failure = log.failure or failure
+            raise
+
+    return run
+
+
+def _tuner(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(tuner.configs) == 1 or not _on_cpu(args, kwargs):
+            return original(tuner, *args, **kwargs)
+        if log := _log.get():
+            log.notes[f"{tuner.base_fn.__name__} is autotuned, and only its first config was run"] = None
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        with mock.patch.object(tuner, "configs", list(tuner.prune_configs(kwargs))[:1]):
+            return original(tuner, *args, **kwargs)
+
+    return run
