@@ -1,0 +1,114 @@
+"""One call's arguments: their names, and copies that keep strides, offsets and aliasing."""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphparity.errors import UsageError, first_line
+from graphparity_modes import private
+from graphparity_modes.ops.leaves import leaves
+from graphparity_modes.ops.storage import is_strided, view_like
+
+# Given the views of one storage by name: a new storage, and the views' new dtype if it changes.
+Relocate = Callable[[dict[str, torch.Tensor]], tuple[torch.UntypedStorage, torch.dtype | None]]
+
+
+@dataclass(frozen=True, eq=False)
+class Arguments:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    names: tuple[str, ...] = ()  # of the positional ones
+
+    def named_after(self, *functions: Any) -> "Arguments":
+        """By the first of these whose parameters have names of their own."""
+        choices = [_positional_names(function, self) for function in functions if callable(function)]
+        numbered = tuple(f"args[{index}]" for index in range(len(self.args)))
+        return replace(
+            self, names=next((names for names in choices if names and names != numbered), numbered)
+        )
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        names = self.names or self.named_after().names
+        for name, value in (*zip(names, self.args, strict=True), *self.kwargs.items()):
+            yield from leaves(value, name)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in self.items() if isinstance(value, torch.Tensor)}
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        return function(*self.args, **self.kwargs)
+
+    def copy(
+        self,
+        relocate: Relocate = lambda views: (next(iter(views.values())).untyped_storage().clone(), None),
+        move: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, tensor: tensor.clone(),
+    ) -> "Arguments":
+        """`move` copies the tensors that are more than a view of a storage, such as sparse ones."""
+        copies: dict[int, Any] = {}
+        by_storage: dict[torch.UntypedStorage, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name, value in self.items():
+            if isinstance(value, torch.Tensor) and is_strided(value) and not value.is_neg():
+                by_storage[value.untyped_storage()][name] = value
+            elif isinstance(value, torch.Tensor):
+                copies[id(value)] = move(name, value.detach())
+            elif not isinstance(value, list | dict | set | bytearray | np.ndarray | torch.Generator):
+                copies[id(value)] = value  # it holds no tensor, and may be a thing that cannot be copied
+        for views in by_storage.values():
+            storage, dtype = relocate(views)
+            copies |= {
+                id(tensor): _dressed_as(tensor, view_like(tensor, storage, dtype))
+                for tensor in views.values()
+            }
+        try:
+            args, kwargs = copy.deepcopy((self.args, self.kwargs), copies)
+        except Exception as error:
+            reason = f"an argument cannot be copied ({first_line(error)})"
+            raise UsageError(f"{reason}; pass its tensors, and close over the rest") from None
+        return Arguments(args, kwargs, self.names)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} = {_describe(value)}" for name, value in self.items())
+
+
+def _dressed_as(original: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    if isinstance(original, torch.nn.Parameter):
+        view = torch.nn.Parameter(view, requires_grad=False)
+    vars(view).update(vars(original))  # engines hang attributes on weights, and Dynamo its marks
+    return view.requires_grad_(original.requires_grad)
+
+
+def _positional_names(function: Any, arguments: Arguments) -> tuple[str, ...] | None:
+    if operator := private.operator_of(function):
+        names = private.parameter_names(operator)[: len(arguments.args)]
+        return tuple(names) if len(names) == len(arguments.args) else None
+    try:
+        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        bound = signature.bind_partial(*arguments.args)
+    except (TypeError, ValueError):  # a builtin; or the call will fail, and say why
+        return None
+    names = []
+    for name, value in bound.arguments.items():
+        starred = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        names += [f"{name}[{index}]" for index in range(len(value))] if starred else [name]
+    return tuple(names)
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return repr(value)[:40]
+    words = f"{dtype_name(value.dtype)}{list(value.shape)}"
+    if is_strided(value) and not value.is_contiguous():
+        words += f" with strides {list(value.stride())}"
+    if is_strided(value) and value.storage_offset():
+        words += f" at offset {value.storage_offset()}"
+    return words
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,117 @@
+"""An op check from end to end: inputs → trial, or a search for a failing one → Check."""
+
+import functools
+import os
+import reprlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from graphparity.errors import Unavailable, UsageError, unknown
+from graphparity.ops.case import OpCase
+from graphparity.ops.compare import Expectation
+from graphparity.result import Check
+from graphparity_modes import private
+from graphparity_modes.ops.arguments import Arguments
+from graphparity_modes.ops.saved import load_inputs, save_inputs
+from graphparity_modes.ops.search import holds_strategies, search
+from graphparity_modes.ops.side import is_within
+from graphparity_modes.ops.trial import Trial
+from graphparity_modes.ops.verdict import blank_check, judge
+from graphparity_modes.preflight import require_device
+from graphparity_modes.triton_kernels.launches import WantsGpu
+
+T = TypeVar("T")
+
+
+def run_op_case(case: OpCase) -> Check:
+    started = time.monotonic()
+    return replace(settled(_run, case), seconds=round(time.monotonic() - started, 2))
+
+
+def settled(action: Callable[[OpCase], T], case: OpCase) -> T | Check:
+    """With no gradients, on devices that exist, and on the GPU if the candidate turns out to want it."""
+    try:
+        for device in filter(None, (case.options.device, case.options.reference_device)):
+            require_device(device)
+    except Unavailable as lack:
+        return replace(blank_check(case), reasons=(lack.reason,), unavailable=True)
+    # Leaving inference mode turns gradients on, so the order matters.
+    with torch.inference_mode(False), torch.no_grad():
+        try:
+            return action(case)
+        except WantsGpu:
+            return action(replace(case, options=replace(case.options, device="cuda")))
+
+
+def _run(case: OpCase) -> Check:
+    options, (inputs, kwargs) = case.options, given_inputs(case)
+    if holds_strategies((inputs, kwargs)):
+        check, arguments = search(inputs, kwargs, options, functools.partial(run_trial, case))
+    else:
+        trial = run_trial(case, inputs, kwargs)
+        check, arguments = judge(trial), trial.arguments
+    if check.findings and options.save:
+        return replace(check, notes=(*check.notes, _save(options.save, arguments)))
+    return check
+
+
+def given_inputs(case: OpCase) -> tuple[Any, dict[str, Any]]:
+    if not isinstance(case.inputs, str | os.PathLike):
+        return case.inputs, case.kwargs
+    inputs, kwargs = load_inputs(case.inputs)
+    return inputs, kwargs | case.kwargs
+
+
+def named_arguments(case: OpCase, inputs: Any, kwargs: dict[str, Any]) -> Arguments:
+    if isinstance(inputs, torch.Tensor):
+        inputs = (inputs,)
+    if not isinstance(inputs, tuple | list):
+        raise UsageError(f"inputs must be a tuple of arguments, such as (x, y), not {reprlib.repr(inputs)}")
+    arguments = Arguments(tuple(inputs), kwargs).named_after(case.reference, case.candidate)
+    tensors = arguments.tensors()
+    for parameter in case.options.on_host:
+        if not any(is_within(name, parameter) for name in tensors):
+            raise unknown("on_host tensor", parameter, tensors)
+    if name := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
+        raise UsageError(f"{name} is on the meta device, so it has no values; make it on a real one")
+    return arguments
+
+
+def run_trial(case: OpCase, inputs: Any, kwargs: dict[str, Any], stored: Expectation | None = None) -> Trial:
+    """A `stored` expectation takes the place of today's reference."""
+    arguments = named_arguments(case, inputs, kwargs)
+    trial = Trial(case, arguments, _replay_arguments(case, arguments), stored)
+    if case.candidate is case.reference and trial.device == trial.reference.main_device(arguments):
+        raise UsageError(
+            "the candidate is its own reference on the same device, which proves nothing; "
+            "give another candidate, a mode or another device"
+        )
+    with private.borrowed_dynamo():
+        trial.run()
+        if private.hit_recompile_limit() and not trial.mode:
+            trial.site.doubt(
+                "Dynamo hit its recompile limit and fell back to eager; call torch.compiler.reset()"
+            )
+    return trial
+
+
+def _replay_arguments(case: OpCase, arguments: Arguments) -> Arguments | None:
+    if case.replay_inputs is None:
+        return None
+    if len(case.replay_inputs) == len(arguments.args):
+        given = replace(arguments, args=case.replay_inputs)
+        if str(given) == str(arguments):
+            return given
+    raise UsageError(f"replay_inputs may differ from inputs only in the tensors' values; match {arguments}")
+
+
+def _save(path: str, arguments: Arguments) -> str:
+    try:
+        save_inputs(path, arguments.args, arguments.kwargs)
+    except UsageError as error:  # it must not cost the findings
+        return f"the inputs were not saved: {error}"
+    return f"the inputs are saved; to run them again, pass {path!r} as inputs"

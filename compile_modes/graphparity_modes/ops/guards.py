@@ -1,0 +1,115 @@
+"""Guard memory around each buffer of one call, and poison in whatever the call has no right to read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+
+from graphparity_modes.ops.storage import INTEGERS, elements_of
+
+# On each side: as large as the buffer within these bounds, and a multiple of every device's alignment.
+_SMALLEST_GUARD, _LARGEST_GUARD, _ALIGNMENT = 2**15, 2**20, 512
+_MOST_BUFFERS = 512  # a loop that allocates at each turn must not fill the memory with guards
+_SALTS = 60
+
+
+class Poison(Enum):
+    """No one value shows through every op: a maximum drops NaN, and a product with zero drops the rest."""
+
+    NAN = "NaN in a float, and a small negative integer"
+    HUGE = "a huge float, and a large integer"
+
+    def fill(self, memory: torch.Tensor, dtype: torch.dtype, salt: int = 0) -> None:
+        """`salt` makes each buffer's poison its own, so that copying one guard onto another is seen."""
+        width = min(dtype.itemsize // (2 if dtype.is_complex else 1), 8)
+        if dtype is torch.bool:
+            value = int(self is Poison.NAN)
+        elif self is Poison.NAN:
+            value = -1 - salt
+        else:  # an integer may be used as an index, so it stays modest
+            value = int.from_bytes(b"\x7b" * (width if dtype.is_floating_point else min(width, 2))) - salt
+        memory.view(INTEGERS[width]).fill_(value)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    around: Poison = Poison.NAN  # in the guards
+    fresh: Poison = Poison.NAN  # in what torch.empty returns
+    in_gaps: bool = False  # also between the elements of a view
+
+
+FIRST = Surroundings()
+SECOND = Surroundings(Poison.HUGE, Poison.HUGE, in_gaps=True)
+
+
+@dataclass(eq=False)
+class _Buffer:
+    storage: torch.UntypedStorage  # what the call sees; it begins and ends where the original did
+    dtype: torch.dtype
+    before: torch.Tensor
+    after: torch.Tensor
+    salt: int
+    gaps: torch.Tensor | None = None
+    in_gaps: torch.Tensor | None = None
+
+
+class Arena:
+    def __init__(self, surroundings: Surroundings, guarded: bool = True) -> None:
+        self.surroundings, self._guarded = surroundings, guarded
+        self._buffers: list[_Buffer] = []
+
+    def copy(
+        self,
+        source: torch.UntypedStorage,
+        dtype: torch.dtype,
+        device: torch.device,
+        gaps: torch.Tensor | None = None,
+        pinned: bool = False,
+    ) -> torch.UntypedStorage:
+        size, content = source.nbytes(), elements_of(source)
+        if not self._guarded or not size or len(self._buffers) >= _MOST_BUFFERS:
+            memory = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
+            return memory.copy_(content).untyped_storage()
+        guard = _aligned(min(max(size, _SMALLEST_GUARD), _LARGEST_GUARD))
+        whole = torch.empty(2 * guard + _aligned(size), dtype=torch.uint8, device=device, pin_memory=pinned)
+        salt, end = len(self._buffers) % _SALTS, guard + size
+        self.surroundings.around.fill(whole, dtype, salt)
+        body = whole[guard:end]
+        buffer = _Buffer(whole.untyped_storage()[guard:end], dtype, whole[:guard], whole[end:], salt)
+        if gaps is not None:
+            buffer.gaps = gaps.to(device)
+            if self.surroundings.in_gaps:
+                content = torch.where(buffer.gaps, body, content.to(device))
+        body.copy_(content)
+        buffer.in_gaps = None if buffer.gaps is None else body[buffer.gaps]
+        self._buffers.append(buffer)
+        return buffer.storage
+
+    def trespasses(self) -> Iterator[tuple[torch.UntypedStorage, str]]:
+        """Each buffer that was written outside of, and where."""
+        for buffer in self._buffers:
+            size, width = buffer.storage.nbytes(), buffer.dtype.itemsize
+            clean = buffer.before.new_empty(len(buffer.before) + size + len(buffer.after))
+            self.surroundings.around.fill(clean, buffer.dtype, buffer.salt)
+            if (hit := _changed(buffer.after, clean[-len(buffer.after) :], width)) is not None:
+                yield buffer.storage, f"{_elements(hit)} past its end, the nearest at +{int(hit[0]) + 1}"
+            if (hit := _changed(buffer.before, clean[: len(buffer.before)], width)) is not None:
+                nearest = len(buffer.before) // width - int(hit[-1])
+                yield buffer.storage, f"{_elements(hit)} before its start, the nearest at -{nearest}"
+            if buffer.gaps is not None and buffer.in_gaps is not None:
+                hit = _changed(elements_of(buffer.storage)[buffer.gaps], buffer.in_gaps, width)
+                if hit is not None:
+                    yield buffer.storage, f"{_elements(hit)} of its storage that the view leaves out"
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _changed(now: torch.Tensor, then: torch.Tensor, width: int) -> torch.Tensor | None:
+    return None if torch.equal(now, then) else ((now != then).nonzero()[:, 0] // width).unique()
+
+
+def _elements(hit: torch.Tensor) -> str:
+    return f"{len(hit)} element{'' if len(hit) == 1 else 's'}"

@@ -1,0 +1,117 @@
+"""The reference in float64, and how far each of its elements moves when its arithmetic is disturbed."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphparity.errors import CouldNotRun, first_line
+from graphparity.ops.compare import Truth
+from graphparity.ops.outcome import Array, Outcome
+from graphparity_modes import private
+from graphparity_modes.ops.arguments import Arguments
+from graphparity_modes.ops.observe import observe
+from graphparity_modes.ops.side import CPU, Side, seeded
+from graphparity_modes.ops.storage import elements_of, is_strided
+from graphparity_modes.triton_kernels.launches import LaunchLog, intercept_launches
+
+_NUDGE = 2.0**-30  # far above float64's rounding, and far below any curve in a function
+_DIRECTIONS = 7
+# The largest slope is dropped, in case it crossed a jump. Of 7 normal draws, the other squares sum to this.
+_KEPT_SQUARES = 3.7
+
+# What code asks for when it means "precise enough". A cast to half precision is meant, so it still rounds.
+_WORKING = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_WIDER = _WORKING | {torch.float16: torch.float64, torch.bfloat16: torch.float64}
+
+
+class _Widen(private.DispatchMode):
+    """Float64 throughout, also for `.float()` and for weights that the reference closes over."""
+
+    def __init__(self, nudge: float, direction: int) -> None:
+        super().__init__()
+        self._nudge, self._random = nudge, torch.Generator().manual_seed(direction)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.view.dtype and args[0].dtype in _WIDER.values():
+            raise TypeError("it looks at the bits of a float")
+        if not private.is_operator(func) or func.is_view or func.overloadpacket is torch.ops.aten.set_:
+            return func(*args, **kwargs)
+        written = private.written_parameters(func)
+
+        def read(name: str, value: Any) -> Any:
+            items, structure = private.flatten(value)
+            return value if name in written else private.unflatten(map(self._widen, items), structure)
+
+        return func(
+            *map(read, private.parameter_names(func), args), **{k: read(k, v) for k, v in kwargs.items()}
+        )
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return _WORKING.get(value, value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        wide = value.to(_WIDER.get(value.dtype, value.dtype))
+        if not self._nudge or wide.dtype not in _WIDER.values() or not is_strided(wide):
+            return wide
+        change = torch.randn(wide.shape, generator=self._random, dtype=torch.float64, device=CPU)
+        return wide.clone().mul_(1 + self._nudge * change.to(wide.device))
+
+
+def measure_truth(side: Side, arguments: Arguments, expected: Outcome, seed: int) -> Truth:
+    """Raises CouldNotRun if the reference does not work in float64."""
+
+    def run(nudge: float = 0.0, direction: int = 0) -> dict[str, Array]:
+        values = _run_wide(side, arguments, _Widen(nudge, direction), seed).values
+        return {
+            name: value.data
+            for name, value in values.items()
+            if value.data is not None
+            and name in expected.values
+            and value.shape == expected.values[name].shape
+        }
+
+    exact = run()
+    floats = [name for name in exact if expected.values[name].format]
+    total, largest = ({name: np.zeros(exact[name].shape) for name in floats} for _ in range(2))
+    for direction in range(_DIRECTIONS):
+        # The slope between two points on the same side: an input that sits on a jump must not count it.
+        near, far = run(_NUDGE, direction), run(2 * _NUDGE, direction)
+        for name in near.keys() & far.keys() & set(floats):
+            with np.errstate(all="ignore"):
+                square = np.square((far[name] - near[name]) / _NUDGE)
+                total[name] = total[name] + np.minimum(square, largest[name])
+                largest[name] = np.maximum(square, largest[name])
+    return Truth(exact, {name: np.sqrt(total[name] / _KEPT_SQUARES) for name in floats})
+
+
+def _run_wide(side: Side, arguments: Arguments, mode: _Widen, seed: int) -> Outcome:
+    device = side.main_device(arguments)
+    if device.type not in ("cpu", "cuda"):
+        device = CPU  # few other devices have float64
+
+    def relocate(views: dict[str, torch.Tensor]) -> tuple[torch.UntypedStorage, torch.dtype | None]:
+        first = next(iter(views.values()))
+        stays = any(map(side.is_on_host, views)) or (first.is_cpu and side.device is None)
+        wide = _WIDER.get(first.dtype) if all(x.dtype is first.dtype for x in views.values()) else None
+        content = elements_of(first.untyped_storage(), first.dtype if wide else torch.uint8)
+        return content.to(CPU if stays else device, wide, copy=True).untyped_storage(), wide
+
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        placed = arguments.copy(relocate)
+        with (
+            seeded(device, seed),
+            intercept_launches(LaunchLog()),
+            torch.compiler.set_stance("force_eager"),
+            mode,
+        ):
+            output = placed.call(side.function)
+        return observe(output, placed)
+    except Exception as error:
+        raise CouldNotRun(first_line(error)) from error
+    finally:
+        torch.set_default_dtype(default)

@@ -1,0 +1,143 @@
+"""One side of an op check, and one call of it in fresh, guarded memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.ops.findings import whole
+from graphparity.ops.outcome import Outcome
+from graphparity.result import Finding
+from graphparity_modes import private
+from graphparity_modes.ops.arguments import Arguments
+from graphparity_modes.ops.guards import Arena, Surroundings
+from graphparity_modes.ops.observe import named_leaves, observe
+from graphparity_modes.ops.storage import gaps_between, is_strided
+from graphparity_modes.ops.watch import Watch
+from graphparity_modes.triton_kernels.launches import LaunchLog, OutOfBounds, intercept_launches
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    outcome: Outcome
+    faults: tuple[Finding, ...]  # of memory
+    watch: Watch
+    drew_random: bool
+
+
+@dataclass(eq=False)
+class Side:
+    label: str
+    function: Callable[..., Any]
+    device: torch.device | None  # None leaves each tensor where it is
+    on_host: tuple[str, ...] = ()
+    launches: LaunchLog = field(default_factory=LaunchLog)
+    watched: bool = True  # a compiler is left alone, so that it does just what it does for its users
+    guarded: bool = True
+    owns_gaps: bool = False  # what lies between the elements of a view is the call's to use
+
+    def is_on_host(self, name: str) -> bool:
+        return any(is_within(name, parameter) for parameter in self.on_host)
+
+    def main_device(self, arguments: Arguments) -> torch.device:
+        return self.device or next((x.device for x in arguments.tensors().values() if not x.is_cpu), CPU)
+
+    def place(self, arguments: Arguments, arena: Arena) -> Arguments:
+        # A GPU can reach host memory only if it is pinned.
+        pins = self.main_device(arguments).type == "cuda"
+
+        def relocate(views: dict[str, torch.Tensor]) -> tuple[torch.UntypedStorage, None]:
+            first, stays = next(iter(views.values())), any(map(self.is_on_host, views))
+            device = CPU if stays else self.device or first.device
+            gaps = None if self.owns_gaps else gaps_between(list(views.values()))
+            pinned = pins and device.type == "cpu"
+            return arena.copy(first.untyped_storage(), first.dtype, device, gaps, pinned), None
+
+        def move(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(CPU if self.is_on_host(name) else self.device or tensor.device, copy=True)
+
+        return arguments.copy(relocate, move)
+
+    def run(self, arguments: Arguments, surroundings: Surroundings, seed: int) -> Run:
+        arena = Arena(surroundings, self.guarded)
+        placed, watch = self.place(arguments, arena), Watch(arena)
+        output, error = None, None
+        with seeded(self.main_device(arguments), seed) as drew, intercept_launches(self.launches):
+            try:
+                with watch if self.watched else nullcontext():
+                    output = placed.call(self.function)
+                synchronize(self.main_device(arguments))
+            except (CouldNotRun, UsageError, OutOfBounds) as raised:
+                self.launches.failure = self.launches.failure or raised
+            except Exception as raised:
+                if private.is_compiler_error(raised):
+                    raise CouldNotRun(f"{self.label} did not compile: {first_line(raised)}") from raised
+                error = first_line(raised)
+            drew_random = drew()
+        if error and "not resizable" in error and self.guarded:
+            self.guarded = False
+            return self.run(arguments, surroundings, seed)
+        failure, self.launches.failure = self.launches.failure, None
+        if failure is not None and not isinstance(failure, OutOfBounds):
+            raise failure
+        faults = memory_faults(arena, failure, output, placed)
+        if failure:
+            return Run(Outcome(error=str(failure)), faults, watch, drew_random)
+        return Run(Outcome(error=error) if error else observe(output, placed), faults, watch, drew_random)
+
+
+def memory_faults(
+    arena: Arena, stray: OutOfBounds | None, output: Any, placed: Arguments
+) -> tuple[Finding, ...]:
+    outputs, inputs = named_leaves(output, placed)
+    views = [
+        (name, x) for name, x in (inputs | outputs).items() if isinstance(x, torch.Tensor) and is_strided(x)
+    ]
+    owners = {tensor.untyped_storage(): name for name, tensor in reversed(views)}
+    faults = [
+        whole("out-of-bounds write", owners.get(storage, "a temporary buffer"), f"the call wrote {where}")
+        for storage, where in arena.trespasses()
+    ]
+    if stray:
+        kind = f"out-of-bounds {'write' if stray.writes else 'read'}"
+        faults.append(whole(kind, owners.get(stray.storage), str(stray)))
+    return tuple(faults)
+
+
+def is_within(name: str, parameter: str) -> bool:
+    return name == parameter or name.startswith((f"{parameter}[", f"{parameter}."))
+
+
+def synchronize(device: torch.device) -> None:
+    """A kernel's failure surfaces here, and its writes to host memory are complete."""
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[Callable[[], bool]]:
+    """The caller's random state comes back afterwards. Yields a test of whether any numbers were drawn."""
+    module: Any = None if device.type == "cpu" else torch.get_device_module(device)
+
+    def state() -> list[torch.Tensor]:
+        return [torch.get_rng_state(), *([module.get_rng_state(device)] if module else [])]
+
+    def restore(states: list[torch.Tensor]) -> None:
+        torch.set_rng_state(states[0])
+        if module:
+            module.set_rng_state(states[1], device)
+
+    callers = state()
+    places = [CPU, device] if module else [CPU]
+    restore(start := [torch.Generator(place).manual_seed(seed).get_state() for place in places])
+    try:
+        # Triton launches on the current device, wherever the tensors are.
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield lambda: not all(map(torch.equal, start, state()))
+    finally:
+        restore(callers)

@@ -1,0 +1,86 @@
+"""From a trial to the Check that every report is drawn from."""
+
+import functools
+import platform
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from graphparity import __version__
+from graphparity.errors import Unavailable
+from graphparity.mode import Mode
+from graphparity.ops.case import OpCase
+from graphparity.result import Check, Verdict
+from graphparity_modes import private
+from graphparity_modes.ops.arguments import dtype_name
+from graphparity_modes.ops.trial import Trial
+from graphparity_modes.triton_kernels.launches import GPU_TARGET
+
+
+def judge(trial: Trial) -> Check:
+    case, side, failure = trial.case, trial.candidate, trial.failure
+    reasons = (*([failure.reason] if failure else []), *trial.site.doubts)
+    notes = [*(trial.baseline.notes if trial.baseline else []), *trial.notes, *side.launches.notes]
+    if any(counts.get("graph_breaks") for counts in trial.site.all_counts.values()):
+        notes.append("what stands at a graph break ran eagerly; fullgraph=True forbids that")
+    if not side.guarded:
+        notes.append("no guard memory was used, because the call resizes a tensor")
+    tensors = list(trial.arguments.tensors().values())
+    dtype = next((x.dtype for x in (*filter(torch.is_floating_point, tensors), *tensors)), None)
+    return replace(
+        blank_check(case),
+        dtype=dtype_name(dtype) if dtype else "",
+        verdict=Verdict.MISMATCH if trial.findings else Verdict.UNVERIFIED if reasons else Verdict.PASS,
+        findings=tuple(trial.findings),
+        reasons=reasons,
+        unavailable=isinstance(failure, Unavailable),
+        notes=tuple(notes),
+        tally=trial.tally,
+        evidence={**_evidence(trial), **trial.site.all_counts, **trial.evidence},
+        provenance=_provenance(trial),
+    )
+
+
+def blank_check(case: OpCase) -> Check:
+    mode = str(case.candidate) if isinstance(case.candidate, Mode) else _name(case.candidate)
+    return Check(case.options.name or _name(case.reference), mode, "", Verdict.UNVERIFIED)
+
+
+def _name(function: Any) -> str:
+    if isinstance(function, functools.partial):
+        return _name(function.func)
+    if operator := private.operator_of(function):
+        return str(operator)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _evidence(trial: Trial) -> dict[str, dict[str, Any]]:
+    call = {
+        "device": str(trial.device),
+        "reference_device": str(trial.reference.main_device(trial.arguments)),
+        "tolerance": str(trial.case.options.fixed or "measured"),
+    }
+    launches = trial.candidate.launches
+    if not launches.kernels:
+        return {"call": call}
+    triton: dict[str, Any] = {
+        "kernels": list(launches.kernels),
+        "run_by": " and ".join(sorted(set(launches.kernels.values()))),
+    }
+    if launches.kernels.keys() == launches.compiled and not launches.compile_errors:
+        triton["compiled_for"] = GPU_TARGET
+    return {"call": call, "triton": triton}
+
+
+def _provenance(trial: Trial) -> dict[str, Any]:
+    return {
+        "graphparity": __version__,
+        "device": str(trial.device),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        **({"triton": import_module("triton").__version__} if trial.candidate.launches.kernels else {}),
+        "inputs": str(trial.arguments),
+        "seed": trial.case.options.seed,
+    }

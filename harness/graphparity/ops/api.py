@@ -1,0 +1,41 @@
+"""`check_op` and its asserting twin."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from graphparity.dotted import resolve
+from graphparity.ops.case import OpCase
+from graphparity.ops.homes import OP_FLOW
+from graphparity.result import Result
+
+
+def check_op(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any] | str,
+    inputs: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Result:
+    """Call both sides on copies of the same inputs, and compare all that can be observed.
+
+    Never raises on a mismatch: look at `.ok`. `candidate` is a callable, or a mode spec such as "compile" to
+    apply to the reference. `inputs` is a tuple of arguments, or the path of saved ones. Any argument may
+    be a Hypothesis strategy, and so may `inputs` as a whole.
+
+    `options` are the fields of `OpOptions`: `device`, `reference_device`, `on_host`, `rtol`, `atol`,
+    `strict`, `deterministic`, `capture`, `opcheck`, `gpu_compile`, `examples`, `seed`, `save` and `name`;
+    and `replay_inputs`. A wrong one raises UsageError.
+    """
+    return Result((resolve(OP_FLOW)(OpCase.build(reference, candidate, inputs, kwargs, **options)),))
+
+
+def assert_op(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any] | str,
+    inputs: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Result:
+    """`check_op`, raising ParityError unless the verdict is `pass`."""
+    __tracebackhide__ = True
+    return check_op(reference, candidate, inputs, kwargs, **options).assert_ok()

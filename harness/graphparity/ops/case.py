@@ -1,0 +1,111 @@
+"""What an op check is asked to do. Validated once, here."""
+
+import math
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from graphparity import registry
+from graphparity.errors import UsageError
+from graphparity.files import require_writable
+from graphparity.mode import Mode, Stage
+from graphparity.mode_spec import parse_mode
+from graphparity.ops.tolerance import STRICT, FixedTolerance
+from graphparity.schema import from_data
+
+MAX_EXAMPLES = 1_000_000
+
+
+@dataclass(frozen=True)
+class OpOptions:
+    name: str | None = None  # in reports; the reference's own name by default
+    # With no device, a side gets each tensor where it already is.
+    device: str | None = None
+    reference_device: str | None = None
+    on_host: tuple[str, ...] = ()  # parameters that stay on the host
+    # With none of these three, the tolerance is measured.
+    rtol: float | None = None
+    atol: float | None = None
+    strict: bool = False
+    # What is checked besides the values.
+    deterministic: bool = True
+    capture: bool = True
+    opcheck: bool = True
+    gpu_compile: bool = True
+    # For inputs that are strategies.
+    examples: int = 50
+    seed: int = 0
+    save: str | None = None  # where failing inputs are written
+
+    def __post_init__(self) -> None:
+        for name in ("rtol", "atol"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+                raise UsageError(f"{name} must be a finite number, 0 or more, not {value}")
+        if not 1 <= self.examples <= MAX_EXAMPLES:
+            raise UsageError(f"examples must be from 1 to {MAX_EXAMPLES}, not {self.examples}")
+        if not 0 <= self.seed < 2**62:
+            raise UsageError(f"seed must be 0 or more and below 2**62, not {self.seed}")
+        if self.save is not None:
+            require_writable(self.save)
+
+    @property
+    def fixed(self) -> FixedTolerance | None:
+        """The fixed tolerance that is asked for, if one is. The strict preset fills in what is not given."""
+        if self.rtol is None and self.atol is None and not self.strict:
+            return None
+        return FixedTolerance(
+            STRICT.rtol if self.rtol is None else self.rtol, STRICT.atol if self.atol is None else self.atol
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class OpCase:
+    reference: Callable[..., Any]
+    candidate: Callable[..., Any] | Mode
+    inputs: Any
+    kwargs: dict[str, Any]
+    replay_inputs: tuple[Any, ...] | None  # the new values for a replay; made from `inputs` by default
+    options: OpOptions
+
+    @staticmethod
+    def build(reference: Any, candidate: Any, inputs: Any, kwargs: Any, **options: Any) -> "OpCase":
+        if not callable(reference):
+            raise UsageError(f"the reference must be a callable, not {reprlib.repr(reference)}")
+        if isinstance(candidate, str | Mode):
+            candidate = _function_mode(candidate)
+        elif not callable(candidate):
+            raise UsageError(
+                f"the candidate must be a callable or a mode such as {registry.DEFAULT_MODE!r}, "
+                f"not {reprlib.repr(candidate)}"
+            )
+        if type(candidate).__module__.startswith("triton."):
+            raise UsageError("a Triton kernel needs a grid; pass the function that launches it")
+        if not isinstance(kwargs or {}, Mapping) or not all(isinstance(key, str) for key in kwargs or {}):
+            raise UsageError(f"kwargs must map parameter names to values, not be {reprlib.repr(kwargs)}")
+        replay_inputs = options.pop("replay_inputs", None)
+        if not isinstance(replay_inputs, tuple | None):
+            raise UsageError("replay_inputs must be a tuple of arguments, like inputs")
+        return OpCase(reference, candidate, inputs, dict(kwargs or {}), replay_inputs, _options(options))
+
+
+def _options(options: dict[str, Any]) -> OpOptions:
+    given = {key: value for key, value in options.items() if value is not None}
+    for key in given.keys() & {"device", "reference_device"}:
+        given[key] = str(given[key])
+    if isinstance(given.get("save"), os.PathLike):
+        given["save"] = os.fspath(given["save"])
+    if isinstance(names := given.get("on_host"), str | set | frozenset):
+        given["on_host"] = [names] if isinstance(names, str) else list(names)
+    return from_data(OpOptions, given, "check_op")
+
+
+def _function_mode(spec: str | Mode) -> Mode:
+    mode = parse_mode(spec)
+    if not mode.parts:
+        raise UsageError(f"{mode} is its own reference, which proves nothing; choose another mode")
+    for part in mode.parts:
+        if part.stage not in (Stage.STEP, Stage.CAPTURE):
+            raise UsageError(f"{part.name} needs a whole model and cannot wrap one op; use check() for it")
+    return mode
