@@ -94,7 +94,7 @@ class Ranks:
                 failures.append(failure)
         if causes := [failure for failure in failures if not _lost_a_peer(failure)]:
             raise causes[0] from None
-        if _lost_a_peer(error):
+        if any(map(_timed_out, (error, *failures))):
             silent = [f"rank {rank}" for rank, pipe in self._pipes.items() if pipe not in ready]
             raise self._hung(" or ".join(silent) or "a rank") from None
 
@@ -149,8 +149,13 @@ def _follow(
 
 
 def _lost_a_peer(error: BaseException) -> bool:
-    text = str(error).lower()
-    return any(sign in text for sign in ("gloo/transport", "timed out waiting", "by peer", "nccl"))
+    return any(sign in str(error).lower() for sign in ("gloo/transport", "by peer", "nccl")) or _timed_out(
+        error
+    )
+
+
+def _timed_out(error: BaseException) -> bool:
+    return any(sign in str(error).lower() for sign in ("timed out waiting", "collective operation timeout"))
 
 
 def _cause_of_death(process: Any) -> str:

@@ -11,15 +11,19 @@ from transformers.pytorch_utils import Conv1D
 from graphparity.errors import UsageError
 from graphparity_modes.quantization.schemes import Scheme, import_torchao
 
+_READ_DIRECTLY = ".dt_proj"  # Mamba multiplies by this layer's weight without calling the layer
+
 
 def quantize(model: Any, scheme: Scheme) -> dict[str, Any]:
     """Every linear layer but the output head, as engines do. Returns what was done, as evidence."""
     ao = import_torchao()
-    _replace_conv1d(model)
+    _make_linears_plain(model)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
     def is_chosen(module: nn.Module, name: str) -> bool:
-        return isinstance(module, nn.Linear) and module is not head and module.in_features % scheme.group == 0
+        if module is head or name.endswith(_READ_DIRECTLY):
+            return False
+        return isinstance(module, nn.Linear) and module.in_features % scheme.group == 0
 
     if any(quantized_layers(model)) or getattr(model.config, "quantization_config", None):
         raise UsageError(f"the model is quantized already, so {scheme.name} cannot be applied; leave it out")
@@ -66,11 +70,15 @@ def _values(weight: Any, dtype: torch.dtype) -> Tensor:
     return values.to(dtype)
 
 
-def _replace_conv1d(model: nn.Module) -> None:
-    """GPT-2's layers are linear ones stored transposed, and torchao would pass over them."""
+def _make_linears_plain(model: nn.Module) -> None:
+    """torchao would pass over GPT-2's layers, which are stored transposed, and crash in Falcon's."""
     for name, module in list(model.named_modules()):
         if isinstance(module, Conv1D):
-            layer = nn.Linear(module.nx, module.nf, device="meta")
-            layer.weight = nn.Parameter(module.weight.t().contiguous(), requires_grad=False)
-            layer.bias = module.bias
-            model.set_submodule(name, layer)
+            weight = nn.Parameter(module.weight.t().contiguous(), requires_grad=False)
+        elif type(module).__name__ == "FalconLinear":
+            weight = module.weight
+        else:
+            continue
+        layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+        layer.weight, layer.bias = weight, module.bias
+        model.set_submodule(name, layer)

@@ -57,6 +57,14 @@ def test_gpt2s_transposed_layers_are_quantized_and_its_head_is_not():
     assert 0 < (model(tokens).logits - before).abs().max() < 0.5
 
 
+@pytest.mark.parametrize("architecture", ["falcon", "mamba"])
+def test_models_that_multiply_by_a_weight_themselves_still_run(architecture):
+    model, tokens = tiny(f"tiny:{architecture}"), torch.tensor([[5, 3, 8, 1]])
+    before = model(tokens).logits
+    quantize(model, find_scheme("int8"))
+    assert 0 < (model(tokens).logits - before).abs().max() < 1
+
+
 def test_quantizing_twice_is_refused():
     model = tiny()
     quantize(model, find_scheme("int8"))
