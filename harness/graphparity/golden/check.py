@@ -47,9 +47,10 @@ def check_golden(target: Target, progress: Progress = silent, once: Once = every
         return Report.not_compared(target, Outcome.INVALID, f"{error}; restore it, or run {update}")
     except UsageError as error:
         return Report.not_compared(target, Outcome.INVALID, str(error))
+    moved = any(finding.kind != "golden-answer" for finding in reference.findings)
     drifted = (f"the reference itself has moved; if that is meant, run {update}",)
     outcome = _OUTCOMES[Verdict.worst(check.verdict for check in checks)]
-    return Report(target, outcome, checks, drifted if reference.findings else ())
+    return Report(target, outcome, checks, drifted if moved else ())
 
 
 def replay_reference(

@@ -14,6 +14,7 @@ from graphparity.golden.replay import replay
 from graphparity.golden.target import Outcome, Report, Target
 from graphparity.golden.weights import weigh
 from graphparity.mode import Traits
+from graphparity.reports.text import plural
 from graphparity.result import Check
 from graphparity.workers.worker import Progress, silent
 from graphparity.workloads.shapes import aim
@@ -60,7 +61,7 @@ def _propose(target: Target, progress: Progress, once: Once, force: bool) -> tup
     if old:
         changes += changed_numbers(old, new) + changed_provenance(old, new.provenance)
     else:
-        changes.append(f"{len(new.steps)} steps of {len(new.workload.requests)} requests")
+        changes.append(f"{plural(len(new.steps), 'step')} of {plural(len(new.workload.requests), 'request')}")
     if not all(check.ok for check in checks):
         checks = tuple(replace(check, rerun=target.update_command) for check in checks)
         if not force:
