@@ -145,7 +145,9 @@ def test_files_pass_on_another_instruction_set_and_thread_count(graphparity):
     cases = case(model="adoption_faults:drawn", dtypes=["float32", "bfloat16"], modes=["graph"], steps=32)
     configure(cases)
     assert graphparity("golden", "update").code == 0
-    configure(cases + 'env = { ATEN_CPU_CAPABILITY = "default", OMP_NUM_THREADS = 2 }')
+    configure(
+        cases + 'env = { ATEN_CPU_CAPABILITY = "default", OMP_NUM_THREADS = 2, OMP_WAIT_POLICY = "passive" }'
+    )
     assert graphparity("golden", "check", "--json", "elsewhere.json").code == 0
     assert {check.provenance["hardware"] for check in read_result("elsewhere.json").checks} == {"DEFAULT"}
 
