@@ -174,3 +174,14 @@ def test_a_free_run_and_quantization_that_has_no_oracle_replay_too(graphparity):
     )
     assert graphparity("golden", "update").code == 0
     assert graphparity("golden", "check").code == 0
+
+
+def test_an_engine_can_be_the_reference_and_its_candidate_must_still_show_a_fast_path(graphparity):
+    engine = {"reference": "generate", "prompts": ["abababab"], "steps": 24}
+    configure(case(modes=["generate(prompt_lookup_num_tokens=3)"], **engine))
+    assert graphparity("golden", "update").code == 0
+    configure(case(modes=["generate(disable_compile=True)"], **engine))
+    ran = graphparity("golden", "check")
+    assert ran.code == 3
+    assert "generate agrees" in ran.out
+    assert "no evidence that the candidate took a fast path" in ran.out
