@@ -96,6 +96,11 @@ def inductor_calls_through(caller: Callable[..., Any]) -> contextlib.AbstractCon
     )
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one was made a view of."""
+    return tensor._base
+
+
 def keep_address(tensor: torch.Tensor) -> None:
     """Tell Inductor's CUDA graphs that this tensor never moves, so that they may write to it."""
     torch._dynamo.mark_static_address(tensor, guard=False)

@@ -98,6 +98,10 @@ def test_a_missing_fake_implementation_is_recognised():
     assert not private.lacks_fake_implementation(RuntimeError("sizes differ"))
 
 
+def test_a_view_knows_its_base():
+    assert private.base_of(X[1:][1:]) is X and private.base_of(X) is None
+
+
 def test_an_address_can_be_kept():
     tensor = torch.ones(1)
     private.keep_address(tensor)

@@ -48,7 +48,7 @@ def test_each_side_gets_the_same_strides_offsets_and_aliasing_and_the_caller_s_t
 
     def spy(left, overlapping, same, wide):
         seen.append([(x.shape, x.stride(), x.storage_offset()) for x in (left, overlapping, wide)])
-        assert same is left
+        assert same is left and left._base is overlapping._base is not None
         left.fill_(7.0)
         return overlapping[0, 0] + 0
 
@@ -132,6 +132,12 @@ def test_tensors_inside_objects_and_keyword_arguments_are_copied_and_compared_by
     candidate = lambda *, batch, by: step(batch=batch, by=by + 1)  # noqa: E731
     assert found(step, candidate, (), {"batch": batch, "by": 1}) == [("mutation", "batch.lengths")]
     assert batch.lengths.tolist() == [0, 1, 2, 3]
+
+
+def test_an_output_that_the_next_call_overwrites_is_caught_unless_the_reference_s_is_too():
+    kept = torch.zeros(3)
+    assert found(lambda x: x + 0, lambda x: kept.copy_(x), (randn(3),)) == [("aliasing", "output")]
+    assert found(lambda x: (x + 0, kept), lambda x: (x * 1, kept), (randn(3),)) == []
 
 
 def test_a_parameter_may_be_called_output():

@@ -60,11 +60,7 @@ class Arguments:
             elif not isinstance(value, list | dict | set | bytearray | np.ndarray | torch.Generator):
                 copies[id(value)] = value  # it holds no tensor, and may be a thing that cannot be copied
         for views in by_storage.values():
-            storage, dtype = relocate(views)
-            copies |= {
-                id(tensor): _dressed_as(tensor, view_like(tensor, storage, dtype))
-                for tensor in views.values()
-            }
+            copies |= _rebuilt(list(views.values()), *relocate(views))
         try:
             args, kwargs = copy.deepcopy((self.args, self.kwargs), copies)
         except Exception as error:
@@ -74,6 +70,30 @@ class Arguments:
 
     def __str__(self) -> str:
         return ", ".join(f"{name} = {_describe(value)}" for name, value in self.items())
+
+
+def _rebuilt(
+    views: list[torch.Tensor], storage: torch.UntypedStorage, dtype: torch.dtype | None
+) -> dict[int, torch.Tensor]:
+    """By the original's id. A view stays a view of its base, since a compiler treats those differently."""
+    copies: dict[int, torch.Tensor] = {}
+
+    def rebuild(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in copies:
+            base = private.base_of(tensor)
+            if base is not None and _is_plain_view(tensor, base):
+                view = rebuild(base).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            else:
+                view = view_like(tensor, storage, dtype)
+            copies[id(tensor)] = _dressed_as(tensor, view)
+        return copies[id(tensor)]
+
+    return {id(tensor): rebuild(tensor) for tensor in views}
+
+
+def _is_plain_view(tensor: torch.Tensor, base: torch.Tensor) -> bool:
+    special = any(x.requires_grad or x.is_conj() or not is_strided(x) for x in (tensor, base))
+    return not special and base.dtype is tensor.dtype
 
 
 def _dressed_as(original: torch.Tensor, view: torch.Tensor) -> torch.Tensor:

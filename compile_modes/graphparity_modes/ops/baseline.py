@@ -31,7 +31,9 @@ class OpBaseline:
             cache(self._measure_truth),
             coarsest=max((format_of(x).roundoff for x in dtypes if x.is_floating_point), default=0.0),
         )
-        self.expectation = replace(self.expectation, undefined=self._unwritten())
+        second = side.run(arguments, replace(FIRST, fresh=SECOND.fresh), self._seed)
+        self.reused = self.run.shared_with(second)
+        self.expectation = replace(self.expectation, undefined=self._unwritten(second.outcome))
 
     def compare(self, outcome: Outcome) -> Comparison:
         comparison = compare(self.expectation, outcome)
@@ -52,10 +54,9 @@ class OpBaseline:
             )
             return Truth()
 
-    def _unwritten(self) -> dict[str, Mask]:
+    def _unwritten(self, second: Outcome) -> dict[str, Mask]:
         """A reference may leave padding rows as torch.empty made them. Then any value there is right."""
         first = self.run.outcome
-        second = self.side.run(self.arguments, replace(FIRST, fresh=SECOND.fresh), self._seed).outcome
         if not (differences := first.differences(second)):
             return {}
         if first.differences(self.side.run(self.arguments, FIRST, self._seed).outcome):

@@ -12,6 +12,7 @@ from graphparity.errors import UsageError
 from graphparity.ops.case import OpOptions
 from graphparity.reports.text import plural
 from graphparity.result import Check, Tally, Verdict
+from graphparity.workers.serve import heartbeat
 from graphparity_modes import private
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.trial import BothRaised, Trial
@@ -41,6 +42,7 @@ def search(
     refusals: list[UsageError] = []
 
     def fails(example: tuple[Any, ...]) -> bool:
+        heartbeat()
         if refusals:
             return False
         try:

@@ -38,8 +38,14 @@ def second_run(side: Side, baseline: OpBaseline, first: Run, seed: int, exactly:
         return [replace(finding, message=finding.message + hint) for finding in findings if exactly]
 
     second, changed = changes(SECOND)
-    if second.faults or not changed:
+    if second.faults:
         return [] if first.faults else list(second.faults)
+    if not changed:
+        # Inductor's CUDA graphs reuse their outputs by design.
+        excused = not side.watched and side.main_device(baseline.arguments).type == "cuda"
+        reused = set() if excused else first.shared_with(second) - baseline.reused
+        message = "each call returns the same memory, so the next call overwrites this one's"
+        return [whole("aliasing", name, message) for name in sorted(reused)]
     if second.outcome.error:
         return [whole("exception", None, f"on a second call, the candidate raised {second.outcome.error}")]
     # Twice, or state that alternates would pass for a fault of memory.

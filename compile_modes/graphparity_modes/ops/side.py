@@ -15,7 +15,7 @@ from graphparity_modes import private
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.guards import Arena, Surroundings
 from graphparity_modes.ops.observe import named_leaves, observe
-from graphparity_modes.ops.storage import gaps_between, is_strided
+from graphparity_modes.ops.storage import gaps_between, is_strided, overlap
 from graphparity_modes.ops.watch import Watch
 from graphparity_modes.triton_kernels.launches import LaunchLog, OutOfBounds, intercept_launches
 
@@ -28,6 +28,15 @@ class Run:
     faults: tuple[Finding, ...]  # of memory
     watch: Watch
     drew_random: bool
+    returned: dict[str, torch.Tensor]
+
+    def shared_with(self, other: "Run") -> set[str]:
+        """The outputs that are in the same memory at each call."""
+        return {
+            name
+            for name, x in self.returned.items()
+            if name in other.returned and overlap(x, other.returned[name])
+        }
 
 
 @dataclass(eq=False)
@@ -86,19 +95,16 @@ class Side:
         if failure is not None and not isinstance(failure, OutOfBounds):
             raise failure
         faults = memory_faults(arena, failure, output, placed)
-        if failure:
-            return Run(Outcome(error=str(failure)), faults, watch, drew_random)
-        return Run(Outcome(error=error) if error else observe(output, placed), faults, watch, drew_random)
+        error = str(failure) if failure else error
+        outcome = Outcome(error=error) if error else observe(output, placed)
+        return Run(outcome, faults, watch, drew_random, _strided(named_leaves(output, placed)[0]))
 
 
 def memory_faults(
     arena: Arena, stray: OutOfBounds | None, output: Any, placed: Arguments
 ) -> tuple[Finding, ...]:
     outputs, inputs = named_leaves(output, placed)
-    views = [
-        (name, x) for name, x in (inputs | outputs).items() if isinstance(x, torch.Tensor) and is_strided(x)
-    ]
-    owners = {tensor.untyped_storage(): name for name, tensor in reversed(views)}
+    owners = {x.untyped_storage(): name for name, x in _strided(outputs | inputs).items()}
     faults = [
         whole("out-of-bounds write", owners.get(storage, "a temporary buffer"), f"the call wrote {where}")
         for storage, where in arena.trespasses()
@@ -107,6 +113,10 @@ def memory_faults(
         kind = f"out-of-bounds {'write' if stray.writes else 'read'}"
         faults.append(whole(kind, owners.get(stray.storage), str(stray)))
     return tuple(faults)
+
+
+def _strided(values: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: x for name, x in values.items() if isinstance(x, torch.Tensor) and is_strided(x)}
 
 
 def is_within(name: str, parameter: str) -> bool:

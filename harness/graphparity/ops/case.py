@@ -74,7 +74,7 @@ class OpCase:
         if not callable(reference):
             raise UsageError(f"the reference must be a callable, not {reprlib.repr(reference)}")
         if isinstance(candidate, str | Mode):
-            candidate = _function_mode(candidate)
+            candidate = function_mode(candidate)
         elif not callable(candidate):
             raise UsageError(
                 f"the candidate must be a callable or a mode such as {registry.DEFAULT_MODE!r}, "
@@ -87,10 +87,10 @@ class OpCase:
         replay_inputs = options.pop("replay_inputs", None)
         if not isinstance(replay_inputs, tuple | None):
             raise UsageError("replay_inputs must be a tuple of arguments, like inputs")
-        return OpCase(reference, candidate, inputs, dict(kwargs or {}), replay_inputs, _options(options))
+        return OpCase(reference, candidate, inputs, dict(kwargs or {}), replay_inputs, read_options(options))
 
 
-def _options(options: dict[str, Any]) -> OpOptions:
+def read_options(options: dict[str, Any]) -> OpOptions:
     given = {key: value for key, value in options.items() if value is not None}
     for key in given.keys() & {"device", "reference_device"}:
         given[key] = str(given[key])
@@ -101,7 +101,7 @@ def _options(options: dict[str, Any]) -> OpOptions:
     return from_data(OpOptions, given, "check_op")
 
 
-def _function_mode(spec: str | Mode) -> Mode:
+def function_mode(spec: str | Mode) -> Mode:
     mode = parse_mode(spec)
     if not mode.parts:
         raise UsageError(f"{mode} is its own reference, which proves nothing; choose another mode")

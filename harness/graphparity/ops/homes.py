@@ -1,6 +1,8 @@
 """Where the parts of op checks that need torch live, as dotted strings."""
 
 OP_FLOW = "graphparity_modes.ops.flow:run_op_case"
+OP_RECORD = "graphparity_modes.ops.golden:record_op"
+OP_REPLAY = "graphparity_modes.ops.golden:replay_op"
 
 # What `graphparity.ops` exports.
 OP_NAMES = {
