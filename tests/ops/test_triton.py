@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -180,15 +181,19 @@ def test_triton_is_left_as_it_was():
 
 @pytest.mark.slow
 def test_kernels_defined_under_triton_interpret_are_compiled_and_replayed_as_well():
-    script = """
-import torch, triton.language as tl, op_kernels as kernels
+    script = f"""
+import sys, torch, triton.language as tl, op_kernels as kernels
 from graphparity.ops import check_op
 print(check_op(kernels.row_sum, kernels.summing(tl.float32), (torch.randn(2, 70),)))
+sys.path.append({str(Path(__file__).parents[2] / "examples" / "kernels")!r})
+import draft_preprocess as draft
+options = dict(max_draft_tokens=3, drop_first_token=True, prefill_elsewhere=False)
+assert check_op(draft.preprocess, draft.fused_preprocess, draft.make_inputs(), options).ok
 print(check_op(lambda x: 2 * x, kernels.double_only_interpreted, (torch.randn(8),)))
 """
     env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     ran = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=False)
-    for words in ("PASS  row_sum", "compiled for sm_90", "replays 2", "does not compile for a GPU"):
+    for words in ("PASS  row_sum", "compiled for sm_90", "replays 2", "Loop-carried variable total"):
         assert words in ran.stdout, ran.stdout + ran.stderr
 
 

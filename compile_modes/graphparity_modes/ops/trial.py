@@ -144,6 +144,8 @@ class Trial:
         comparable = self.case.options.deterministic and not first.drew_random and not self._has_undefined()
         comparable &= not any(np.isnan(data).any() for data in floats if data is not None)
         for operator, arguments in calls.items():
+            if not arguments.tensors():  # opcheck itself fails on those
+                continue
             with seeded(self.device, self.case.options.seed):
                 passed, problem = opcheck(operator, arguments, comparable)
             self.evidence.setdefault("opcheck", {})[str(operator)] = f"passed {len(passed)} tests"

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -15,8 +16,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.jit import JITFunction
 
 from graphparity.errors import first_line
-from graphparity_modes.triton_kernels.interpreter import is_interpreted, scope_of
-from graphparity_modes.triton_kernels.launches import GPU_CAPABILITY, GPU_TARGET, LaunchLog
+from graphparity_modes.triton_kernels.launches import GPU_CAPABILITY, GPU_TARGET, LaunchLog, is_interpreted
 
 
 class _AbsentGpu:
@@ -40,22 +40,23 @@ def compile_for_gpu(kernel: Any, args: Any, kwargs: Any, log: LaunchLog) -> None
         log.notes[f"{name} was not compiled for a GPU: {reason}"] = None
         return
     run = getattr(JITFunction.run, "original", JITFunction.run)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),  # nobody asked for this build
-            _compilable(kernel, (*args, *kwargs.values())),
-            mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu()),
-        ):
-            run(kernel, *args, grid=None, warmup=True, **kwargs)
-    except CompilationError as error:
-        log.compile_errors.setdefault(name, _explain(error))
-    except Exception as error:
-        if _toolchain_works():
-            log.compile_errors.setdefault(name, first_line(error))
+    with (
+        warnings.catch_warnings(action="ignore"),  # nobody asked for this build
+        _compilable([kernel, *args, *kwargs.values()]),
+        mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu()),
+    ):
+        keywords = {key: _jitted(value) for key, value in kwargs.items()}
+        try:
+            run(_jitted(kernel), *map(_jitted, args), grid=None, warmup=True, **keywords)
+        except CompilationError as error:
+            log.compile_errors.setdefault(name, _explain(error))
+        except Exception as error:
+            if _toolchain_works() and not is_interpreted(kernel):
+                log.compile_errors.setdefault(name, first_line(error))
+            else:
+                log.notes[f"{name} was not compiled for a GPU: {first_line(error)}"] = None
         else:
-            log.notes[f"{name} was not compiled for a GPU: this Triton has no CUDA compiler"] = None
-    else:
-        log.compiled.add(name)
+            log.compiled.add(name)
 
 
 def _toolchain_works() -> bool:
@@ -74,40 +75,43 @@ def _explain(error: Any) -> str:
 
 
 @contextmanager
-def _compilable(kernel: Any, arguments: tuple[Any, ...]) -> Iterator[None]:
-    """Under TRITON_INTERPRET=1 nothing was jitted. Make what this kernel reaches jitted, for a while."""
+def _compilable(arguments: list[Any]) -> Iterator[None]:
+    """Under TRITON_INTERPRET=1 nothing was jitted. For a while, each name that a kernel reaches is."""
+    functions = list(filter(is_interpreted, arguments))
+    with suppress(ImportError):  # the launcher imports it, and it refuses to load with the switch flipped
+        import_module("triton.experimental.gluon")
     with ExitStack() as stack:
-        if is_interpreted(kernel):
-            stack.enter_context(triton.knobs.runtime.scope())
-            triton.knobs.runtime.interpret = False
-            for function in _reachable([kernel, *filter(is_interpreted, arguments)]):
-                jitted = _jitted(function)
-                stack.callback(_become, function, type(function), vars(function))
-                _become(function, JITFunction, vars(jitted))
-                name = function.fn.__name__
-                if vars(tl).get(name) is function and hasattr(tl.tensor, name):  # x.sum() for tl.sum(x)
-                    stack.enter_context(mock.patch.object(tl.tensor, name, function))
+        stack.enter_context(triton.knobs.runtime.scope())
+        triton.knobs.runtime.interpret = False
+        for function in functions:  # it grows, and ends because a name that was found is jitted
+            for scope, name in _interpreted_names(function.fn):
+                functions.append(scope[name])
+                stack.callback(scope.__setitem__, name, scope[name])
+                scope[name] = _jitted(scope[name])
+                if scope is vars(tl) and hasattr(tl.tensor, name):  # x.sum() for tl.sum(x)
+                    stack.enter_context(mock.patch.object(tl.tensor, name, scope[name]))
+            for cell in function.fn.__closure__ or ():
+                if is_interpreted(cell.cell_contents):
+                    functions.append(cell.cell_contents)
+                    stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                    cell.cell_contents = _jitted(cell.cell_contents)
         yield
 
 
-def _become(function: Any, kind: type, attributes: dict[str, Any]) -> None:
-    function.__class__, function.__dict__ = kind, attributes
+def _interpreted_names(function: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    scopes = [function.__globals__, vars(tl)]
+    for scope in scopes:  # it grows
+        for name in function.__code__.co_names:
+            if is_interpreted(value := scope.get(name)):
+                yield scope, name
+            elif isinstance(value, ModuleType) and not any(vars(value) is known for known in scopes):
+                scopes.append(vars(value))
+
+
+def _jitted(value: Any) -> Any:
+    return _twin(value) if is_interpreted(value) else value
 
 
 @cache
-def _jitted(function: Any) -> Any:
+def _twin(function: Any) -> Any:
     return JITFunction(function.fn, **function.kwargs)
-
-
-def _reachable(functions: list[Any]) -> list[Any]:
-    """These, and each interpreted function that a name in one of them may stand for."""
-    for function in functions:  # it grows
-        code = function.fn.__code__
-        scopes = [scope_of(function.fn), vars(tl)]
-        for scope in scopes:  # so does this
-            for value in map(scope.get, (*code.co_names, *code.co_freevars)):
-                if is_interpreted(value) and not any(value is known for known in functions):
-                    functions.append(value)
-                elif isinstance(value, ModuleType) and not any(vars(value) is known for known in scopes):
-                    scopes.append(vars(value))
-    return functions

@@ -21,11 +21,6 @@ from graphparity_modes.triton_kernels.launches import OutOfBounds, Uninterpretab
 from graphparity_modes.triton_kernels.narrow_floats import correct_narrow_floats
 
 
-def is_interpreted(kernel: Any) -> bool:
-    """It was defined under TRITON_INTERPRET=1."""
-    return type(kernel) is interpreter.InterpretedFunction
-
-
 def fixed_grid(kernel: Any, grid: Any, args: Any, kwargs: Any) -> tuple[int, ...]:
     """A grid function is host code, so it runs at the launch and never at a replay."""
     return tuple(map(int, grid(_bind(kernel, args, kwargs)) if callable(grid) else grid))
@@ -57,7 +52,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], args: Any, kwargs: Any) -> Non
             raise Uninterpretable(reason) from cause
 
 
-def scope_of(function: Any) -> dict[str, Any]:
+def _scope_of(function: Any) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     scope: dict[str, Any] = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
     return scope
@@ -78,7 +73,7 @@ def _device_functions() -> Iterator[Callable[[Any], Any]]:
     def prepare(kernel: Any) -> Any:
         if kernel.fn not in prepared:
             rewritten = _rewrite(kernel.fn)
-            scope = vars(interpreter) | scope_of(kernel.fn)
+            scope = vars(interpreter) | _scope_of(kernel.fn)
             function = FunctionType(rewritten.__code__, scope, argdefs=kernel.fn.__defaults__)
             function.__annotations__, function.__kwdefaults__ = (
                 rewritten.__annotations__,
@@ -105,6 +100,6 @@ def _device_functions() -> Iterator[Callable[[Any], Any]]:
 @lru_cache(maxsize=512)
 def _rewrite(function: Any) -> Any:
     """On a copy, because the rewriter adds the interpreter's own names to a function's globals."""
-    copy = FunctionType(function.__code__, scope_of(function), closure=function.__closure__)
+    copy = FunctionType(function.__code__, _scope_of(function), closure=function.__closure__)
     copy.__defaults__, copy.__annotations__ = function.__defaults__, function.__annotations__
     return interpreter.FunctionRewriter(copy).rewrite_ast()

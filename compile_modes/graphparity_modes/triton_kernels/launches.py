@@ -110,10 +110,12 @@ def kernel_tensors(arguments: Any) -> list[torch.Tensor]:
     return tensors_in([getattr(leaf, "base", leaf) for leaf in private.flatten(arguments)[0]])
 
 
-def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
-    from graphparity_modes.triton_kernels.gpu_build import compile_for_gpu
-    from graphparity_modes.triton_kernels.interpreter import fixed_grid, interpret, is_interpreted
+def is_interpreted(kernel: Any) -> bool:
+    """It was defined under TRITON_INTERPRET=1."""
+    return type(kernel).__name__ == "InterpretedFunction"
 
+
+def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         log, name = _log.get() or LaunchLog(), kernel.fn.__name__
         if not _on_cpu(args, kwargs):
@@ -124,6 +126,10 @@ def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
             raise WantsGpu
         if warmup:
             return None
+        # Late, so that a Triton with another interpreter breaks nothing that runs on its device.
+        from graphparity_modes.triton_kernels.gpu_build import compile_for_gpu
+        from graphparity_modes.triton_kernels.interpreter import fixed_grid, interpret
+
         log.count += 1
         log.kernels[name] = "the interpreter"
         if log.gpu_compile:

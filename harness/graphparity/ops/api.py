@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from graphparity.dotted import resolve
 from graphparity.ops.case import OpCase
 from graphparity.ops.homes import OP_FLOW
 from graphparity.result import Result
@@ -26,7 +25,7 @@ def check_op(
     `strict`, `deterministic`, `capture`, `opcheck`, `gpu_compile`, `examples`, `seed`, `save` and `name`;
     and `replay_inputs`. A wrong one raises UsageError.
     """
-    return Result((resolve(OP_FLOW)(OpCase.build(reference, candidate, inputs, kwargs, **options)),))
+    return Result((OpCase.build(reference, candidate, inputs, kwargs, **options).call(OP_FLOW),))
 
 
 def assert_op(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphparity import registry
+from graphparity.dotted import resolve
 from graphparity.errors import UsageError
 from graphparity.files import require_writable
 from graphparity.mode import Mode, Stage
@@ -68,6 +69,10 @@ class OpCase:
     kwargs: dict[str, Any]
     replay_inputs: tuple[Any, ...] | None  # the new values for a replay; made from `inputs` by default
     options: OpOptions
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Hand this case to `package.module:function`, on the side that has torch."""
+        return resolve(function)(self, *arguments)
 
     @staticmethod
     def build(reference: Any, candidate: Any, inputs: Any, kwargs: Any, **options: Any) -> "OpCase":
