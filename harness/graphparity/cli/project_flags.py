@@ -7,7 +7,8 @@ from graphparity.cli.console import add_quiet
 from graphparity.config.matrix import Entry
 from graphparity.config.project import Project, read_project
 from graphparity.golden.folder import file_name
-from graphparity.golden.target import Target
+from graphparity.golden.target import OpTarget, Target
+from graphparity.ops.entry import OpEntry
 
 
 def add_project_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,19 +24,19 @@ def project_from(arguments: argparse.Namespace) -> Project:
     return project.on_device(arguments.device) if arguments.device else project
 
 
-def golden_target(project: Project, entry: Entry, arguments: argparse.Namespace) -> Target:
+def golden_target(
+    project: Project, entry: Entry | OpEntry, arguments: argparse.Namespace
+) -> Target | OpTarget:
     """A known failure is left out: its live check is what watches it."""
     given = {"--config": arguments.config, "--device": arguments.device}
     flags = [word for flag, value in given.items() if value for word in (flag, value)]
     words = shlex.join([*flags, *["--"] * entry.name.startswith("-"), entry.name])
-    return Target(
-        entry.name,
-        project.golden_dir / file_name(entry.name),
-        entry.case,
-        tuple(mode for mode in entry.case.modes if str(mode) not in entry.known),
-        check_command=f"graphparity golden check {words}",
-        update_command=f"graphparity golden update {words}",
-    )
+    path = project.golden_dir / file_name(entry.name)
+    commands = f"graphparity golden check {words}", f"graphparity golden update {words}"
+    if isinstance(entry, OpEntry):
+        return OpTarget(entry.name, path, entry.ask, *commands, reference_only=entry.known is not None)
+    modes = tuple(mode for mode in entry.case.modes if str(mode) not in entry.known)
+    return Target(entry.name, path, entry.case, modes, *commands)
 
 
 def orphan_notes(project: Project) -> list[str]:

@@ -33,6 +33,9 @@ class Entry:
     golden: bool
     known: dict[str, KnownFailure]  # by mode
 
+    def on_device(self, device: str) -> "Entry":
+        return replace(self, case=replace(self.case, device=device))
+
 
 def expand(setting: Setting, defaults: Table) -> list[Entry]:
     own = setting.table(_CASE_KEYS)
@@ -97,7 +100,7 @@ def _trial(**option: Any) -> Case:
 
 def _options(table: Table, defaults: Table) -> dict[str, Any]:
     options = {key: table[key].value for key in _OPTIONS if key in table}
-    options["env"] = {**_environment(defaults.get("env")), **_environment(table.get("env"))}
+    options["env"] = {**environment(defaults.get("env")), **environment(table.get("env"))}
     if source := table.get("prompt_file"):
         if "prompts" in table:
             raise source.error("both prompts and prompt_file are given; keep one")
@@ -114,7 +117,7 @@ def _options(table: Table, defaults: Table) -> dict[str, Any]:
     return options
 
 
-def _environment(setting: Setting | None) -> dict[str, str | None]:
+def environment(setting: Setting | None) -> dict[str, str | None]:
     """TOML has no null, so `false` unsets a variable."""
     variables: dict[str, str | None] = {}
     if setting is not None:

@@ -9,6 +9,7 @@ from graphparity.config.document import CONFIG_NAME, find_config, read_document
 from graphparity.config.matrix import SHARED_KEYS, Entry, expand
 from graphparity.errors import UsageError, unknown
 from graphparity.golden.folder import DEFAULT_FOLDER, file_name, orphans
+from graphparity.ops.entry import OpEntry, read_op
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,9 @@ class Project:
     root: Path  # the config's folder; every path in the config is relative to it
     golden_dir: Path
     keeps_goldens: bool  # it names a golden folder, or has one
-    entries: tuple[Entry, ...]
+    entries: tuple[Entry | OpEntry, ...]
 
-    def select(self, names: Sequence[str]) -> list[Entry]:
+    def select(self, names: Sequence[str]) -> list[Entry | OpEntry]:
         """By an entry's name or its table's. No name means all."""
         known = dict.fromkeys(name for entry in self.entries for name in (entry.group, entry.name))
         for name in names:
@@ -32,8 +33,7 @@ class Project:
         return [self.golden_dir / path.name for path in found]
 
     def on_device(self, device: str) -> "Project":
-        moved = (replace(entry, case=replace(entry.case, device=device)) for entry in self.entries)
-        return replace(self, entries=tuple(moved))
+        return replace(self, entries=tuple(entry.on_device(device) for entry in self.entries))
 
 
 def read_project(path: str | Path | None = None) -> Project:
@@ -43,11 +43,11 @@ def read_project(path: str | Path | None = None) -> Project:
                 f"found no {CONFIG_NAME}, and no [tool.graphparity] in pyproject.toml; run `graphparity init`"
             )
         path = os.path.relpath(found)
-    top = read_document(Path(path)).table(("golden_dir", "defaults", "case"))
+    top = read_document(Path(path)).table(("golden_dir", "defaults", "case", "op"))
     defaults = top["defaults"].table(SHARED_KEYS) if "defaults" in top else {}
-    entries: dict[str, Entry] = {}
-    for table in top["case"].tables() if "case" in top else []:
-        for entry in expand(table, defaults):
+    entries: dict[str, Entry | OpEntry] = {}
+    for table in (table for key in ("case", "op") if key in top for table in top[key].tables()):
+        for entry in [read_op(table)] if table.name == "op" else expand(table, defaults):
             # Some file systems do not tell upper case from lower.
             if entries.setdefault(file_name(entry.name).lower(), entry) is not entry:
                 raise table.error(f"two cases are called {entry.name!r}; give each a name of its own")

@@ -8,7 +8,17 @@ from graphparity.errors import UsageError
 from graphparity.result import Check, Verdict
 
 # These say more than "the numbers differ", so a known mismatch covers them only if it names them.
-_GRAVE_KINDS = frozenset({"non-finite", "length", "emitted-token", "golden-answer"})
+_GRAVE_KINDS = frozenset(
+    {
+        "non-finite",
+        "length",
+        "emitted-token",
+        "golden-answer",
+        "out-of-bounds write",
+        "out-of-bounds read",
+        "exception",
+    }
+)
 
 
 @dataclass(frozen=True)

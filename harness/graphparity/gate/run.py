@@ -1,5 +1,6 @@
 """Runs a project's matrix and its goldens. Whatever goes wrong in one check stays in its row."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,9 +11,11 @@ from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.flow import not_run, run_case
 from graphparity.gate.rows import Row, Status, rows_of
 from graphparity.golden.check import check_golden
-from graphparity.golden.target import Outcome, Report, Target
+from graphparity.golden.target import OpTarget, Outcome, Report, Target
 from graphparity.mode import Mode
-from graphparity.result import Verdict
+from graphparity.ops.entry import OpEntry
+from graphparity.ops.homes import OP_FLOW
+from graphparity.result import Check, Verdict
 from graphparity.workers.worker import Progress
 
 _NOT_COMPARED = {
@@ -22,11 +25,20 @@ _NOT_COMPARED = {
 }
 
 
-def run_entry(entry: Entry, target: Target | None, baselines: Baselines, progress: Progress) -> Iterator[Row]:
-    for mode in entry.case.modes:
-        yield from _contained(entry, mode, partial(_live, entry, mode, baselines, progress))
+def run_entry(
+    entry: Entry | OpEntry, target: Target | OpTarget | None, baselines: Baselines, progress: Progress
+) -> Iterator[Row]:
+    if isinstance(entry, OpEntry):
+        progress(f"checking {entry.name}")
+        blank = entry.not_run
+        yield from _contained(entry.name, blank, partial(_live_op, entry))
+    else:
+        blank = partial(not_run, entry.case, entry.case.reference)
+        for mode in entry.case.modes:
+            live = partial(_live, entry, mode, baselines, progress)
+            yield from _contained(entry.name, partial(not_run, entry.case, mode), live)
     if target is not None:
-        rows = _contained(entry, entry.case.reference, lambda: golden_rows(check_golden(target, progress)))
+        rows = _contained(entry.name, blank, lambda: golden_rows(check_golden(target, progress)))
         yield from (replace(row, golden=True) for row in rows)
 
 
@@ -39,6 +51,11 @@ def _live(entry: Entry, mode: Mode, baselines: Baselines, progress: Progress) ->
     return rows_of(entry.name, result.checks, entry.known.get(str(mode)))
 
 
+def _live_op(entry: OpEntry) -> list[Row]:
+    check = replace(entry.ask(OP_FLOW), rerun=shlex.join(["graphparity", "gate", entry.name]))
+    return rows_of(entry.name, [check], entry.known)
+
+
 def golden_rows(report: Report) -> list[Row]:
     rows: list[Row] = []
     for check in report.checks:
@@ -48,11 +65,11 @@ def golden_rows(report: Report) -> list[Row]:
     return rows
 
 
-def _contained(entry: Entry, mode: Mode, run: Callable[[], list[Row]]) -> list[Row]:
+def _contained(name: str, blank: Callable[[CouldNotRun], Check], run: Callable[[], list[Row]]) -> list[Row]:
     try:
         return run()
     except UsageError as error:
         status, reason = Status.INVALID, str(error)
     except Exception as error:  # such as a third party's part that misbehaves in this process
         status, reason = Status.UNVERIFIED, f"the check raised {first_line(error)}"
-    return [Row(entry.name, not_run(entry.case, mode, CouldNotRun(reason)), status)]
+    return [Row(name, blank(CouldNotRun(reason)), status)]

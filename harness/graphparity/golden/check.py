@@ -11,8 +11,9 @@ from graphparity.golden.change import changed_inputs, changed_weights
 from graphparity.golden.file import Damaged, read_golden
 from graphparity.golden.record import Golden
 from graphparity.golden.replay import replay
-from graphparity.golden.target import Outcome, Report, Target
+from graphparity.golden.target import OUTCOMES, OpTarget, Outcome, Report, Target
 from graphparity.golden.weights import weigh
+from graphparity.ops.golden import check_op_golden
 from graphparity.result import Check, Verdict
 from graphparity.schema import to_data
 from graphparity.workers.worker import Progress, silent
@@ -20,18 +21,14 @@ from graphparity.workers.worker import Progress, silent
 # Given a key and a computation, returns its value; it may remember one for the length of a run.
 Once = Callable[[str, Callable[[], Any]], Any]
 
-_OUTCOMES = {
-    Verdict.PASS: Outcome.MATCHES,
-    Verdict.MISMATCH: Outcome.REGRESSED,
-    Verdict.UNVERIFIED: Outcome.UNVERIFIED,
-}
-
 
 def every_time(key: str, compute: Callable[[], Any]) -> Any:
     return compute()
 
 
-def check_golden(target: Target, progress: Progress = silent, once: Once = every_time) -> Report:
+def check_golden(target: Target | OpTarget, progress: Progress = silent, once: Once = every_time) -> Report:
+    if isinstance(target, OpTarget):
+        return check_op_golden(target)
     update = f"`{target.update_command}`"
     if not target.path.exists():
         return Report.not_compared(
@@ -49,7 +46,7 @@ def check_golden(target: Target, progress: Progress = silent, once: Once = every
         return Report.not_compared(target, Outcome.INVALID, str(error))
     moved = any(finding.kind != "golden-answer" for finding in reference.findings)
     drifted = (f"the reference itself has moved; if that is meant, run {update}",)
-    outcome = _OUTCOMES[Verdict.worst(check.verdict for check in checks)]
+    outcome = OUTCOMES[Verdict.worst(check.verdict for check in checks)]
     return Report(target, outcome, checks, drifted if moved else ())
 
 

@@ -31,19 +31,24 @@ class Damaged(Unreadable):
 
 
 def write_golden(path: Path, golden: Golden) -> None:
-    if path.resolve().parent != path.parent.resolve():
-        raise UsageError(f"{path} is a link that leaves the golden folder; remove it")
     data = to_data(golden)
     data["steps"] = [
         {key: value for key, value in step.items() if value is not None and (key != "jump" or value)}
         for step in data["steps"]
     ]
-    fields = {"kind": KIND, "schema": SCHEMA, **{key: data[key] for key in _ORDER}}
-    lines = (f' "{key}": {_laid_out(value, _DEPTHS.get(key, 0), 1)}' for key, value in fields.items())
+    write_fields(path, {key: data[key] for key in _ORDER}, _DEPTHS)
+
+
+def write_fields(path: Path, fields: dict[str, Any], depths: dict[str, int]) -> None:
+    if path.resolve().parent != path.parent.resolve():
+        raise UsageError(f"{path} is a link that leaves the golden folder; remove it")
+    fields = {"kind": KIND, "schema": SCHEMA, **fields}
+    lines = (f' "{key}": {_laid_out(value, depths.get(key, 0), 1)}' for key, value in fields.items())
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def read_golden(path: Path) -> Golden:
+def read_fields(path: Path) -> dict[str, Any]:
+    """Of a model's golden file or an op's."""
     try:
         text = read_text(path)
     except UsageError as error:
@@ -55,6 +60,11 @@ def read_golden(path: Path) -> Golden:
         raise Unreadable(
             f"{path} has format version {data['schema']}, newer than {SCHEMA}; upgrade graphparity"
         )
+    return data
+
+
+def read_golden(path: Path) -> Golden:
+    data = read_fields(path)
     try:
         golden = from_data(Golden, data, "golden", ignore_unknown=True)
         problem = _inconsistency(golden)

@@ -1,8 +1,10 @@
 """A case that has a golden file, and what became of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 from graphparity.case import Case
 from graphparity.errors import CouldNotRun
@@ -25,6 +27,16 @@ class Target:
         return replace(not_run(self.case, mode, failure), rerun=self.check_command)
 
 
+@dataclass(frozen=True)
+class OpTarget:
+    name: str
+    path: Path
+    ask: Callable[..., Any]  # ask("package:function", *arguments) calls it with the op's case first
+    check_command: str
+    update_command: str
+    reference_only: bool = False  # the candidate is a known failure, which its live check watches
+
+
 class Outcome(StrEnum):
     # Of a check.
     MATCHES = "matches"
@@ -41,9 +53,16 @@ class Outcome(StrEnum):
     INVALID = "invalid"  # the file cannot be read, or the case names something that does not exist
 
 
+OUTCOMES = {
+    Verdict.PASS: Outcome.MATCHES,
+    Verdict.MISMATCH: Outcome.REGRESSED,
+    Verdict.UNVERIFIED: Outcome.UNVERIFIED,
+}
+
+
 @dataclass(frozen=True)
 class Report:
-    target: Target
+    target: Target | OpTarget
     outcome: Outcome
     checks: tuple[Check, ...]  # never empty: a case that was not compared has one that says why
     lines: tuple[str, ...] = ()
@@ -66,9 +85,10 @@ class Report:
         if self.outcome in (Outcome.STALE, Outcome.MISSING, Outcome.INVALID):
             lines += self.checks[0].reasons
         elif self.outcome is Outcome.MATCHES:
-            modes, steps = ", ".join(check.mode for check in self.checks), self.checks[0].tally.steps
+            modes, tally = ", ".join(check.mode for check in self.checks), self.checks[0].tally
+            count = f"{tally.steps} steps" if tally.steps else f"{tally.elements} elements"
             margin = max(check.tally.margin for check in self.checks)
-            lines.insert(0, f"{modes}: {steps} steps agree; the worst error is {margin:.0%} of its limit")
+            lines.insert(0, f"{modes}: {count} agree; the worst error is {margin:.0%} of its limit")
         else:
             for check in self.checks:
                 if not check.ok:

@@ -11,9 +11,10 @@ from graphparity.golden.check import Once, every_time, replay_reference
 from graphparity.golden.file import Damaged, read_golden, write_golden
 from graphparity.golden.record import Golden, record
 from graphparity.golden.replay import replay
-from graphparity.golden.target import Outcome, Report, Target
+from graphparity.golden.target import OpTarget, Outcome, Report, Target
 from graphparity.golden.weights import weigh
 from graphparity.mode import Traits
+from graphparity.ops.golden import update_op_golden
 from graphparity.reports.text import plural
 from graphparity.result import Check
 from graphparity.workers.worker import Progress, silent
@@ -22,13 +23,15 @@ from graphparity.workloads.workload import Workload
 
 
 def update_golden(
-    target: Target,
+    target: Target | OpTarget,
     progress: Progress = silent,
     once: Once = every_time,
     *,
     force: bool = False,
     dry_run: bool = False,
 ) -> Report:
+    if isinstance(target, OpTarget):
+        return update_op_golden(target, force=force, dry_run=dry_run)
     try:
         report, golden = _propose(target, progress, once, force)
         if golden is not None and not dry_run:

@@ -16,9 +16,11 @@ from graphparity.errors import ParityError, UsageError
 from graphparity.flow import run_case
 from graphparity.golden.check import check_golden
 from graphparity.golden.folder import file_name
-from graphparity.golden.target import Outcome, Report, Target
+from graphparity.golden.target import OpTarget, Outcome, Report, Target
 from graphparity.golden.update import update_golden
 from graphparity.mode_spec import parse_mode
+from graphparity.ops.api import check_op
+from graphparity.ops.case import OpCase
 from graphparity.pytest_plugin import options
 from graphparity.pytest_plugin.marker import Cell, Model
 from graphparity.pytest_plugin.references import References
@@ -74,7 +76,34 @@ class Parity:
     ) -> Result:
         """Fail the test unless the reference and every mode match this test's golden file."""
         __tracebackhide__ = True
-        target, once = self._target(self._case(model, mode, given), name), self._references.once
+        case = self._case(model, mode, given)
+        name, path, check, update = self._place(
+            name, f" against {case.reference}" * bool(case.reference.parts)
+        )
+        siblings = [mode for mode in map(parse_mode, self.cell.siblings) if mode != case.reference]
+        return self._golden(
+            Target(name, path, replace(case, modes=(*siblings, *case.modes)), case.modes, check, update)
+        )
+
+    def check_op(
+        self, reference: Any, candidate: Any, inputs: Any = (), kwargs: Any = None, **given: Any
+    ) -> Result:
+        """`graphparity.check_op`, failing the test unless it passes."""
+        __tracebackhide__ = True
+        return self.record(check_op(reference, candidate, inputs, kwargs, **self._on_device(given)))
+
+    def golden_op(
+        self, reference: Any, candidate: Any, inputs: Any = (), kwargs: Any = None, **given: Any
+    ) -> Result:
+        """Fail the test unless both sides do with the stored inputs what the reference once did."""
+        __tracebackhide__ = True
+        case = OpCase.build(reference, candidate, inputs, kwargs, **self._on_device(given))
+        name, path, check, update = self._place(case.options.name)
+        return self._golden(OpTarget(name, path, case.call, check, update))
+
+    def _golden(self, target: Target | OpTarget) -> Result:
+        __tracebackhide__ = True
+        once = self._references.once
         if self._options.update:
             with self._references.alone(str(target.path)):
                 report = update_golden(target, once=once, force=self._options.force)
@@ -94,30 +123,26 @@ class Parity:
             raise UsageError(
                 'no model was named; pass one, or add @pytest.mark.parity(models=["tiny:llama"])'
             )
-        device = {"device": self._options.device} if self._options.device else {}
-        merged = {"dtype": self.dtype, **self.cell.options, **device, **given}
+        merged = {"dtype": self.dtype, **self.cell.options, **self._on_device(given)}
         return make_case(model, (self.mode or registry.DEFAULT_MODE) if mode is None else mode, **merged)
 
-    def _target(self, case: Case, name: str | None) -> Target:
+    def _on_device(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {"device": self._options.device, **given} if self._options.device else given
+
+    def _place(self, name: str | None, suffix: str = "") -> tuple[str, Path, str, str]:
+        """A golden file's name and path, and the commands that check it and update it."""
         item, cell, config = self._item, self.cell, self._item.config
         if name is None:
             self._goldens += 1
             test = item.name.replace(cell.id(), cell.id(with_mode=False), 1).removesuffix("[]")
             name = f"{item.parent.nodeid}::{test}" + (f" {self._goldens}" if self._goldens > 1 else "")
-            name += f" against {case.reference}" * bool(case.reference.parts)
-        siblings = [mode for mode in map(parse_mode, cell.siblings) if mode != case.reference]
+            name += suffix
         path = self._options.golden_dir / file_name(name)
         words = ["pytest", config.cwd_relative_nodeid(f"{item.parent.nodeid}::{item.name}")]
         words += [f"--parity-mode={mode}" for mode in config.getoption("parity_mode") or ()]
         words += [f"--parity-device={self._options.device}"] * bool(self._options.device)
-        return Target(
-            name,
-            Path(os.path.relpath(path)) if path.is_relative_to(Path.cwd()) else path,
-            replace(case, modes=(*siblings, *case.modes)),
-            case.modes,
-            check_command=shlex.join(words),
-            update_command=shlex.join([*words, "--parity-update"]),
-        )
+        path = Path(os.path.relpath(path)) if path.is_relative_to(Path.cwd()) else path
+        return name, path, shlex.join(words), shlex.join([*words, "--parity-update"])
 
     def _note(self, checks: Sequence[Check], suffix: str = "") -> None:
         self.records += [{"line": headline(check) + suffix, "check": to_data(check)} for check in checks]

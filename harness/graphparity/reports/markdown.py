@@ -49,7 +49,7 @@ def _table(heading: str, rows: Sequence[Row]) -> Iterator[str]:
         yield "|---|---|---|--:|--:|---|\n"
     for row in rows:
         tally = row.check.tally
-        measured = (str(tally.steps), f"{tally.margin:.2g}") if tally.steps else ("", "")
+        measured = str(tally.steps or ""), f"{tally.margin:.2g}" if tally.steps or tally.tensors else ""
         cells = (row.status.value, row.name, row.title, *measured, row.cause)
         yield f"| {' | '.join(map(_cell, cells))} |\n"
 

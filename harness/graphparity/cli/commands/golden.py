@@ -14,7 +14,7 @@ from graphparity.files import require_writable
 from graphparity.gate.rows import GateResult, worst_exit_code
 from graphparity.gate.run import golden_rows
 from graphparity.golden.check import check_golden
-from graphparity.golden.target import Report, Target
+from graphparity.golden.target import OpTarget, Report, Target
 from graphparity.golden.update import update_golden
 from graphparity.reports.json_file import write_json
 from graphparity.reports.text import printable
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     return worst_exit_code(report.exit_code for report in reports)
 
 
-def _check(project: Project, targets: list[Target], arguments: argparse.Namespace) -> list[Report]:
+def _check(project: Project, targets: list[Target | OpTarget], arguments: argparse.Namespace) -> list[Report]:
     if arguments.json:
         require_writable(arguments.json)
     reports = _each(project, targets, check_golden, arguments.quiet)
@@ -60,7 +60,9 @@ def _check(project: Project, targets: list[Target], arguments: argparse.Namespac
     return reports
 
 
-def _update(project: Project, targets: list[Target], arguments: argparse.Namespace) -> list[Report]:
+def _update(
+    project: Project, targets: list[Target | OpTarget], arguments: argparse.Namespace
+) -> list[Report]:
     for target in [] if arguments.dry_run else targets:
         require_writable(project.root / target.path)
     update = partial(update_golden, force=arguments.force, dry_run=arguments.dry_run)
@@ -77,7 +79,10 @@ def _update(project: Project, targets: list[Target], arguments: argparse.Namespa
 
 
 def _each(
-    project: Project, targets: list[Target], act: Callable[[Target, Progress], Report], quiet: bool
+    project: Project,
+    targets: list[Target | OpTarget],
+    act: Callable[[Target | OpTarget, Progress], Report],
+    quiet: bool,
 ) -> list[Report]:
     reports = []
     for target in targets:

@@ -1,0 +1,94 @@
+"""An op's golden file: its inputs, and all that its reference did with them. docs/ops.md specifies it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphparity.errors import UsageError
+from graphparity.ops.compare import Expectation, Truth
+from graphparity.ops.outcome import Array, Outcome, Value
+from graphparity.ops.tolerance import FixedTolerance, Format
+
+MAX_ELEMENTS = 100_000
+
+Numbers = tuple[int | float, ...]  # flat; a boolean is 0 or 1
+
+
+@dataclass(frozen=True)
+class StoredValue:
+    kind: str
+    is_input: bool = False
+    shape: tuple[int, ...] = ()
+    text: str = ""
+    array: str | None = None  # the numpy dtype that holds `data`
+    format: Format | None = None
+    data: Numbers = ()
+    exact: Numbers | None = None
+    reach: Numbers | None = None
+    unwritten: tuple[int, ...] = ()
+
+    def shaped(self, numbers: Any, dtype: Any) -> Array:
+        parts = (2,) if self.kind.startswith("complex") else ()
+        return np.array(numbers, dtype).reshape((*self.shape, *parts))
+
+
+@dataclass(frozen=True)
+class OpGolden:
+    op: str
+    signature: str  # the arguments, less the tensors' values
+    provenance: dict[str, Any]
+    call: Any  # the arguments, as in a file of saved inputs
+    storages: dict[str, str]  # their bytes, in base64
+    coarsest: float
+    values: dict[str, StoredValue]
+    aliases: tuple[tuple[str, ...], ...] = ()
+
+    def expectation(self, fixed: FixedTolerance | None) -> Expectation:
+        """Raises ValueError, TypeError or OverflowError if the fields do not fit together."""
+        values, truth, undefined = {}, Truth(), {}
+        for name, stored in self.values.items():
+            data = None if stored.array is None else stored.shaped(stored.data, stored.array)
+            values[name] = Value(stored.kind, stored.shape, data, stored.text, stored.format, stored.is_input)
+            if stored.exact is not None:
+                truth.exact[name] = stored.shaped(stored.exact, np.float64 if stored.format else stored.array)
+            if stored.exact is not None and stored.reach is not None:
+                truth.reach[name] = stored.shaped(stored.reach, np.float64)
+            if stored.unwritten:
+                undefined[name] = stored.shaped(np.isin(range(len(stored.data)), stored.unwritten), bool)
+            if stored.format and not all(0 < x < 1 for x in (stored.format.roundoff, stored.format.tiny)):
+                raise ValueError(f"the format of {name} is no float's")
+        if not values or not 0 <= self.coarsest < 1:
+            raise ValueError("it has no values, or no precision")
+        aliases = frozenset((one, other) for one, other in self.aliases)
+        return Expectation(Outcome(values, aliases), fixed, lambda: truth, undefined, self.coarsest)
+
+
+def store_values(expectation: Expectation) -> dict[str, StoredValue]:
+    values = expectation.outcome.values
+    if (count := sum(value.data.size for value in values.values() if value.data is not None)) > MAX_ELEMENTS:
+        raise UsageError(
+            f"a golden file holds {MAX_ELEMENTS} elements at most, not {count}; use smaller inputs"
+        )
+    return {name: _store(name, value, expectation) for name, value in values.items()}
+
+
+def _store(name: str, value: Value, expectation: Expectation) -> StoredValue:
+    if value.data is None:
+        return StoredValue(value.kind, value.is_input, text=value.text)
+    exact, reach = expectation.truth().exact.get(name), expectation.truth().reach.get(name)
+    if exact is not None and (value.is_input or not value.format) and np.array_equal(exact, value.data):
+        exact = reach = None  # they would say nothing
+    unwritten = np.flatnonzero(expectation.undefined.get(name, np.array(False)))
+    return StoredValue(
+        value.kind,
+        value.is_input,
+        value.shape,
+        array=value.data.dtype.name,
+        format=value.format,
+        # numpy prints the fewest digits that read back as the same number of its dtype.
+        data=tuple(float(str(x)) if value.format else int(x) for x in value.data.flat),
+        exact=None if exact is None else tuple(float(x) if value.format else int(x) for x in exact.flat),
+        reach=None if reach is None else tuple(float(f"{x:.2g}") for x in reach.flat),
+        unwritten=tuple(unwritten.tolist()),
+    )

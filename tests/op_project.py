@@ -1,0 +1,31 @@
+"""The functions that an `[[op]]` table names."""
+
+import os
+
+import torch
+
+
+def softmax_into(x, counts):
+    counts += (x > 0).sum(-1)
+    return (x * float(os.environ.get("DRIFT", "1"))).softmax(-1), x[0]
+
+
+def right(x, counts):
+    counts += (x > 0).sum(-1)
+    weights = (x.float() * float(os.environ.get("DRIFT", "1"))).exp()
+    return (weights / weights.sum(-1, keepdim=True)).to(x.dtype), x[0]
+
+
+def wrong(x, counts):
+    return right(x, counts.clone())
+
+
+def crashing(x, counts):
+    os.abort()
+
+
+def make_inputs():
+    """Other values each time: a golden file brings its own."""
+    x = torch.randn(3, int(os.environ.get("WIDTH", "9")))
+    x[0, 0], x[1, 1] = 1, -torch.inf
+    return x.T, torch.full((x.shape[1],), 2**60)
