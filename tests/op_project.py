@@ -4,6 +4,8 @@ import os
 
 import torch
 
+_random = torch.Generator().manual_seed(0)
+
 
 def softmax_into(x, counts):
     counts += (x > 0).sum(-1)
@@ -26,6 +28,6 @@ def crashing(x, counts):
 
 def make_inputs():
     """Other values each time: a golden file brings its own."""
-    x = torch.randn(3, int(os.environ.get("WIDTH", "9")))
+    x = torch.randn(3, int(os.environ.get("WIDTH", "9")), generator=_random)
     x[0, 0], x[1, 1] = 1, -torch.inf
     return x.T, torch.full((x.shape[1],), 2**60)

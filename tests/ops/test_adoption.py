@@ -52,6 +52,7 @@ def test_the_gate_runs_each_op_in_its_own_process_and_every_report_shows_it(run)
         assert "counts: input left wrong" in report and "SIGABRT" in report
 
 
+@pytest.mark.slow
 def test_the_golden_commands_and_the_gate_catch_both_sides_drifting_together(run):
     configure(op(golden=True))
     assert "MISSING" in run("golden", "check").out

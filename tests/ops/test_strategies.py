@@ -37,13 +37,14 @@ def test_integers_cover_their_dtype_and_a_bound_may_be_a_size():
     assert_op(lambda at, last: at * 0 + last, lambda at, last: at * 0 + at.max(), (indices, last), examples=9)
 
 
-def test_a_failure_shrinks_across_shared_dimensions():
+@pytest.mark.parametrize("seed", range(3))
+def test_a_failure_shrinks_across_shared_dimensions(seed):
     def first_block(x, y):
         return (x * y)[:, :32].sum(-1)
 
     width = sizes(1, 200, block=32)
     inputs = tensors(sizes(0, 9), width), tensors(width)
-    result = check_op(lambda x, y: (x * y).sum(-1), first_block, inputs, capture=False)
+    result = check_op(lambda x, y: (x * y).sum(-1), first_block, inputs, capture=False, seed=seed)
     assert result.checks[0].notes[0] == "smallest failing input: x = float32[1, 33], y = float32[33]"
 
 

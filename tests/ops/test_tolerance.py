@@ -111,6 +111,7 @@ def test_errors_that_are_each_small_and_together_too_large_are_lost_precision():
 
 def test_weights_that_the_reference_closes_over_are_widened_too():
     layer = torch.nn.Linear(300, 20)
+    layer.weight.data, layer.bias.data = randn(20, 300, seed=1), randn(20, seed=2)
     result = check(layer, lambda x: (x[:, None] * layer.weight).flip(-1).sum(-1) + layer.bias, randn(50, 300))
     assert result.ok and not result.checks[0].notes, result
     assert layer.weight.dtype is torch.float32

@@ -13,6 +13,7 @@ from graphparity.errors import UsageError, unknown
 
 LAYOUTS = ("contiguous", "offset", "padded", "transposed", "strided")
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_BLOCKS = 8  # the first multiples of a block that are aimed at, besides the last
 _SPECIAL_SHARE = 0.05  # of the elements, for each special value and each bound
 
 
@@ -23,15 +24,20 @@ def sizes(low: int, high: int, *, block: int | None = None) -> SearchStrategy[in
     if block is not None and block < 1:
         raise UsageError(f"block must be 1 or more, not {block}")
 
-    def snap(size: int, where: int) -> int:
-        # Hypothesis shrinks `where` to 0, and then the size freely.
-        if where in (1, 2, 3) and block:
-            size = round(size / block) * block + where - 2
-        return {4: low, 5: high}.get(where, min(max(size, low), high))
+    multiples = range(low // block * block, high + 2, block) if block else range(0)
+    near = {size + step for size in (*multiples[:_BLOCKS], *multiples[-1:]) for step in (-1, 0, 1)}
+    edges = sorted(size for size in {low, high, *near} if low <= size <= high)
+    extra = (high - low) // max(len(edges), _BLOCKS)
 
-    return strategies.shared(
-        strategies.builds(snap, strategies.integers(low, high), strategies.integers(0, 5))
-    )
+    # One number in the order of the sizes, so that it shrinks to the smallest; an edge has a wider share.
+    def size_at(place: int) -> int:
+        for edge in edges:
+            if place <= edge + extra:
+                return min(place, edge)
+            place -= extra
+        return high
+
+    return strategies.shared(strategies.integers(low, high + extra * len(edges)).map(size_at))
 
 
 def dtypes(*choices: torch.dtype) -> SearchStrategy[torch.dtype]:
