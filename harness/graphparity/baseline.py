@@ -86,6 +86,8 @@ def run_baseline(case: Case, source: Traits | Workload, progress: Progress) -> B
 
 def _measure(spec: RunSpec, unmeasured: Baseline, progress: Progress) -> Measured:
     facts = unmeasured.facts
+    if facts.unmeasurable:
+        raise UsageError(f"{facts.unmeasurable}, so the tolerance is yours to choose; give --atol")
     if facts.variants:
         return _by_variants(spec, unmeasured, facts.variants, progress)
     try:

@@ -82,7 +82,8 @@ def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts
         coverage = measure_coverage(_as_run(workload, mode, facts), compared, mode.traits, baseline.facts)
         check = replace(check, reasons=check.reasons + doubts, evidence=evidence.by_part, coverage=coverage)
         shown = _engine_contrast(mode, baseline, trace, facts)
-        check = replace(check, reasons=check.reasons + shown.doubts, notes=check.notes + shown.notes)
+        lack = () if check.findings or check.reasons else shown.doubts  # offer a waiver only if it helps
+        check = replace(check, reasons=check.reasons + lack, notes=check.notes + shown.notes)
     if "dtype" in facts.provenance and engine_of(mode):
         check = replace(check, dtype=facts.provenance["dtype"])
     if check.findings:  # a mismatch needs no evidence

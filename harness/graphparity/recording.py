@@ -75,7 +75,7 @@ def judge_recordings(
     comparison = compare(reference.workload, reference.trace, trace, tolerance)
     shown = contrast(_known_of(reference, candidate), trace.features, candidate.waive_evidence, how_to_waive)
     theirs = (f"in the reference, {doubt}" for doubt in reference.trace.doubts)
-    reasons = (*comparison.doubts, *trace.doubts, *theirs, *shown.doubts)
+    reasons = (*comparison.doubts, *trace.doubts, *theirs) or (() if comparison.findings else shown.doubts)
     check = Check(
         candidate.model,
         candidate.mode,

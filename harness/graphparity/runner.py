@@ -38,6 +38,7 @@ class Facts:
     engine: str = registry.IN_PROCESS_ENGINE
     fallback_variants: tuple[str, ...] = ()  # the same as `variants`, where the oracle proves unable to run
     precision: str | None = None  # the dtype of its coarsest rounding, where the case does not decide that
+    unmeasurable: str | None = None  # why nothing at hand can measure its noise
     largest_batch: int | None = None  # it runs a larger batch in pieces
 
 

@@ -18,6 +18,11 @@ from graphparity_modes.engines.servers.client import Refused
 from graphparity_modes.engines.servers.dialect import Dialect, Served, logprob
 
 IN_PIECES = "the prompt fed in pieces"
+# With Q8_0 weights, the other two changes moved nothing at all, yet flash attention moved values by 0.3.
+_NUDGED = "the RoPE base nudged to "
+_NUDGE = 1 + 2**-11  # the rounding of float16; a millionth was too little to move a short prompt
+_NO_NUDGE = "the noise of a quantized GGUF can be measured only on a launched server that logs a RoPE base"
+_HALF_PRECISION_BYTES = 1.9  # a weight that takes fewer is quantized
 
 # ignore_eos would ban the end tokens, and the emitted token might then not be the likeliest.
 _GREEDY = {
@@ -41,15 +46,21 @@ class LlamaCppDialect(Dialect):
         super().__init__(served)
         self._properties = self.client.json("/props")
         self._speculative = any(slot.get("speculative") for slot in self.client.optional("/slots") or ())
+        self._quantized = (
+            served.card["meta"]["size"] < _HALF_PRECISION_BYTES * served.card["meta"]["n_params"]
+        )
         self._timings: list[dict[str, Any]] = []
         self._decoded = self._fed_singly = self._prefilled = 0
 
     def describe(self) -> Facts:
+        base = re.search(r"freq_base += ([\d.]+)", self.served.log())
+        nudged = (f"{_NUDGED}{float(base[1]) * _NUDGE:.7g}",) if base and float(base[1]) else ()
         return Facts(
             vocabulary=self.served.card["meta"]["n_vocab"],
             context=self._properties["default_generation_settings"]["n_ctx"] - 2,
             engine="llama.cpp",
-            variants=(ALONE, IN_PIECES),  # nothing shows that a GGUF holds the weights of an oracle
+            variants=(ALONE, *(nudged or [IN_PIECES])),  # nothing shows that a GGUF holds an oracle's weights
+            unmeasurable=_NO_NUDGE if self._quantized and not nudged else None,
             precision="float16",  # of its cache and its flash attention, whatever the weights
             largest_batch=self._properties.get("total_slots"),
             provenance={"version": str(self._properties.get("build_info", ""))},
@@ -76,6 +87,8 @@ class LlamaCppDialect(Dialect):
         account.speculation(self._speculative, drafted, accepted)
         if self._prefilled > self._decoded + self._fed_singly:
             account.doubts.append(f"{self._prefilled} decode steps ran as prefills: its cache kept no prompt")
+        if self._quantized:
+            account.notes.append("a quantized GGUF's noise can hide a fault in logic; check an f16 one too")
         asked = re.findall(r"(?:^| )(?:-fa|--flash[-_]attn) (\w+)", " ".join(self.served.command))
         if asked[-1:] == ["on"] and account.features.get("flash attention") is False:
             account.doubts.append("flash attention was asked for, but its log says that it is off")
@@ -156,6 +169,13 @@ class LlamaCppDialect(Dialect):
         if (reuses := re.findall(r"graphs reused = +(\d+)", log)) or "graph reuse disabled" in log:
             features["graph reuse"] = any(map(int, reuses))
         return features
+
+
+def variant_flags(variant: str | None) -> tuple[str, ...]:
+    """What a harmless change adds to the command line."""
+    if variant and variant.startswith(_NUDGED):
+        return ("--rope-freq-base", variant.removeprefix(_NUDGED))
+    return ()
 
 
 def _tops(answer: Any) -> list[Top]:

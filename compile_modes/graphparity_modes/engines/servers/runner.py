@@ -14,7 +14,7 @@ from graphparity.workloads.workload import Workload
 from graphparity_modes.engines.driving import drive
 from graphparity_modes.engines.servers.client import Client, read_key
 from graphparity_modes.engines.servers.dialect import Dialect, Served
-from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect
+from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect, variant_flags
 from graphparity_modes.engines.servers.process import Process
 from graphparity_modes.engines.servers.sglang import SglangDialect
 from graphparity_modes.engines.servers.vllm import VllmDialect
@@ -37,7 +37,7 @@ class ServerRunner:
         (part,) = spec.mode.parts
         assert isinstance(part, BehindHttp)
         self._spec, self._part = spec, part
-        key, command = read_key(part.api_key_env), part.command(spec.case)
+        key, command = read_key(part.api_key_env), part.command(spec.case) + variant_flags(spec.variant)
         self._process = process = Process(command, part.log, key) if command else None
         self._client = Client(process.url if process else part.address, key, spec.case.timeout)
         with self._blamed():

@@ -1,0 +1,108 @@
+"""What a real vLLM answered, for the tests that run without one.
+
+To record again, beside vLLM: `python tests/engine_recorded.py offline eager`, and likewise for each entry of
+the files in engines/recorded. Each run starts one engine and rewrites its own entry.
+"""
+
+import json
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+PROMPTS = ["The tide goes out twice a day because", "def count_words(text):", "Seven times eight is"]
+STEPS = 4
+SMALL = {
+    "kv_cache_memory_bytes": 2**28,
+    "max_model_len": 256,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 256,
+}
+SIDES = {"eager": {"enforce_eager": True}, "compiled": {}}
+
+
+def recorded(kind):
+    return json.loads(_path(kind).read_text())
+
+
+def serve_words(**keys):
+    words = ["vllm", "serve", MODEL]
+    for key, value in keys.items():
+        written = value if isinstance(value, str) else json.dumps(value)
+        words += [f"--{key.replace('_', '-')}", *([] if value is True else [written])]
+    return words
+
+
+def _path(kind):
+    return Path(__file__).parent / "engines" / "recorded" / f"vllm-{kind}.json"
+
+
+def _offline(keys):
+    import vllm
+
+    llm = vllm.LLM(MODEL, worker_extension_cls="graphparity_modes.engines.vllm.probe.Probe", **keys)
+    llm.collective_rpc("graphparity_watch")
+    outputs = llm.generate(PROMPTS, vllm.SamplingParams(temperature=0, max_tokens=STEPS, logprobs=20))
+    return {
+        "version": vllm.__version__,
+        "report": llm.collective_rpc("graphparity_report")[0],
+        "outputs": [
+            {
+                "prompt_token_ids": output.prompt_token_ids,
+                "token_ids": list(output.outputs[0].token_ids),
+                "logprobs": [
+                    [[token, entry.logprob, entry.decoded_token] for token, entry in step.items()]
+                    for step in output.outputs[0].logprobs
+                ],
+            }
+            for output in outputs
+        ],
+    }
+
+
+def _server(keys):
+    from graphparity_modes.engines.servers.client import Client
+    from graphparity_modes.engines.servers.process import Process
+
+    with tempfile.TemporaryDirectory() as folder:
+        process = Process(serve_words(**keys), f"{folder}/log", "")
+        try:
+            while "Application startup complete" not in process.log:
+                assert not process.ending(), process.log
+                time.sleep(1)
+            time.sleep(1)
+            return _exchanges(Client(process.url, "", 120), process.log)
+        finally:
+            process.stop()
+
+
+def _exchanges(client, log):
+    prompts = [client.json("/tokenize", {"prompt": text})["tokens"] for text in PROMPTS]
+    body = {
+        "max_tokens": STEPS,
+        "temperature": 0,
+        "return_tokens_as_token_ids": True,
+        "return_token_ids": True,
+    }
+    too_many = client.send("/v1/completions", body | {"prompt": prompts[0], "logprobs": 50}, 120)
+    telling = (
+        r"(Initializing a V1 LLM engine|Using \S+ (attention )?backend|torch\.compile t|\w+ (load )?AOT).*"
+    )
+    return {
+        "log": [re.sub(r"(?<![\w.])/[\w./-]+", "PATH", match[0]) for match in re.finditer(telling, log)],
+        "pages": {path: client.json(path) for path in ("/v1/models", "/version")},
+        "too_many": [too_many[0], json.loads(too_many[2])],
+        "completions": [
+            [prompt, client.json("/v1/completions", body | {"prompt": prompt, "logprobs": 20})]
+            for prompt in prompts
+        ],
+    }
+
+
+if __name__ == "__main__":
+    kind, side = sys.argv[1:]
+    entry = {"offline": _offline, "server": _server}[kind]({"dtype": "float32"} | SMALL | SIDES[side])
+    earlier = recorded(kind) if _path(kind).exists() else {}
+    _path(kind).write_text(json.dumps(earlier | {side: entry}, separators=(",", ":")) + "\n")

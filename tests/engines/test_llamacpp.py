@@ -1,0 +1,102 @@
+"""A real `llama-server`, found on PATH, on an f32 GGUF made from SmolLM2-135M."""
+
+import importlib.util
+import shutil
+import subprocess
+
+import pytest
+
+from graphparity import SHORT_PROMPTS, UsageError, Verdict, check
+from graphparity.baseline import Baselines
+from graphparity.case import Case
+from graphparity.flow import run_case
+from graphparity_modes.engines.servers.client import Client
+from graphparity_modes.engines.servers.process import Process
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH"),
+    pytest.mark.skipif(importlib.util.find_spec("gguf") is None, reason="the gguf package is not installed"),
+]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+SMALL = "-t 1 -c 1024"
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    from engine_gguf import write_gguf
+
+    path = write_gguf(MODEL, tmp_path_factory.mktemp("gguf") / "smollm2-f32.gguf")
+    yield str(path)
+    path.unlink()
+
+
+@pytest.fixture(scope="module")
+def against_plain(gguf):
+    """Checks these flags against a server without flash attention, which runs only once."""
+    baselines = Baselines()
+
+    def run(flags, prompts=SHORT_PROMPTS, **options):
+        mode, reference = (f'llamacpp(args="{SMALL} {each}")' for each in (flags, "-fa off"))
+        case = Case.build(model=gguf, modes=[mode], reference=reference, prompts=prompts, steps=8, **options)
+        result = run_case(case, baselines=baselines)
+        print(repr(result))
+        return result.checks[0]
+
+    return run
+
+
+def test_flash_attention_passes_against_none(against_plain):
+    found = against_plain("-fa on")
+    assert found.ok
+    assert "only the candidate used: flash attention" in found.notes
+
+
+@pytest.mark.parametrize("fault", ["--rope-freq-base 90000", "-ctk q4_0 -ctv q4_0"])
+def test_a_fault_is_caught_and_every_step_is_still_compared(against_plain, fault):
+    found = against_plain(f"-fa on {fault}")
+    assert found.verdict is Verdict.MISMATCH
+    assert found.tally.steps == 64
+
+
+def test_a_server_that_shows_no_other_path_is_unverified(against_plain):
+    found = against_plain("-fa off --no-warmup")
+    assert found.verdict is Verdict.UNVERIFIED
+    assert "no evidence" in found.reasons[0]
+
+
+def test_speculation_is_compared_by_its_tokens(against_plain):
+    drafting = "-fa off --spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 4"
+    found = against_plain(drafting, prompts=["one two three " * 4 + "one"], atol=0.05)
+    assert found.ok
+    assert found.evidence["llamacpp"]["accepted"] > 0
+    assert any("only tokens were compared" in note for note in found.notes)
+
+
+def test_a_quantized_gguf_raises_no_false_alarm_and_needs_a_tolerance_once_it_is_running(gguf, tmp_path):
+    """Its rounding jumps, yet no change to a request's shape moves it at all."""
+    small, options = str(tmp_path / "q8.gguf"), {"prompts": ["Seven times eight is"], "steps": 16}
+    subprocess.run(["llama-quantize", gguf, small, "Q8_0", "1"], check=True, capture_output=True)
+    on, off = (f'llamacpp(args="{SMALL} -fa {flash}")' for flash in ("on", "off"))
+    check(small, on, reference=off, **options).assert_ok()
+    process = Process(["llama-server", "--model", small, *SMALL.split()], str(tmp_path / "log"), "")
+    try:
+        with pytest.raises(UsageError, match=r"quantized GGUF.*--atol"):
+            check(small, on, reference=f'server("{process.url}", startup=120)', **options)
+    finally:
+        process.stop()
+
+
+def test_a_running_server_agrees_with_transformers_and_survives_emoji_and_end_tokens(gguf, tmp_path):
+    awkward = ["😀😀😀😀 😀😀", "🙂 The end.<|endoftext|>", "a<|endoftext|>a<|endoftext|>a<|endoftext|>a"]
+    process = Process(["llama-server", "--model", gguf, *SMALL.split()], str(tmp_path / "log"), "")
+    try:
+        mode = f'server("{process.url}", startup=120)'
+        result = check(MODEL, mode, prompts=[*SHORT_PROMPTS[:5], *awkward], steps=8, atol=0.02)
+        print(repr(result))
+        assert result.ok
+        assert result.checks[0].evidence["server"]["fed_singly"] >= 7
+        assert Client(process.url, "", 60).json("/health") == {"status": "ok"}
+    finally:
+        process.stop()

@@ -1,0 +1,139 @@
+"""`vllm(...)` and `compare_logprobs(engine="vllm")`, on a stand-in. test_real_vllm.py runs the real one."""
+
+import enum
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+
+from engine_recorded import recorded
+from engine_toy import PROMPTS
+from graphparity import ParityError, UsageError, Verdict, check, compare_logprobs
+from graphparity.reports.json_file import read_result, write_json
+from graphparity_modes.engines.vllm.evidence import weigh
+from graphparity_modes.parts.vllm import Vllm
+
+
+class CompilationMode(enum.IntEnum):
+    VLLM_COMPILE = 3
+
+
+@pytest.fixture
+def starts(monkeypatch, tmp_path):
+    """Puts the stand-in on the path. Returns what each engine was started with."""
+    journal = tmp_path / "journal"
+    journal.touch()
+    monkeypatch.syspath_prepend(Path(__file__).parent / "vllm_double")
+    monkeypatch.setenv("TOY_JOURNAL", str(journal))
+    return lambda: [json.loads(line) for line in journal.read_text().splitlines()]
+
+
+def judge(mode, **options):
+    (only,) = check("toy", mode, **{"prompts": PROMPTS, "steps": 4, "atol": 0.01} | options).checks
+    return only
+
+
+def test_the_keys_reach_vllm_untouched_and_the_baseline_is_eager(starts, tmp_path):
+    fast = {"compilation_config": {"mode": CompilationMode.VLLM_COMPILE}, "additional_config": {"a": 1}}
+    shared = {"max_model_len": 96, "hf_overrides": {"name": Path("x")}}
+    result = compare_logprobs({"model_name": "toy", **fast, **shared}, PROMPTS, engine="vllm")
+    baseline, candidate = starts()
+    assert baseline["pid"] != candidate["pid"]
+    assert candidate["keys"].items() >= {"compilation_config": {"mode": 3}, "dtype": "auto"}.items()
+    assert candidate["keys"]["hf_overrides"] == {"name": repr(Path("x"))}
+    kept = {key: value for key, value in candidate["keys"].items() if key not in fast}
+    assert baseline["keys"] == kept | {"enforce_eager": True}
+    (found,) = result.checks
+    assert found.dtype == "bfloat16"
+    assert "the reference ran without additional_config, compilation_config" in found.notes
+    write_json(tmp_path / "result.json", result)
+    assert read_result(tmp_path / "result.json").ok
+
+
+def test_each_side_has_its_own_variables_and_sees_the_accelerators(starts, monkeypatch):
+    monkeypatch.setenv("TOY_OFF", "1")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert judge('vllm(env={"TOY_OFF": None}, reference_env={"TOY_ON": "1"})').ok
+    names = {"TOY_OFF", "TOY_ON", "CUDA_VISIBLE_DEVICES"}
+    assert [start["env"].keys() & names for start in starts()] == [{"TOY_OFF", "TOY_ON"}, set()]
+
+
+@pytest.mark.parametrize("runner", ["V1", "V2"])
+def test_forcing_keeps_the_model_runner_and_compares_past_a_flip(starts, runner):
+    found = judge('vllm(env={"TOY_QUIRKS": "stale"})', env={"TOY_RUNNER": runner})
+    assert (found.tally.steps, found.tally.differing) == (12, 9)
+    assert [start["v2"] for start in starts()] == [runner == "V2"] * 2
+
+
+def test_a_free_run_is_compared_up_to_its_first_flip(starts):
+    assert judge('vllm(env={"TOY_QUIRKS": "stale"}, force=False)').tally.steps == 6
+
+
+def test_a_forced_run_still_tries_the_engines_own_sampler(starts):
+    found = judge('vllm(env={"TOY_QUIRKS": "bad-sampler"})')
+    assert {(finding.kind, finding.step) for finding in found.findings} == {("emitted-token", 3)}
+
+
+@pytest.mark.parametrize(
+    ("mode", "cause"),
+    [
+        ('vllm(env={"TOY_QUIRKS": "never-compiles"}, waive_evidence=True)', "ran its model eagerly"),
+        ('vllm(reference_env={"TOY_QUIRKS": "always-compiles"})', "in the reference, vLLM compiled"),
+        ("vllm(cudagraph_capture_sizes=[1,2])", "replayed no graph on cpu"),
+        ('vllm(env={"TOY_QUIRKS": "stale ignores-processors"})', "force=False"),
+    ],
+)
+def test_a_side_that_did_not_run_as_asked_is_unverified(starts, mode, cause):
+    found = judge(mode)
+    assert found.verdict is Verdict.UNVERIFIED
+    assert cause in found.reasons[0]
+
+
+def test_compare_logprobs_raises_on_a_fault(starts):
+    with pytest.raises(ParityError, match="MISMATCH"):
+        compare_logprobs({"model": "toy", "env": {"TOY_QUIRKS": "stale"}}, PROMPTS, engine="vllm")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"compilation_config": {"cudagraph_mod": "FULL"}}, "did you mean 'cudagraph_mode'"),
+        ({"max_model_length": 64}, "did you mean 'max_model_len'"),
+        ({"enforce_eager": True}, "leaves no fast path"),
+        ({"hf_overrides": lambda config: config}, "top level of a module"),
+    ],
+)
+def test_a_wrong_key_is_refused_before_any_engine_starts(starts, keys, message):
+    with pytest.raises(UsageError, match=message):
+        compare_logprobs({"model": "toy", **keys}, PROMPTS, engine="vllm")
+    assert starts() == []
+
+
+def test_noise_comes_from_harmless_changes_when_the_oracle_holds_another_model(starts):
+    (found,) = check("tiny:llama", 'vllm(env={"TOY_QUIRKS": "drift"})', prompts=PROMPTS, steps=4).checks
+    assert found.verdict is Verdict.MISMATCH
+    assert "one request at a time; no oracle: tiny:llama is not the reference's model" in found.noise.source
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
+def test_a_missing_vllm_is_unavailable():
+    found = judge("vllm")
+    assert found.unavailable
+    assert "vLLM is not installed" in found.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("calls", "waived", "trusted"),
+    [
+        ([{"replays": 9}, {"replays": 9}], False, True),
+        ([{"replays": 9}, {"replays": 0}], False, False),
+        ([{"replays": 0}], True, False),
+        ([{}], False, False),
+        ([{}], True, True),
+    ],
+)
+def test_captured_graphs_count_only_when_every_worker_replayed_them(calls, waived, trusted):
+    real = recorded("offline")["compiled"]["report"]
+    reports = [real | {"device": "npu:0", "captures": 4, "calls": each} for each in calls]
+    assert (not weigh(Vllm(waive_evidence=waived), reports, captures_graphs=True).doubts) == trusted

@@ -1,0 +1,1 @@
+AdapterLogitsProcessor = object
