@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from graphparity.case import LLMTestCase as LLMTestCase
     from graphparity.errors import ParityError as ParityError
     from graphparity.errors import UsageError as UsageError
+    from graphparity.explain.reproduction import check_workload as check_workload
     from graphparity.result import Result as Result
     from graphparity.result import Verdict as Verdict
     from graphparity.runner_kwargs import compare_logprobs as compare_logprobs
@@ -28,6 +29,7 @@ _HOMES = {
     "UsageError": "errors",
     "Verdict": "result",
     "check": "api",
+    "check_workload": "explain.reproduction",
     "compare_logprobs": "runner_kwargs",
 }
 __all__ = list(_HOMES)

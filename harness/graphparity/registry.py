@@ -29,6 +29,9 @@ MODEL_RUNNER = "graphparity_modes.runner:ModelRunner"
 ORACLE_RUNNER = "graphparity_modes.oracle:OracleRunner"
 PAUSING_RUNNER = "graphparity_modes.pausing:PausingRunner"
 FAULT_CATALOGUE = "graphparity_modes.faults.library:catalogue"
+OBSERVING_RUNNER = "graphparity_modes.explain.runner:ObservingRunner"
+COMPILER_STAGES = "graphparity_modes.explain.stages:compiler_stages"
+COMPILER_BISECTOR = "graphparity_modes.explain.bisector:bisect_inductor"
 PREFLIGHT = "graphparity_modes.preflight:preflight"
 
 # By engine: turns `compare_logprobs`'s runner_kwargs into the options of a case.

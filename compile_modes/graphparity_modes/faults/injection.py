@@ -8,6 +8,7 @@ import torch
 from graphparity_modes import executor as executor_module
 from graphparity_modes.cache import SlotCache
 from graphparity_modes.executor import Executor, Feed
+from graphparity_modes.models.layers import decoder_layers
 from graphparity_modes.parts.inject import Inject
 from graphparity_modes.runner import ModelRunner
 from graphparity_modes.site import Site
@@ -72,8 +73,7 @@ class Injection:
 
     @property
     def layers(self) -> Sequence[torch.nn.Module]:
-        stacks = (module for module in self.model.modules() if isinstance(module, torch.nn.ModuleList))
-        return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+        return list(decoder_layers(self.model).values())
 
     def pick(self, depth: float, wanted: Callable[[torch.nn.Module], bool]) -> Any:
         """The last wanted module of the layer at this share of the depth, or of the nearest that has one."""

@@ -1,0 +1,121 @@
+"""The in-process runner, with eyes inside the model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphparity.explain.departure import Observation, Point, Seen
+from graphparity.mode import Mode, Stage
+from graphparity.trace import Guide, Trace
+from graphparity.workloads.workload import Workload
+from graphparity_modes.executor import Executor, Feed, Layout
+from graphparity_modes.explain.taps import Taps
+from graphparity_modes.models.layers import decoder_layers
+from graphparity_modes.quantization.variants import nudge_embeddings
+from graphparity_modes.runner import ModelRunner
+
+
+class ObservingRunner(ModelRunner):
+    _taps: Taps | None = None
+
+    def observe(self, workload: Workload, guide: Guide, layer: str | None, nudge: bool) -> Observation:
+        """Watch the layers and what surrounds them, or else everything inside one layer."""
+        self._layers = decoder_layers(self.model)
+        if nudge:
+            self._nudge()
+        modules = self._outline() if layer is None else dict(self._layers[layer].named_modules(prefix=layer))
+        traits = self.spec.mode.traits
+        rows = max([*traits.buckets, *(len(batch.requests) for batch in workload.batches)])
+        widest = max(len(b.requests) * max(len(r.prompt) for r in b.requests) for b in workload.batches)
+        self._taps = Taps(self.model, modules, rows, max(widest, rows * (traits.draft_length + 1)), self.device)
+        self._cached_layers = [name for name in self._layers if layer in (None, name)]
+        self._seen: dict[Point, dict[tuple[int, int], Tensor]] = defaultdict(dict)
+        self._batches = (numbers for numbers, _ in workload.numbered())
+        trace = self.run(workload, guide)
+        points = {point: _gather(self._seen[point]) for point in self._order() if self._seen[point]}
+        return Observation(trace, points, tuple(self._layers))
+
+    def run_partly(self, workload: Workload, guide: Guide, compiled: Sequence[str]) -> Trace:
+        """Apply the mode's step part to these layers, each on its own, and run the rest eagerly."""
+        mode, layers = self.spec.mode, decoder_layers(self.model)
+        for part in mode.at(Stage.STEP):
+            for name in compiled:
+                layers[name].forward = part.apply(layers[name].forward, self.site)  # type: ignore[method-assign]
+        self.spec = replace(self.spec, mode=Mode(tuple(p for p in mode.parts if p.stage is not Stage.STEP)))
+        return self.run(workload, guide)
+
+    def make_executor(self, layout: Layout, decode_width: int) -> Executor:
+        executor = super().make_executor(layout, decode_width)
+        if self._taps:
+            executor.prefill = partial(self._watched, executor, executor.prefill, None)  # type: ignore[method-assign]
+            executor.decode = partial(self._watched, executor, executor.decode, decode_width)  # type: ignore[method-assign]
+        return executor
+
+    def _nudge(self) -> None:
+        """Move the last bit of the embeddings. What follows from that is the noise of each module."""
+        if self.facts.variants:
+            return nudge_embeddings(self.model)
+
+        def nudge(module: Any, arguments: Any, embedded: Tensor) -> Tensor:
+            directions = (torch.arange(embedded.shape[-1]) % 2 * 2 - 1).to(embedded)
+            return torch.nextafter(embedded, directions * torch.inf)
+
+        self.model.get_input_embeddings().register_forward_hook(nudge)
+        return None
+
+    def _outline(self) -> dict[str, Any]:
+        """The layers, and each module that neither holds them nor lies inside another such module."""
+        holders = {name.rsplit(".", depth)[0] for name in self._layers for depth in range(1, name.count(".") + 1)}
+        named = self.model.named_modules()
+        return {n: m for n, m in named if n and n not in holders and n.rpartition(".")[0] in {"", *holders}}
+
+    def _order(self) -> list[Point]:
+        """A layer's cache entries come just before its output."""
+        assert self._taps
+        order = list(self._taps.buffers)
+        for name in self._cached_layers:
+            if (output := Point(name, "output")) in order:
+                order.insert(order.index(output), Point(name, "KV-cache entry"))
+        return order
+
+    def _watched(self, executor: Executor, run: Callable[..., Any], width: int | None, feeds: Sequence[Feed]) -> Any:
+        assert self._taps
+        output, is_prefill = run(feeds), width is None
+        if is_prefill:
+            self._requests = dict(zip((feed.slot for feed in feeds), next(self._batches), strict=True))
+        width = width or max(len(feed.tokens) for feed in feeds)
+        for point, buffer in self._taps.buffers.items():
+            last_only = point in self._taps.last_token_only
+            if last_only and not is_prefill and width > 1:
+                continue  # the last token is then only a proposal
+            each = 1 if last_only else width
+            vectors = buffer[: len(feeds) * each].to("cpu", copy=True).view(len(feeds), each, -1)
+            for feed, row in zip(feeds, vectors, strict=True):
+                self._keep(point, feed, row[-len(feed.tokens) :])
+        self._read_cache(executor, feeds)
+        return output
+
+    def _read_cache(self, executor: Executor, feeds: Sequence[Feed]) -> None:
+        """Each row's whole history, since a later step may have damaged an old entry."""
+        cache = executor.cache
+        for name, keys, values in zip(self._layers, cache.keys, cache.values, strict=False):
+            for feed in feeds if name in self._cached_layers and keys is not None else ():
+                first = int(cache.starts[feed.slot])
+                cells = slice(first, first + feed.start + len(feed.tokens))
+                entries = torch.cat([keys[cells].flatten(1), values[cells].flatten(1)], dim=1)
+                self._keep(Point(name, "KV-cache entry"), feed, entries.float().cpu())
+
+    def _keep(self, point: Point, feed: Feed, vectors: Tensor) -> None:
+        """These vectors end at the feed's last token. A later one for a position replaces an earlier."""
+        request, end = self._requests[feed.slot], feed.start + len(feed.tokens)
+        self._seen[point].update(((request, end - len(vectors) + i), v) for i, v in enumerate(vectors))
+
+
+def _gather(vectors: dict[tuple[int, int], Tensor]) -> Seen:
+    return Seen(np.array(list(vectors), dtype=np.int64), torch.stack(list(vectors.values())).numpy())

@@ -1,0 +1,21 @@
+"""A compiled mode with less of the compiler in it. Imports no torch."""
+
+from dataclasses import replace
+
+from graphparity.mode import Mode
+from graphparity_modes.parts.compile import Compile
+
+_STAGES = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd"}
+
+
+def compiler_stages(mode: Mode) -> list[tuple[str, Mode]]:
+    """From the least to the whole mode; empty if nothing in it compiles."""
+    part = next((part for part in mode.parts if isinstance(part, Compile)), None)
+    if part is None:
+        return []
+    others, stages = [other for other in mode.parts if other is not part], []
+    for backend, name in _STAGES.items():
+        if backend == part.backend:
+            return [*stages, (name, mode)]
+        stages.append((name, Mode((*others, replace(part, backend=backend, mode=None, options={})))))
+    return [*stages, ("Inductor" if part.backend == "inductor" else f"the back end {part.backend}", mode)]

@@ -1,0 +1,75 @@
+"""Copies what passes through chosen modules into fixed buffers, which compiled and captured steps can do."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphparity.explain.departure import Point
+from graphparity_modes import private
+from graphparity_modes.step import prepare_step, step_inputs
+
+# Primes, so that a dimension of either size can only be the batch or the tokens.
+_ROWS, _TOKENS = 5, 7
+
+
+class Taps:
+    """Watches each input and output that has one vector a token, or one for each row's last token."""
+
+    def __init__(self, model: Any, modules: Mapping[str, Any], rows: int, tokens: int, device: torch.device) -> None:
+        """No step has more than `rows` rows, or more than `tokens` tokens in all."""
+        self.buffers: dict[Point, Tensor] = {}  # in the order in which the model fills them
+        self.last_token_only: set[Point] = set()
+        for point, shape in _survey(model, modules, device):
+            if shape[:2] == (_ROWS, _TOKENS) or shape[:1] == (_ROWS * _TOKENS,):
+                size = (tokens, shape.numel() // (_ROWS * _TOKENS))
+            elif shape[:2] == (_ROWS, 1) and len(shape) == 3:
+                size = (rows, shape[2])
+                self.last_token_only.add(point)
+            else:
+                continue
+            self.buffers[point] = buffer = torch.zeros(size, device=device)
+            private.keep_address(buffer)
+            _hook(modules[point.module], point, partial(_store, buffer, point in self.last_token_only))
+
+
+def _store(buffer: Tensor, last_token_only: bool, tensor: Tensor) -> None:
+    vectors = tensor[:, -1] if last_token_only else tensor.reshape(-1, buffer.shape[1])
+    buffer[: vectors.shape[0]].copy_(vectors)
+
+
+def _survey(model: Any, modules: Mapping[str, Any], device: torch.device) -> list[tuple[Point, torch.Size]]:
+    """The shape at each point that one eager step passes exactly once."""
+    passed: list[tuple[Point, torch.Size]] = []
+
+    def note(point: Point, tensor: Tensor) -> None:
+        passed.append((point, tensor.shape))
+
+    step, _ = prepare_step(model, [_TOKENS], device)
+    points = [point for name in modules for point in (Point(name, "input"), Point(name, "output"))]
+    handles = [_hook(modules[point.module], point, partial(note, point)) for point in points]
+    with torch.compiler.set_stance("force_eager"):
+        step(*step_inputs([[0] * _TOKENS] * _ROWS, [0] * _ROWS, [0] * _ROWS, _TOKENS, device), _TOKENS, False)
+    for handle in handles:
+        handle.remove()
+    times = Counter(point for point, _ in passed)
+    return [(point, shape) for point, shape in passed if times[point] == 1]
+
+
+def _hook(module: torch.nn.Module, point: Point, see: Callable[[Tensor], None]) -> Any:
+    """Outside any other hook, which may be the very fault."""
+
+    def see_first(values: Any) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                return see(value)
+        return None
+
+    if point.what == "input":
+        return module.register_forward_pre_hook(
+            lambda _, args, kwargs: see_first([*args, *kwargs.values()]), prepend=True, with_kwargs=True
+        )
+    return module.register_forward_hook(lambda _, args, output: see_first(output if isinstance(output, tuple) else [output]))

@@ -1,0 +1,93 @@
+"""From what was seen inside a model on each side, to the first module that leaves the noise."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphparity.explain.explanation import Departure
+from graphparity.trace import Floats, Ints, Trace
+from graphparity.rule.align import Pairs
+
+# A fault shows as a step up. After a slow rise, it could have begun in any of the modules before.
+_SHARP_RISE = 3.0
+# Watching may move the candidate by this share of its error before it counts as another fault.
+_SAME_FAULT = 0.5
+
+
+@dataclass(frozen=True)
+class Point:
+    module: str
+    what: Literal["input", "output", "KV-cache entry"]
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """One vector for each token that passed a point."""
+
+    tokens: Ints  # [n, 2] request and position
+    values: NDArray[np.float32]  # [n, width]
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    trace: Trace
+    points: dict[Point, Seen]  # in the order in which the model reaches them
+    layers: tuple[str, ...]
+
+
+def departures(
+    reference: Observation, nudged: Observation, candidate: Observation, ends: Ints, floor: float, multiple: float
+) -> dict[Point, Departure]:
+    """`ends` is, for each request, the first position at which the sides were not fed the same token."""
+    found = {}
+    for point, seen in reference.points.items():
+        if point in candidate.points:
+            noise = max(_distance(seen, nudged.points[point], ends), floor)
+            error = _distance(seen, candidate.points[point], ends)
+            found[point] = Departure(point.module, error, noise, multiple * noise)
+    return found
+
+
+def first_to_leave(found: dict[Point, Departure]) -> Point | None:
+    """The first output or cache entry that is out of the noise, if it stands out from all before it."""
+    highest = 1.0
+    for point, departure in found.items():
+        if point.what != "input":
+            if departure.error > departure.limit:
+                return point if departure.error / departure.noise >= _SHARP_RISE * highest else None
+            highest = max(highest, departure.error / departure.noise)
+    return None
+
+
+def was_fed_wrongly(module: str, found: dict[Point, Departure]) -> bool:
+    """Then the fault lies in the code that called it."""
+    fed = found.get(Point(module, "input"))
+    return fed is not None and fed.error > _SHARP_RISE * fed.noise
+
+
+def same_fault(reference: Trace, plain: Trace, watched: Trace, pairs: Pairs) -> bool:
+    """Whether the watched candidate is wrong in the very way that the plain one is."""
+    if not np.array_equal(plain.offsets, watched.offsets):
+        return False
+    truth = _numbers(reference)[pairs.reference_rows]
+    unwatched, seen = (_numbers(trace)[pairs.candidate_rows] for trace in (plain, watched))
+    return bool(np.abs(seen - unwatched).max() <= _SAME_FAULT * np.abs(unwatched - truth).max())
+
+
+def _numbers(trace: Trace) -> Floats:
+    columns = [column for column in (trace.probe_logprobs, trace.vocab_mean) if column is not None]
+    return np.nan_to_num(np.column_stack(columns), nan=1e9, posinf=1e9, neginf=-1e9)
+
+
+def _distance(ours: Seen, theirs: Seen, ends: Ints) -> float:
+    """The largest relative difference of any token that both sides saw."""
+    keys = [seen.tokens[:, 0] * 2**32 + seen.tokens[:, 1] for seen in (ours, theirs)]
+    _, left, right = np.intersect1d(*keys, return_indices=True)
+    kept = ours.tokens[left, 1] < ends[ours.tokens[left, 0]]
+    expected, actual = ours.values[left[kept]].astype(float), theirs.values[right[kept]].astype(float)
+    with np.errstate(invalid="ignore"):
+        apart = np.linalg.norm(np.where(expected == actual, 0, expected - actual), axis=1)
+    size = np.linalg.norm(np.nan_to_num(expected, posinf=0, neginf=0), axis=1)
+    return float(np.nan_to_num(apart / np.maximum(size, 1e-30), nan=np.inf, posinf=np.inf).max(initial=0.0))

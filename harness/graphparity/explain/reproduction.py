@@ -1,0 +1,80 @@
+"""A short pytest file that fails as the check did."""
+
+import json
+import runpy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from graphparity.api import make_case
+from graphparity.baseline import run_baseline
+from graphparity.case import Case
+from graphparity.errors import CouldNotRun, ParityError
+from graphparity.flow import not_run, preflight, run_candidate
+from graphparity.reports.text import printable
+from graphparity.result import Check, Result
+from graphparity.schema import from_data, to_data
+from graphparity.workers.worker import silent
+from graphparity.workloads.workload import Batch, Request, Workload
+
+_TEST = "test_fast_path_agrees_with_its_reference"
+# The workload replaces the options that built it, and the rest decide nothing.
+_LEFT_OUT = ("model", "modes", "prompts", "prompt_file", "golden_answers", "steps", "batch_size", "effort", "twin", "timeout")
+_ALWAYS_WRITTEN = ("dtype", "device", "seed")
+
+
+def check_workload(model: str, mode: str, batches: Sequence[Mapping[str, Any]], **options: Any) -> Result:
+    """`check` on exact batches of token ids, written as a result's `workload.batches` are. It runs no twin."""
+    case = make_case(model, mode, **options)
+    workload, candidate = from_data(Workload, {"batches": batches}, "workload"), case.modes[0]
+    try:
+        if lack := preflight(case, candidate):
+            raise lack
+        return Result((run_candidate(case, candidate, run_baseline(case, workload, silent), silent),))
+    except CouldNotRun as failure:
+        return Result((not_run(case, candidate, failure),))
+
+
+def reproduction_source(case: Case, workload: Workload, check: Check, summary: Sequence[str]) -> str:
+    defaults, given = to_data(Case(case.model, case.modes, case.reference)), to_data(case)
+    options = {k: v for k, v in given.items() if k not in _LEFT_OUT and (k in _ALWAYS_WRITTEN or v != defaults[k])}
+    if case.reference.parts:
+        options["reference"] = str(case.reference)
+    versions = ", ".join(f"{name} {value}" for name, value in check.provenance.items())
+    return "\n".join(
+        [
+            *(f"# {printable(line)}" for line in ("A mismatch that graphparity found.", *summary, f"Seen with {versions}")),
+            "from graphparity import check_workload",
+            "",
+            "BATCHES = [",
+            *(line for batch in workload.batches for line in _batch_lines(batch)),
+            "]",
+            "",
+            "",
+            f"def {_TEST}():",
+            "    check_workload(",
+            f"        {case.model!r},",
+            f"        {check.mode!r},",
+            "        BATCHES,",
+            *(f"        {name}={value!r}," for name, value in options.items()),
+            "    ).assert_ok()",
+            "",
+        ]
+    )
+
+
+def fails_when_run(path: str | Path) -> bool:
+    try:
+        runpy.run_path(str(path))[_TEST]()
+    except ParityError as error:
+        return bool(error.result.findings)
+    return False
+
+
+def _batch_lines(batch: Batch) -> list[str]:
+    reload = ', "reload_weights": True' if batch.reload_weights else ""
+    return ['    {"requests": [', *(f"        {_request(request)}," for request in batch.requests), f"    ]{reload}}},"]
+
+
+def _request(request: Request) -> str:
+    return json.dumps({name: value for name, value in to_data(request).items() if value})

@@ -1,0 +1,125 @@
+"""The fewest batches, rows, steps and tokens that still fail."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from graphparity.reports.text import plural
+from graphparity.result import Finding
+from graphparity.workloads.workload import Batch, Request, Workload
+
+T = TypeVar("T")
+
+# Runs a workload, and returns its first finding. The caller keeps each workload that has one.
+Fails = Callable[[Workload], Finding | None]
+
+
+class Shrinker:
+    def __init__(self, workload: Workload, finding: Finding, fails: Fails) -> None:
+        self._workload, self._finding, self._fails = workload, finding, fails
+        self._passed: set[Workload] = set()
+
+    def shrink(self) -> None:
+        self._fewer_batches()
+        self._cap(lambda request: request.steps, _with_steps, guess=(self._finding.step or 0) + 1)
+        self._fewer_rows()
+        self._cap(lambda request: len(request.prompt), _with_tokens, guess=1)
+        self._cap(lambda request: request.steps, _with_steps, guess=(self._finding.step or 0) + 1)
+
+    def _adopt(self, batches: Sequence[Batch]) -> bool:
+        if (workload := Workload(tuple(batches))) == self._workload:
+            return True
+        if workload in self._passed or (finding := self._fails(workload)) is None:
+            self._passed.add(workload)
+            return False
+        self._workload, self._finding = workload, finding
+        return True
+
+    def _failing(self) -> tuple[int, int]:
+        """The batch and row of the finding."""
+        request = min(self._finding.request or 0, len(self._workload.requests) - 1)
+        numbered = enumerate(self._workload.numbered())
+        return next((index, request - rows.start) for index, (rows, _) in numbered if request in rows)
+
+    def _fewer_batches(self) -> None:
+        batches = self._workload.batches
+        *earlier, last = batches[: self._failing()[0] + 1]
+        # What one earlier batch left behind is the usual cause, and most often the one just before.
+        for few in ([], earlier[-1:], earlier[:1]):
+            if self._adopt([*few, last]):
+                break
+        else:
+            kept, tail = (earlier, [last]) if self._adopt([*earlier, last]) else (list(batches), [])
+            _fewest(kept, lambda few: bool(few or tail) and self._adopt([*few, *tail]))
+        self._adopt([replace(batch, reload_weights=False) for batch in self._workload.batches])
+
+    def _fewer_rows(self) -> None:
+        for index in reversed(range(len(self._workload.batches))):
+            requests = self._workload.batches[index].requests
+            batch, row = self._failing()
+            if not self._adopt_rows(index, [requests[row if batch == index else 0]]):
+                _fewest(list(requests), partial(self._adopt_rows, index))
+
+    def _adopt_rows(self, index: int, requests: Sequence[Request]) -> bool:
+        if not requests:
+            return False
+        batches = list(self._workload.batches)
+        batches[index] = replace(batches[index], requests=tuple(requests))
+        return self._adopt(batches)
+
+    def _cap(self, size: Callable[[Request], int], cut: Callable[[Request, int], Request], guess: int) -> None:
+        """The lowest cap for all requests at once, and then for each batch."""
+        every = range(len(self._workload.batches))
+        for chosen in [every, *([index] for index in every if len(every) > 1)]:
+
+            def adopt(cap: int, chosen: Sequence[int] = chosen) -> bool:
+                return self._adopt(
+                    [
+                        replace(batch, requests=tuple(cut(r, cap) for r in batch.requests)) if i in chosen else batch
+                        for i, batch in enumerate(self._workload.batches)
+                    ]
+                )
+
+            _lowest(max(size(r) for i in chosen for r in self._workload.batches[i].requests), guess, adopt)
+
+
+def _with_steps(request: Request, cap: int) -> Request:
+    return replace(request, steps=min(request.steps, cap))
+
+
+def _with_tokens(request: Request, cap: int) -> Request:
+    return replace(request, prompt=request.prompt[:cap])
+
+
+def _lowest(highest: int, guess: int, adopt: Callable[[int], bool]) -> None:
+    """Bisect, after a guess and the value just below it."""
+    passing, guesses = 0, [guess - 1, guess]
+    while highest - passing > 1:
+        value = guesses.pop() if guesses else (passing + highest) // 2
+        if passing < value < highest:
+            passing, highest = (passing, value) if adopt(value) else (value, highest)
+
+
+def _fewest(items: list[T], adopt: Callable[[list[T]], bool]) -> None:
+    """Drop ever smaller runs of items. A batch of 7 can fail where 4 passes and 3 fails again."""
+    width = max(1, len(items) // 2)
+    while width:
+        smaller = next(filter(adopt, _without_runs(items, width)), None)
+        items, width = (items, width // 2) if smaller is None else (smaller, min(width, len(smaller)))
+
+
+def _without_runs(items: list[T], width: int) -> Iterator[list[T]]:
+    for start in reversed(range(0, len(items), width)):
+        yield items[:start] + items[start + width :]
+
+
+def trigger_in_words(workload: Workload, finding: Finding) -> str:
+    batches = []
+    for batch in workload.batches:
+        longest = max(len(request.prompt) for request in batch.requests)
+        details = [f"{'up to ' if len(batch.requests) > 1 else ''}{plural(longest, 'prompt token')}"] * (longest > 1)
+        details += ["after the weights are reloaded"] * batch.reload_weights
+        batches.append(f"a batch of {len(batch.requests)}" + (f" ({', '.join(details)})" if details else ""))
+    when = f"decode step {finding.step}" if finding.step else "prefill"
+    return f"needs {', then '.join(batches)}; fails at {when}"

@@ -1,0 +1,109 @@
+"""The five questions, in order."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.explain.explanation import Explanation
+from graphparity.explain.ingredient import compiler_stages, drop_parts
+from graphparity.explain.lab import Lab
+from graphparity.explain.locate import locate
+from graphparity.explain.reproduction import fails_when_run, reproduction_source
+from graphparity.explain.shrink import Shrinker, trigger_in_words
+from graphparity.files import write_text
+from graphparity.result import Check, Finding, Result
+from graphparity.workers.worker import Progress
+from graphparity.workloads.workload import Workload
+
+_RERUNS = 2
+_RERUNS_IF_FLAKY = 8
+_MOST_TRIES = 8
+_CHANCE_OF_A_LUCKY_PASS = 0.05
+
+
+def choose_check(result: Result, number: int | None = None) -> Check:
+    """The numbered check, counted from 1; or a mismatch, a twin's if there is one, since it has least noise."""
+    if number is not None and not 1 <= number <= len(result.checks):
+        raise UsageError(f"the result has {len(result.checks)} checks; choose one from 1 to that")
+    failed = [check for check in (result.checks if number is None else result.checks[number - 1 : number]) if check.findings]
+    if not failed:
+        raise UsageError("there is no mismatch to explain; give the JSON of a check that exited 1")
+    usable = [c for c in failed if c.case and c.workload and any(f.kind != "golden-answer" for f in c.findings)]
+    if not usable:
+        raise UsageError("only a mismatch between two modes of a model can be explained; this result has none")
+    same_mode = [check for check in usable if (check.model, check.mode) == (usable[0].model, usable[0].mode)]
+    return max(same_mode, key=lambda check: check.twin_of is not None)
+
+
+def explain(found: Explanation, reproduction: Path, budget: float, progress: Progress) -> None:
+    """Fills `found` as it goes, so that an interrupted caller still has what was learnt."""
+    assert found.check.case and found.check.workload, "choose_check picks only checks that can run again"
+    case = replace(found.check.case, golden_answers=None)
+    lab, cut_short = Lab(case, budget, progress), list[str]()
+    with lab.stage("rerunning", 0.4, cut_short):
+        _steadiness(found, lab, found.check.workload)
+    if found.runs and not found.failures and not cut_short:
+        return
+    if found.shrunk is None:
+        _keep(found, found.check.workload, found.check)
+    assert found.workload and found.shrunk
+    with lab.stage("shrinking", 0.5, cut_short):
+        _shrink(found, lab)
+    mode = lab.mode
+    with lab.stage("dropping parts", 0.3, cut_short):
+        for mode, lesson in drop_parts(lab, found.workload):
+            found.needed, found.ingredients = str(mode), (*found.ingredients, lesson)
+        found.needed = str(mode)
+    with lab.stage("locating", 0.6, cut_short):
+        location = locate(lab, found.workload, mode)
+        found.module, found.place, found.layers = location.module, location.place, location.layers
+    summary = [line for line in (found.trigger, found.place) if line]
+    write_text(reproduction, reproduction_source(case, found.workload, found.shrunk, summary))
+    found.reproduction = str(reproduction)
+    with lab.stage("confirming the reproduction", 1.0, cut_short):
+        lab.progress(str(reproduction))
+        found.confirmed = any(fails_when_run(reproduction) for _ in range(lab.tries))
+    with lab.stage("taking the compiler apart", 1.0, cut_short):
+        for lesson in compiler_stages(lab, found.workload, mode):
+            found.ingredients += (lesson,)
+    if cut_short:
+        found.stopped = f"the budget of {budget:g} s cut short: {', '.join(cut_short)}"
+
+
+def _steadiness(found: Explanation, lab: Lab, workload: Workload) -> None:
+    """A fault is flaky if it comes and goes, or moves."""
+    places = _places(found.check)
+    while found.runs < (_RERUNS_IF_FLAKY if found.flaky else _RERUNS):
+        check = lab.run(workload, lab.mode, fresh=True)
+        if not check.tally.steps:
+            raise CouldNotRun(f"the check cannot run again here: {check.reasons[0]}")
+        found.runs, found.failures = found.runs + 1, found.failures + bool(check.findings)
+        if check.findings and found.shrunk is None:
+            _keep(found, workload, check)
+            places = _places(check)  # another machine may have found it at other steps
+        found.flaky |= _places(check) != places
+    if 0 < found.failures < found.runs:
+        tries = math.log(_CHANCE_OF_A_LUCKY_PASS) / math.log(1 - found.failures / found.runs)
+        lab.tries = min(math.ceil(tries), _MOST_TRIES)
+
+
+def _places(check: Check) -> list[tuple[int | None, int | None]]:
+    return [(finding.request, finding.step) for finding in check.findings]
+
+
+def _shrink(found: Explanation, lab: Lab) -> None:
+    def fails(workload: Workload) -> Finding | None:
+        lab.progress(f"trying {len(workload.requests)} requests")
+        if not (check := lab.attempt(workload)).findings:
+            return None
+        _keep(found, workload, check)
+        return check.findings[0]
+
+    assert found.workload and found.shrunk
+    Shrinker(found.workload, found.shrunk.findings[0], fails).shrink()
+
+
+def _keep(found: Explanation, workload: Workload, check: Check) -> None:
+    found.workload, found.shrunk = workload, check
+    found.trigger = trigger_in_words(workload, check.findings[0])

@@ -1,0 +1,33 @@
+"""An explanation for a terminal."""
+
+from graphparity.explain.explanation import Explanation
+from graphparity.reports.text import headline, printable
+
+
+def render_explanation(found: Explanation) -> str:
+    rows = answers(found)
+    width = max(len(question) for question, _ in rows)
+    return "\n".join([headline(found.check), *(f"  {q:<{width}}  {printable(answer)}" for q, answer in rows)])
+
+
+def answers(found: Explanation) -> list[tuple[str, str]]:
+    rows = [("steady?", _steadiness(found)), ("trigger", found.trigger)]
+    if found.shrunk:
+        rows.append(("", found.shrunk.findings[0].message))
+    rows += [("ingredient", found.needed), *(("", lesson) for lesson in found.ingredients)]
+    rows += [("place", found.module or found.place), ("", found.place if found.module else "")]
+    if found.reproduction:
+        state = "it was run, and fails" if found.confirmed else "NOT confirmed to fail"
+        rows.append(("reproduction", f"{found.reproduction} ({state})"))
+    return [row for row in (*rows, ("incomplete", found.stopped)) if row[1]]
+
+
+def _steadiness(found: Explanation) -> str:
+    rate = f"it failed in {found.failures} of {found.runs} reruns"
+    if not found.runs:
+        return "not known"
+    if not found.failures:
+        return f"flaky, or mended since: {rate}"
+    if not found.flaky:
+        return f"yes: {rate}, at the same steps"
+    return f"flaky: {rate} ({found.failures / found.runs:.0%})" + (", at changing steps" if found.failures == found.runs else "")

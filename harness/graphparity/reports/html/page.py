@@ -1,0 +1,89 @@
+"""What each command shows, as data, and the one file that holds it with the page's style and script."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphparity.files import write_text
+from graphparity.reports.audit_text import audit_tables, audit_totals
+from graphparity.reports.explanation_text import answers
+from graphparity.reports.text import render_check, summary
+from graphparity.result import Check, Result, Verdict
+from graphparity.schema import to_data
+
+if TYPE_CHECKING:
+    from graphparity.audit.outcome import Audit
+    from graphparity.explain.explanation import Departure, Explanation
+    from graphparity.gate.rows import GateResult
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    rows: Sequence[Sequence[str]]
+    has_heading: bool = True
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    checks: Sequence[dict[str, Any]]
+    notes: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    layers: Sequence["Departure"] = field(default=())
+
+
+def result_page(result: Result) -> Page:
+    return Page(summary(result), [_entry(check) for check in result.checks])
+
+
+def gate_page(result: "GateResult") -> Page:
+    entries = [
+        _entry(row.check, f"{row.name}: ", "golden" * row.golden, row.status, row.remark) | {"ok": not row.exit_code}
+        for row in result.rows
+    ]
+    return Page(result.summary, entries, result.notes)
+
+
+def audit_page(audit: "Audit") -> Page:
+    tables = [Table(f"Each {rows[0][0]}", rows) for rows in audit_tables(audit)]
+    notes = list(audit_totals(audit)) if audit.trials else ["Nothing was injected: the check does not pass."]
+    return Page(f"Audit: {audit.verdict.upper()}", [_entry(check) for check in audit.clean], notes, tables)
+
+
+def explanation_page(found: "Explanation") -> Page:
+    entries = [_entry(found.shrunk, label="shrunk")] if found.shrunk else []
+    entries.append(_entry(found.check, label="as first run"))
+    table = Table("Explanation", answers(found), has_heading=False)
+    return Page("A mismatch, explained", entries, tables=[table], layers=found.layers)
+
+
+def write_page(path: str | Path, page: Page) -> None:
+    folder = files(__package__)
+    shell, style, script = ((folder / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    # With no "<" in it, the data cannot end its element or open a comment.
+    data = json.dumps(to_data(page), allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    write_text(path, shell.format(style=style, script=script, digest=digest, data=data))
+
+
+def _entry(check: Check, name: str = "", label: str = "", status: str = "", remark: str = "") -> dict[str, Any]:
+    quantization = check.case.quantization if check.case else None
+    twin = f"twin of {check.twin_of}" if check.twin_of else ""
+    return {
+        "row": name + ", ".join(filter(None, (check.model, check.dtype, quantization, twin))),
+        "column": ", ".join(filter(None, (check.mode, label))),
+        "status": status or check.verdict,
+        "ok": check.verdict is Verdict.PASS,
+        "verdict": check.verdict,
+        "text": "\n".join(filter(None, (remark, render_check(check)))),
+        "coverage": check.coverage,
+        "evidence": check.evidence,
+        "steps": check.steps,
+        "findings": [finding for finding in check.findings if finding.request is not None],
+    }
