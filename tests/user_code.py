@@ -171,3 +171,48 @@ def wrong_decode_residual(graph, inputs):
 
 def broken_backend(graph, inputs):
     raise RuntimeError("unsupported op")
+
+
+def needs_four_then_three(model):
+    """Layer 2's MLP goes wrong in decode, in a batch of 3 that follows a batch of 4."""
+    prefills = [0, 0]
+
+    def leak(module, inputs, output):
+        if output.shape[1] > 1:
+            prefills.append(len(output))
+        return output * 1.1 if output.shape[1] == 1 and prefills[-2:] == [4, 3] else output
+
+    model.model.layers[2].mlp.register_forward_hook(leak)
+
+
+def every_other_process(model):
+    """Wrong in one run of two."""
+    runs = Path("runs")
+    runs.write_text(runs.read_text() + "." if runs.exists() else ".")
+    fused_norm(model)
+    if len(runs.read_text()) % 2:
+        weights_in_place(model)
+
+
+def wrong_only_unwatched(graph, inputs):
+    """Like a bad fusion in layer 1, which does not happen once something reads the values in between."""
+    reads_layer_1 = any(
+        ("keys_1_" in node.name and node.op == "placeholder") or "layers_modules_1" in node.name
+        for node in graph.graph.nodes
+    )
+    if reads_layer_1 and not any(node.target == "copy_" for node in graph.graph.nodes):
+        found = [node for node in graph.graph.nodes if node.target is torch.nn.functional.silu]
+        found[len(found) // 2].target = torch.nn.functional.relu
+        graph.recompile()
+    return graph.forward
+
+
+def wrong_inductor_pass(model):
+    """A pass of the user's own that Inductor runs after autograd."""
+
+    def drop_the_root(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.rsqrt.default):
+            node.target = torch.ops.aten.reciprocal.default
+
+    torch._inductor.config.post_grad_custom_post_pass = drop_the_root
+    fused_norm(model)

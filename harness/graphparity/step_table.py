@@ -35,7 +35,9 @@ class StepTable:
     prompts: tuple[str, ...] = ()  # by request; empty where the reference could not spell them
 
 
-def tabulate(reference: Trace, candidate: Trace, pairs: Pairs, ratios: Floats, prompts: tuple[str, ...]) -> StepTable:
+def tabulate(
+    reference: Trace, candidate: Trace, pairs: Pairs, ratios: Floats, prompts: tuple[str, ...]
+) -> StepTable:
     ends = np.cumsum(np.bincount(pairs.requests, minlength=reference.request_count))
     tokens = tuple(
         StepTokens(
@@ -46,11 +48,18 @@ def tabulate(reference: Trace, candidate: Trace, pairs: Pairs, ratios: Floats, p
         )
         for at in np.sort(np.argsort(-ratios, kind="stable")[:MOST_STEPS_WITH_TOKENS])
     )
-    shown = {token for step in tokens for top in (step.reference, step.candidate) for token in (top.emitted, *top.ids)}
+    shown = {
+        token
+        for step in tokens
+        for top in (step.reference, step.candidate)
+        for token in (top.emitted, *top.ids)
+    }
     return StepTable(
         ratios=tuple(tuple(float(f"{ratio:.3g}") for ratio in row) for row in np.split(ratios, ends[:-1])),
         tokens=tokens,
-        texts={str(token): text for token, text in (candidate.texts | reference.texts).items() if token in shown},
+        texts={
+            str(token): text for token, text in (candidate.texts | reference.texts).items() if token in shown
+        },
         prompts=prompts,
     )
 

@@ -33,7 +33,9 @@ class ObservingRunner(ModelRunner):
         traits = self.spec.mode.traits
         rows = max([*traits.buckets, *(len(batch.requests) for batch in workload.batches)])
         widest = max(len(b.requests) * max(len(r.prompt) for r in b.requests) for b in workload.batches)
-        self._taps = Taps(self.model, modules, rows, max(widest, rows * (traits.draft_length + 1)), self.device)
+        self._taps = Taps(
+            self.model, modules, rows, max(widest, rows * (traits.draft_length + 1)), self.device
+        )
         self._cached_layers = [name for name in self._layers if layer in (None, name)]
         self._seen: dict[Point, dict[tuple[int, int], Tensor]] = defaultdict(dict)
         self._batches = (numbers for numbers, _ in workload.numbered())
@@ -46,7 +48,7 @@ class ObservingRunner(ModelRunner):
         mode, layers = self.spec.mode, decoder_layers(self.model)
         for part in mode.at(Stage.STEP):
             for name in compiled:
-                layers[name].forward = part.apply(layers[name].forward, self.site)  # type: ignore[method-assign]
+                layers[name].forward = part.apply(layers[name].forward, self.site)
         self.spec = replace(self.spec, mode=Mode(tuple(p for p in mode.parts if p.stage is not Stage.STEP)))
         return self.run(workload, guide)
 
@@ -71,7 +73,9 @@ class ObservingRunner(ModelRunner):
 
     def _outline(self) -> dict[str, Any]:
         """The layers, and each module that neither holds them nor lies inside another such module."""
-        holders = {name.rsplit(".", depth)[0] for name in self._layers for depth in range(1, name.count(".") + 1)}
+        holders = {
+            name.rsplit(".", depth)[0] for name in self._layers for depth in range(1, name.count(".") + 1)
+        }
         named = self.model.named_modules()
         return {n: m for n, m in named if n and n not in holders and n.rpartition(".")[0] in {"", *holders}}
 
@@ -84,7 +88,9 @@ class ObservingRunner(ModelRunner):
                 order.insert(order.index(output), Point(name, "KV-cache entry"))
         return order
 
-    def _watched(self, executor: Executor, run: Callable[..., Any], width: int | None, feeds: Sequence[Feed]) -> Any:
+    def _watched(
+        self, executor: Executor, run: Callable[..., Any], width: int | None, feeds: Sequence[Feed]
+    ) -> Any:
         assert self._taps
         output, is_prefill = run(feeds), width is None
         if is_prefill:

@@ -13,7 +13,8 @@ def compiler_stages(mode: Mode) -> list[tuple[str, Mode]]:
     part = next((part for part in mode.parts if isinstance(part, Compile)), None)
     if part is None:
         return []
-    others, stages = [other for other in mode.parts if other is not part], []
+    others = [other for other in mode.parts if other is not part]
+    stages: list[tuple[str, Mode]] = []
     for backend, name in _STAGES.items():
         if backend == part.backend:
             return [*stages, (name, mode)]

@@ -19,7 +19,9 @@ _ROWS, _TOKENS = 5, 7
 class Taps:
     """Watches each input and output that has one vector a token, or one for each row's last token."""
 
-    def __init__(self, model: Any, modules: Mapping[str, Any], rows: int, tokens: int, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, modules: Mapping[str, Any], rows: int, tokens: int, device: torch.device
+    ) -> None:
         """No step has more than `rows` rows, or more than `tokens` tokens in all."""
         self.buffers: dict[Point, Tensor] = {}  # in the order in which the model fills them
         self.last_token_only: set[Point] = set()
@@ -72,4 +74,6 @@ def _hook(module: torch.nn.Module, point: Point, see: Callable[[Tensor], None]) 
         return module.register_forward_pre_hook(
             lambda _, args, kwargs: see_first([*args, *kwargs.values()]), prepend=True, with_kwargs=True
         )
-    return module.register_forward_hook(lambda _, args, output: see_first(output if isinstance(output, tuple) else [output]))
+    return module.register_forward_hook(
+        lambda _, args, output: see_first(output if isinstance(output, tuple) else [output])
+    )

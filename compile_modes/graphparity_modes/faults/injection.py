@@ -80,9 +80,17 @@ class Injection:
         layers = self.layers
         for index in sorted(range(len(layers)), key=lambda index: abs(index - depth * (len(layers) - 1))):
             if found := [module for module in layers[index].modules() if wanted(module)]:
-                self._counts["module"] = next(n for n, m in self.model.named_modules() if m is found[-1])
-                return found[-1]
+                return self._named(found[-1])
         return None
+
+    @property
+    def head(self) -> Any:
+        return self._named(self.model.get_output_embeddings())
+
+    def _named(self, module: torch.nn.Module) -> torch.nn.Module:
+        """The evidence says where a fault was put, so that `explain` can be scored."""
+        self._counts["module"] = next(name for name, other in self.model.named_modules() if other is module)
+        return module
 
     @property
     def dtype(self) -> torch.dtype:

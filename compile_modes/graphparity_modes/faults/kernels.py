@@ -90,7 +90,7 @@ def stride_ignored(injection: Injection) -> None:
         _, width, size = inputs[0].shape
         return (inputs[0].as_strided(inputs[0].shape, (width * size, size, 1)),)
 
-    injection.model.get_output_embeddings().register_forward_pre_hook(flatten)
+    injection.head.register_forward_pre_hook(flatten)
     injection.fire_on(lambda feeds: len(feeds) > 1 and any(len(feed.tokens) > 1 for feed in feeds), "prefill")
 
 
@@ -101,7 +101,7 @@ def vocabulary_tail(injection: Injection) -> None:
     def lower(module: Any, inputs: Any, logits: Tensor) -> Tensor:
         return torch.cat([logits[..., :-8], logits[..., -8:] - 6], dim=-1)
 
-    injection.model.get_output_embeddings().register_forward_hook(lower)
+    injection.head.register_forward_hook(lower)
     injection.fire()
 
 

@@ -7,6 +7,10 @@ import torch
 
 def decoder_layers(model: Any) -> dict[str, torch.nn.Module]:
     """By dotted name: the members of the list of modules that holds the most weights."""
-    stacks = [(name, stack) for name, stack in model.named_modules() if isinstance(stack, torch.nn.ModuleList)]
-    name, stack = max(stacks, key=lambda found: sum(w.numel() for w in found[1].parameters()), default=("", []))
+    stacks = [
+        (name, stack) for name, stack in model.named_modules() if isinstance(stack, torch.nn.ModuleList)
+    ]
+    name, stack = max(
+        stacks, key=lambda found: sum(w.numel() for w in found[1].parameters()), default=("", [])
+    )
     return {f"{name}.{index}": layer for index, layer in enumerate(stack)}

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphparity.explain.explanation import Departure
-from graphparity.trace import Floats, Ints, Trace
 from graphparity.rule.align import Pairs
+from graphparity.trace import Floats, Ints, Trace
 
 # A fault shows as a step up. After a slow rise, it could have begun in any of the modules before.
 _SHARP_RISE = 3.0
@@ -38,7 +38,12 @@ class Observation:
 
 
 def departures(
-    reference: Observation, nudged: Observation, candidate: Observation, ends: Ints, floor: float, multiple: float
+    reference: Observation,
+    nudged: Observation,
+    candidate: Observation,
+    ends: Ints,
+    floor: float,
+    multiple: float,
 ) -> dict[Point, Departure]:
     """`ends` is, for each request, the first position at which the sides were not fed the same token."""
     found = {}
@@ -84,7 +89,7 @@ def _numbers(trace: Trace) -> Floats:
 def _distance(ours: Seen, theirs: Seen, ends: Ints) -> float:
     """The largest relative difference of any token that both sides saw."""
     keys = [seen.tokens[:, 0] * 2**32 + seen.tokens[:, 1] for seen in (ours, theirs)]
-    _, left, right = np.intersect1d(*keys, return_indices=True)
+    _, left, right = np.intersect1d(keys[0], keys[1], return_indices=True)
     kept = ours.tokens[left, 1] < ends[ours.tokens[left, 0]]
     expected, actual = ours.values[left[kept]].astype(float), theirs.values[right[kept]].astype(float)
     with np.errstate(invalid="ignore"):

@@ -34,7 +34,9 @@ def compiler_stages(lab: Lab, workload: Workload, mode: Mode) -> Iterator[str]:
     agreeing: list[str] = []
     for name, simpler in stages:
         if simpler == mode or (check := lab.attempt(workload, simpler)).findings:
-            yield f"it first appears with {name}" + (f"; it is absent with {' and with '.join(agreeing)}" if agreeing else "")
+            yield f"it first appears with {name}" + (
+                f"; it is absent with {' and with '.join(agreeing)}" if agreeing else ""
+            )
             break
         if not check.tally.steps:
             yield f"it could not run with {name}: {check.reasons[0]}"

@@ -33,7 +33,9 @@ class Lab:
     def case(self) -> Case:
         """A worker that is silent until the deadline is stopped there."""
         self.progress("")
-        return replace(self._case, timeout=min(self._case.timeout, math.ceil(self._deadline - time.monotonic()) + 1))
+        return replace(
+            self._case, timeout=min(self._case.timeout, math.ceil(self._deadline - time.monotonic()) + 1)
+        )
 
     def progress(self, message: str) -> None:
         if time.monotonic() >= self._deadline:

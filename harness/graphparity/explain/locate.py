@@ -8,7 +8,14 @@ import numpy as np
 from graphparity import registry
 from graphparity.case import FULL_PRECISION
 from graphparity.errors import CouldNotRun
-from graphparity.explain.departure import Observation, Point, departures, first_to_leave, same_fault, was_fed_wrongly
+from graphparity.explain.departure import (
+    Observation,
+    Point,
+    departures,
+    first_to_leave,
+    same_fault,
+    was_fed_wrongly,
+)
 from graphparity.explain.explanation import Departure
 from graphparity.explain.lab import Lab
 from graphparity.mode import Mode, Stage
@@ -59,7 +66,9 @@ class _Search:
             why = "the error grows too gradually" if left else "every module's output stays within the noise"
             return _unknown(why, chart)
         if point.what == "output" and was_fed_wrongly(point.module, found):
-            return _unknown(f"what {point.module} is given is already wrong, so the fault is in its caller", chart)
+            return _unknown(
+                f"what {point.module} is given is already wrong, so the fault is in its caller", chart
+            )
         module, place = point.module, _in_words(point, found)
         inside = self._watch(module, plain) if module in self._layers else None
         if inside and (inner := first_to_leave(inside)):
@@ -84,24 +93,32 @@ class _Search:
             return None
         nudged = self._observe(case.reference, "the nudged reference", layer, nudge=True)
         compared = np.bincount(pairs.requests, minlength=len(self._workload.requests))
-        ends = compared + [len(request.prompt) - 1 for request in self._workload.requests]
+        ends = compared + np.array([len(request.prompt) - 1 for request in self._workload.requests])
         jumps = baseline.facts.variants and case.dtype == FULL_PRECISION
         precision = PRECISIONS["float16" if jumps else case.dtype]
-        return departures(reference, nudged, candidate, ends, 2.0**-precision.fraction_bits, precision.worst_multiple)
+        return departures(
+            reference, nudged, candidate, ends, 2.0**-precision.fraction_bits, precision.worst_multiple
+        )
 
     def _partly_eager(self) -> Location:
         """Halve the run of layers that are compiled, for as long as exactly one half fails."""
         suspects = self._layers
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            failing = [half for half in halves if self._fails(self._ask(self._mode, "the candidate", "run_partly", half))]
+            failing = [
+                half
+                for half in halves
+                if self._fails(self._ask(self._mode, "the candidate", "run_partly", half))
+            ]
             if len(failing) != 1:
                 found = "both halves fail" if failing else "neither half fails"
                 return _unknown(f"watching hides the fault, and with half the layers run eagerly, {found}")
             (suspects,) = failing
         if len(self._layers) < 2:
             return _unknown("watching hides the fault")
-        return Location(f"watching hides the fault; it shows when {suspects[0]} alone is compiled", suspects[0])
+        return Location(
+            f"watching hides the fault; it shows when {suspects[0]} alone is compiled", suspects[0]
+        )
 
     def _observe(self, mode: Mode, name: str, layer: str | None, nudge: bool = False) -> Observation:
         observation: Observation = self._ask(mode, f"{name}, watched", "observe", layer, nudge)

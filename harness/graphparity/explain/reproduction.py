@@ -19,12 +19,23 @@ from graphparity.workloads.workload import Batch, Request, Workload
 
 _TEST = "test_fast_path_agrees_with_its_reference"
 # The workload replaces the options that built it, and the rest decide nothing.
-_LEFT_OUT = ("model", "modes", "prompts", "prompt_file", "golden_answers", "steps", "batch_size", "effort", "twin", "timeout")
+_LEFT_OUT = (
+    "model",
+    "modes",
+    "prompts",
+    "prompt_file",
+    "golden_answers",
+    "steps",
+    "batch_size",
+    "effort",
+    "twin",
+    "timeout",
+)
 _ALWAYS_WRITTEN = ("dtype", "device", "seed")
 
 
 def check_workload(model: str, mode: str, batches: Sequence[Mapping[str, Any]], **options: Any) -> Result:
-    """`check` on exact batches of token ids, written as a result's `workload.batches` are. It runs no twin."""
+    """`check` on exact batches of token ids, written like a result's `workload.batches`. No twin runs."""
     case = make_case(model, mode, **options)
     workload, candidate = from_data(Workload, {"batches": batches}, "workload"), case.modes[0]
     try:
@@ -37,13 +48,18 @@ def check_workload(model: str, mode: str, batches: Sequence[Mapping[str, Any]], 
 
 def reproduction_source(case: Case, workload: Workload, check: Check, summary: Sequence[str]) -> str:
     defaults, given = to_data(Case(case.model, case.modes, case.reference)), to_data(case)
-    options = {k: v for k, v in given.items() if k not in _LEFT_OUT and (k in _ALWAYS_WRITTEN or v != defaults[k])}
+    options = {
+        k: v for k, v in given.items() if k not in _LEFT_OUT and (k in _ALWAYS_WRITTEN or v != defaults[k])
+    }
     if case.reference.parts:
         options["reference"] = str(case.reference)
     versions = ", ".join(f"{name} {value}" for name, value in check.provenance.items())
     return "\n".join(
         [
-            *(f"# {printable(line)}" for line in ("A mismatch that graphparity found.", *summary, f"Seen with {versions}")),
+            *(
+                f"# {printable(line)}"
+                for line in ("A mismatch that graphparity found.", *summary, f"Seen with {versions}")
+            ),
             "from graphparity import check_workload",
             "",
             "BATCHES = [",
@@ -73,7 +89,11 @@ def fails_when_run(path: str | Path) -> bool:
 
 def _batch_lines(batch: Batch) -> list[str]:
     reload = ', "reload_weights": True' if batch.reload_weights else ""
-    return ['    {"requests": [', *(f"        {_request(request)}," for request in batch.requests), f"    ]{reload}}},"]
+    return [
+        '    {"requests": [',
+        *(f"        {_request(request)}," for request in batch.requests),
+        f"    ]{reload}}},",
+    ]
 
 
 def _request(request: Request) -> str:

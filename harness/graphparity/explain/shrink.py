@@ -43,15 +43,11 @@ class Shrinker:
         return next((index, request - rows.start) for index, (rows, _) in numbered if request in rows)
 
     def _fewer_batches(self) -> None:
-        batches = self._workload.batches
-        *earlier, last = batches[: self._failing()[0] + 1]
+        *earlier, last = self._workload.batches[: self._failing()[0] + 1]
         # What one earlier batch left behind is the usual cause, and most often the one just before.
-        for few in ([], earlier[-1:], earlier[:1]):
-            if self._adopt([*few, last]):
-                break
-        else:
-            kept, tail = (earlier, [last]) if self._adopt([*earlier, last]) else (list(batches), [])
-            _fewest(kept, lambda few: bool(few or tail) and self._adopt([*few, *tail]))
+        if not any(self._adopt([*few, last]) for few in ([], earlier[-1:], earlier[:1])):
+            self._adopt([*earlier, last])
+            _fewest(list(self._workload.batches), lambda few: bool(few) and self._adopt(few))
         self._adopt([replace(batch, reload_weights=False) for batch in self._workload.batches])
 
     def _fewer_rows(self) -> None:
@@ -68,7 +64,9 @@ class Shrinker:
         batches[index] = replace(batches[index], requests=tuple(requests))
         return self._adopt(batches)
 
-    def _cap(self, size: Callable[[Request], int], cut: Callable[[Request, int], Request], guess: int) -> None:
+    def _cap(
+        self, size: Callable[[Request], int], cut: Callable[[Request, int], Request], guess: int
+    ) -> None:
         """The lowest cap for all requests at once, and then for each batch."""
         every = range(len(self._workload.batches))
         for chosen in [every, *([index] for index in every if len(every) > 1)]:
@@ -76,7 +74,9 @@ class Shrinker:
             def adopt(cap: int, chosen: Sequence[int] = chosen) -> bool:
                 return self._adopt(
                     [
-                        replace(batch, requests=tuple(cut(r, cap) for r in batch.requests)) if i in chosen else batch
+                        replace(batch, requests=tuple(cut(r, cap) for r in batch.requests))
+                        if i in chosen
+                        else batch
                         for i, batch in enumerate(self._workload.batches)
                     ]
                 )
@@ -118,7 +118,9 @@ def trigger_in_words(workload: Workload, finding: Finding) -> str:
     batches = []
     for batch in workload.batches:
         longest = max(len(request.prompt) for request in batch.requests)
-        details = [f"{'up to ' if len(batch.requests) > 1 else ''}{plural(longest, 'prompt token')}"] * (longest > 1)
+        details = [f"{'up to ' if len(batch.requests) > 1 else ''}{plural(longest, 'prompt token')}"] * (
+            longest > 1
+        )
         details += ["after the weights are reloaded"] * batch.reload_weights
         batches.append(f"a batch of {len(batch.requests)}" + (f" ({', '.join(details)})" if details else ""))
     when = f"decode step {finding.step}" if finding.step else "prefill"

@@ -23,15 +23,23 @@ _CHANCE_OF_A_LUCKY_PASS = 0.05
 
 
 def choose_check(result: Result, number: int | None = None) -> Check:
-    """The numbered check, counted from 1; or a mismatch, a twin's if there is one, since it has least noise."""
+    """The numbered check, from 1; or else the first mismatch, in its twin if it shows there: less noise."""
     if number is not None and not 1 <= number <= len(result.checks):
         raise UsageError(f"the result has {len(result.checks)} checks; choose one from 1 to that")
-    failed = [check for check in (result.checks if number is None else result.checks[number - 1 : number]) if check.findings]
+    failed = [
+        check
+        for check in (result.checks if number is None else result.checks[number - 1 : number])
+        if check.findings
+    ]
     if not failed:
         raise UsageError("there is no mismatch to explain; give the JSON of a check that exited 1")
-    usable = [c for c in failed if c.case and c.workload and any(f.kind != "golden-answer" for f in c.findings)]
+    usable = [
+        c for c in failed if c.case and c.workload and any(f.kind != "golden-answer" for f in c.findings)
+    ]
     if not usable:
-        raise UsageError("only a mismatch between two modes of a model can be explained; this result has none")
+        raise UsageError(
+            "only a mismatch between two modes of a model can be explained; this result has none"
+        )
     same_mode = [check for check in usable if (check.model, check.mode) == (usable[0].model, usable[0].mode)]
     return max(same_mode, key=lambda check: check.twin_of is not None)
 

@@ -13,11 +13,17 @@ def render_audit(audit: Audit) -> str:
         return f"{render(clean)}\n\nNothing was injected: an audit needs a check that passes to begin with."
     check = audit.clean[0]
     lines = [f"AUDIT  {check.model}  {check.mode}  {check.dtype}", ""]
+    for rows in audit_tables(audit):
+        lines += [*_table(rows), ""]
+    return "\n".join(map(printable, [*lines, *audit_totals(audit), audit.verdict.upper()]))
+
+
+def audit_tables(audit: Audit) -> Iterator[list[tuple[str, str, str, str]]]:
+    """The faults and the harmless changes, each under a heading row."""
     for title, harmless in (("fault", False), ("harmless change", True)):
-        if trials := [trial for trial in audit.trials if trial.change.harmless == harmless]:
-            rows = [(title, "this check", "fixed rule", ""), *(_row(trial, check.dtype) for trial in trials)]
-            lines += [*_table(rows), ""]
-    return "\n".join(map(printable, [*lines, *_totals(audit)]))
+        rows = [_row(t, audit.clean[0].dtype) for t in audit.trials if t.change.harmless == harmless]
+        if rows:
+            yield [(title, "this check", "fixed rule", ""), *rows]
 
 
 def _row(trial: Trial, dtype: str) -> tuple[str, str, str, str]:
@@ -50,7 +56,7 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
-def _totals(audit: Audit) -> Iterator[str]:
+def audit_totals(audit: Audit) -> Iterator[str]:
     for label, harmless, outcome in (
         ("faults caught", False, Outcome.CAUGHT),
         ("false alarms", True, Outcome.FALSE_ALARM),
@@ -65,4 +71,3 @@ def _totals(audit: Audit) -> Iterator[str]:
     failed = (trial for trial in audit.trials if trial.measured in (Outcome.MISSED, Outcome.FALSE_ALARM))
     if first := next(failed, None):
         yield f"to look into one, run `graphparity check` with --mode '{first.mode}'"
-    yield audit.verdict.upper()

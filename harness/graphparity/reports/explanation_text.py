@@ -30,4 +30,6 @@ def _steadiness(found: Explanation) -> str:
         return f"flaky, or mended since: {rate}"
     if not found.flaky:
         return f"yes: {rate}, at the same steps"
-    return f"flaky: {rate} ({found.failures / found.runs:.0%})" + (", at changing steps" if found.failures == found.runs else "")
+    return f"flaky: {rate} ({found.failures / found.runs:.0%})" + (
+        ", at changing steps" if found.failures == found.runs else ""
+    )

@@ -22,7 +22,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag("result", type=Path, metavar="RESULT.json", help="written by --json")
     flag("--check", type=int, metavar="N", help="which of its checks, from 1 (default: the first mismatch)")
     flag("--budget", type=float, default=900, metavar="S", help="seconds to spend (default: %(default)s)")
-    flag("--reproduction", type=Path, metavar="FILE", help="default: test_RESULT_reproduction.py beside the result")
+    flag(
+        "--reproduction",
+        type=Path,
+        metavar="FILE",
+        help="default: test_RESULT_reproduction.py beside the result",
+    )
     flag("--json", metavar="FILE", help="also write the explanation here")
     flag("--html", metavar="FILE", help="also write a page to look at")
     add_quiet(parser)

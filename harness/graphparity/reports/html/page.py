@@ -44,7 +44,8 @@ def result_page(result: Result) -> Page:
 
 def gate_page(result: "GateResult") -> Page:
     entries = [
-        _entry(row.check, f"{row.name}: ", "golden" * row.golden, row.status, row.remark) | {"ok": not row.exit_code}
+        _entry(row.check, f"{row.name}: ", "golden" * row.golden, row.status, row.remark)
+        | {"ok": not row.exit_code}
         for row in result.rows
     ]
     return Page(result.summary, entries, result.notes)
@@ -72,7 +73,9 @@ def write_page(path: str | Path, page: Page) -> None:
     write_text(path, shell.format(style=style, script=script, digest=digest, data=data))
 
 
-def _entry(check: Check, name: str = "", label: str = "", status: str = "", remark: str = "") -> dict[str, Any]:
+def _entry(
+    check: Check, name: str = "", label: str = "", status: str = "", remark: str = ""
+) -> dict[str, Any]:
     quantization = check.case.quantization if check.case else None
     twin = f"twin of {check.twin_of}" if check.twin_of else ""
     return {
