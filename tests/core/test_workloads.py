@@ -56,6 +56,8 @@ def test_given_prompts_run_in_order_and_no_others_do():
     ("name", "text"),
     [
         ("p.txt", "café\r\n\r\ntwo\r\n"),
+        ("p.csv", 'My prompts\r\n\r\nID;Prompt \r\n1;café\r\n;\r\n2;"two"\r\n'),
+        ("p.tsv", "text\ncafé\ntwo"),
         ("p.JSON", '["café", {"text": "two"}]'),
         ("p.jsonl", '{"Prompt": "café"}\r\n\r\n"two"'),
     ],
@@ -71,6 +73,9 @@ def test_prompt_files_read_the_same_however_they_were_saved(tmp_path, name, text
         ("p.txt", b"one\ncaf\xe9", "line 2: not UTF-8"),
         ("p.jsonl", b'"one"\n{', "line 2"),
         ("p.txt", b"\n", "empty"),
+        ("p.csv", b"prompt\nWell, then", "line 2: it has 2 cells"),
+        ("p.csv", b'prompt\na\n"b', "line 3"),
+        ("p.csv", b"a\nb", "no column headed"),
     ],
 )
 def test_a_broken_prompt_file_is_refused_with_its_line(tmp_path, name, content, message):

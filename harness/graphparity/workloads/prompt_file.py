@@ -1,4 +1,4 @@
-"""Prompt files: one prompt a line, a JSON list, or JSON Lines."""
+"""Prompt files: one prompt a line, a JSON list, JSON Lines or a table."""
 
 import json
 import reprlib
@@ -8,6 +8,7 @@ from typing import Any
 from graphparity.case import Prompt
 from graphparity.errors import UsageError
 from graphparity.files import read_text
+from graphparity.workloads.prompt_table import read_table
 
 _PROMPT_FIELDS = ("prompt", "text", "prompt_token_ids", "input_ids")
 
@@ -26,7 +27,7 @@ def read_prompts(path: str | Path) -> tuple[Prompt, ...]:
         case ".jsonl" | ".ndjson":
             return tuple(_prompt(_parse(line, path, n), f"{path}, line {n}") for n, line in lines)
         case ".csv" | ".tsv":
-            raise UsageError(f"{path}: tables are not read; save the prompts as text lines or JSON Lines")
+            return read_table(text, path)
     return tuple(line for _, line in lines)
 
 
