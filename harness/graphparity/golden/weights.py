@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from graphparity import registry
 from graphparity.case import Case
 from graphparity.workers.worker import Progress, Worker
-
-WEIGHTS_DIGEST = "graphparity_modes.models.digest:digest_weights"
 
 # Last-bit differences move the norm by far less than this; another seed moves it by far more.
 _SAME_NORM = 1e-6
@@ -29,5 +28,5 @@ def weigh(case: Case, progress: Progress) -> Weights | None:
     """None where this machine does not hold the weights. Ask after the reference has fetched them."""
     name = "the weights' digest"
     with Worker(name, timeout=case.timeout, device=case.device, env=case.env, progress=progress) as worker:
-        weights: Weights | None = worker.call(WEIGHTS_DIGEST, case)
+        weights: Weights | None = worker.call(registry.WEIGHTS_DIGEST, case)
     return weights

@@ -20,7 +20,10 @@ def read_table(text: str, path: str | Path) -> tuple[str, ...]:
     lines = text.split("\n")
     for number, line in enumerate(lines, start=1):
         separator = max(_SEPARATORS, key=line.count) if Path(path).suffix.lower() == ".csv" else "\t"
-        cells = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=separator), [])]
+        cells = [
+            cell.strip().lower()
+            for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        ]
         if columns := [column for column, cell in enumerate(cells) if cell in _HEADINGS]:
             if len(columns) > 1:
                 raise UsageError(f"{path}, line {number}: two columns could hold the prompts; rename one")
@@ -30,7 +33,7 @@ def read_table(text: str, path: str | Path) -> tuple[str, ...]:
 
 
 def _records(body: str, separator: str, lines_before: int, path: str | Path) -> Iterator[Record]:
-    reader = csv.reader(io.StringIO(body), delimiter=separator, strict=True)
+    reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         line = lines_before + reader.line_num + 1
         try:

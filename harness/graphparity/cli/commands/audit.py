@@ -5,25 +5,23 @@ import argparse
 from graphparity.audit.trials import run_audit
 from graphparity.cli.case_flags import add_case_flags, case_from
 from graphparity.cli.console import add_quiet, show_progress
-from graphparity.files import require_writable
+from graphparity.cli.outputs import add_outputs, require_outputs, write_outputs
 from graphparity.reports.audit_text import render_audit
-from graphparity.reports.json_file import write_json
+from graphparity.reports.html.page import audit_page
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_case_flags(parser)
     parser.add_argument("--only", action="append", metavar="NAME", help="try only this change; may repeat")
-    parser.add_argument("--json", metavar="FILE", help="also write the audit here")
+    add_outputs(parser)
     add_quiet(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     case = case_from(arguments)
-    if arguments.json:
-        require_writable(arguments.json)
+    require_outputs(arguments)
     with show_progress(arguments.quiet) as progress:
         audit = run_audit(case, arguments.only or (), progress)
     print(render_audit(audit), flush=True)
-    if arguments.json:
-        write_json(arguments.json, audit)
+    write_outputs(arguments, audit, audit_page)
     return audit.verdict.exit_code

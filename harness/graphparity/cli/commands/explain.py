@@ -7,13 +7,14 @@ import signal
 from pathlib import Path
 
 from graphparity.cli.console import add_quiet, show_progress
+from graphparity.cli.outputs import add_outputs, write_outputs
 from graphparity.errors import UsageError
 from graphparity.explain.explanation import Explanation
 from graphparity.explain.stages import choose_check, explain
 from graphparity.files import require_writable
 from graphparity.reports.explanation_text import render_explanation
-from graphparity.reports.html.page import explanation_page, write_page
-from graphparity.reports.json_file import read_result, write_json
+from graphparity.reports.html.page import explanation_page
+from graphparity.reports.json_file import read_result
 from graphparity.result import Verdict
 
 
@@ -28,8 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="default: test_RESULT_reproduction.py beside the result",
     )
-    flag("--json", metavar="FILE", help="also write the explanation here")
-    flag("--html", metavar="FILE", help="also write a page to look at")
+    add_outputs(parser)
     add_quiet(parser)
 
 
@@ -50,8 +50,5 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         found.stopped, code = "it was interrupted", 128 + signal.SIGINT
     print(render_explanation(found), flush=True)
-    if arguments.json:
-        write_json(arguments.json, found)
-    if arguments.html:
-        write_page(arguments.html, explanation_page(found))
+    write_outputs(arguments, found, explanation_page)
     return code

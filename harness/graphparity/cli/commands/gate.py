@@ -9,13 +9,14 @@ from pathlib import Path
 
 from graphparity.baseline import Baselines
 from graphparity.cli.console import show_progress
+from graphparity.cli.outputs import add_outputs, require_outputs, write_outputs
 from graphparity.cli.project_flags import add_project_flags, golden_target, orphan_notes, project_from
 from graphparity.config.project import Project
 from graphparity.files import require_writable, write_text
 from graphparity.gate import earlier
 from graphparity.gate.rows import GateResult, Row
 from graphparity.gate.run import run_entry, skipped_if_unavailable
-from graphparity.reports.json_file import write_json
+from graphparity.reports.html.page import gate_page
 from graphparity.reports.junit import render_junit
 from graphparity.reports.markdown import MAX_BYTES, render_markdown
 from graphparity.reports.text import printable
@@ -26,7 +27,7 @@ _NO_GOLDENS = "no golden file was checked; `graphparity golden update` writes th
 def configure(parser: argparse.ArgumentParser) -> None:
     add_project_flags(parser)
     flag = parser.add_argument
-    flag("--json", metavar="FILE", help="write every check here")
+    add_outputs(parser)
     flag("--junit", metavar="FILE", help="write JUnit XML here")
     flag("--markdown", metavar="FILE", help="write a summary here; GITHUB_STEP_SUMMARY gets one when set")
     flag("--compare", metavar="FILE", help="show what changed against this earlier JSON result")
@@ -35,7 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     project = project_from(arguments)
-    for path in filter(None, (arguments.json, arguments.junit, arguments.markdown)):
+    require_outputs(arguments)
+    for path in filter(None, (arguments.junit, arguments.markdown)):
         require_writable(path)
     before = earlier.read_rows(arguments.compare) if arguments.compare else None
     with chdir(project.root):
@@ -64,8 +66,7 @@ def _run_and_print(project: Project, arguments: argparse.Namespace) -> Iterator[
 
 
 def _write_reports(result: GateResult, changes: list[str] | None, arguments: argparse.Namespace) -> None:
-    if arguments.json:
-        write_json(arguments.json, result)
+    write_outputs(arguments, result, gate_page)
     if arguments.junit:
         write_text(arguments.junit, render_junit(result))
     if arguments.markdown:
