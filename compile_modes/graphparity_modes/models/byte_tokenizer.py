@@ -1,7 +1,10 @@
 """Text for models that have no tokenizer: one token for each UTF-8 byte."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
@@ -12,5 +15,7 @@ class ByteTokenizer:
         return [byte % self.vocabulary for byte in text.encode("utf-8", "replace")]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """A token that is not ASCII is no character on its own, so it is shown by its id."""
-        return "".join(chr(token) if token < 128 else f"<{token}>" for token in tokens)
+        """A token that is no part of a character is shown by its id."""
+        pieces = (bytes([token]) if token < 256 else f"<{token}>".encode() for token in tokens)
+        text = b"".join(pieces).decode("utf-8", "surrogateescape")
+        return _STRAY_BYTE.sub(lambda stray: f"<{ord(stray[0]) & 0xFF}>", text)
