@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from graphparity import registry
 from graphparity.mode import Part, Stage, literal
 
 DEFAULT_SCORER = "multi-query"
@@ -14,7 +15,7 @@ class ScorerPart(Part):
 
     name = "scorer"
     stage = Stage.LOOP
-    runner = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
+    runner = registry.SCORER_RUNNER
 
     which: str
 
