@@ -34,6 +34,7 @@ COMPILER_STAGES = "graphparity_modes.explain.stages:compiler_stages"
 COMPILER_BISECTOR = "graphparity_modes.explain.bisector:bisect_inductor"
 WEIGHTS_DIGEST = "graphparity_modes.models.digest:digest_weights"
 SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
+DOCTOR = "graphparity_modes.doctor:examine"
 PREFLIGHT = "graphparity_modes.preflight:preflight"
 
 # By engine: turns `compare_logprobs`'s runner_kwargs into the options of a case.

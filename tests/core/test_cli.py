@@ -70,3 +70,11 @@ def test_modes_lists_each_mode_with_an_example(capsys):
     assert main(["modes"]) == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("eager", "graph(sizes=[1,2,4,8])", 'patch("pkg:fn")'))
+
+
+def test_doctor_says_what_runs_and_why_the_rest_does_not(capsys):
+    assert main(["doctor"]) == 0
+    assert "yes graph on cpu" in capsys.readouterr().out
+    assert main(["doctor", "--device", "cuda:99"]) == 0
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "graph on" in line)
+    assert line.startswith("NO") and "no cuda:99 device" in line

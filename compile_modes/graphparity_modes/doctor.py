@@ -1,0 +1,54 @@
+"""What this machine can run, asked of the same preflights that a check meets."""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+
+from graphparity.case import Case
+from graphparity.errors import Unavailable, UsageError
+from graphparity.runner import RunSpec
+from graphparity_modes.preflight import preflight
+
+_MODES = ("compile", "graph", "export", "export(aot=True)", "ngram", "tp(size=2)")
+_PACKAGES = {
+    "torch": "torch",
+    "transformers": "transformers",
+    "torchao": "graphparity[quantization]",
+    "triton": "graphparity[triton]",
+    "hypothesis": "graphparity[ops]",
+    "vllm": "vllm",
+}
+
+
+def examine(device: str) -> list[tuple[str, bool, str]]:
+    """For each ability: its name, whether it is there, and its version or the reason why not."""
+    probes: dict[str, Callable[[], str]] = {name: partial(_package, name) for name in _PACKAGES}
+    probes["llama-server"] = _llama_server
+    probes |= {f"{mode} on {device}": partial(_mode, mode, device) for mode in _MODES}
+    rows = []
+    for name, probe in probes.items():
+        try:
+            rows.append((name, True, probe()))
+        except (Unavailable, UsageError) as lack:
+            rows.append((name, False, str(lack)))
+    return rows
+
+
+def _package(name: str) -> str:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        raise Unavailable(f"install {_PACKAGES[name]}") from None
+
+
+def _llama_server() -> str:
+    if not (program := shutil.which("llama-server")):
+        raise Unavailable("install llama.cpp, and put llama-server on the PATH")
+    return program
+
+
+def _mode(mode: str, device: str) -> str:
+    case = Case.build(model="tiny:llama", modes=[mode], device=device)
+    preflight(RunSpec(case, case.modes[0]))
+    return ""
