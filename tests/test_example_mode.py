@@ -29,4 +29,4 @@ def test_an_installed_third_party_mode_gets_the_cli_pytest_goldens_and_reports(t
     (tmp_path / "test_mode.py").write_text(TEST)
     assert 'attention(kernel="eager")' in run("graphparity", "modes")
     assert "PASS  tiny:llama  attention+graph" in run("pytest", "test_mode.py", "--parity-update")
-    assert len(list(tmp_path.glob("golden/*.json"))) == 1
+    assert len(list(tmp_path.glob("golden/pytest/*.json"))) == 1
