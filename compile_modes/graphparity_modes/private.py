@@ -205,3 +205,38 @@ def on_suppressed_error(notify: Callable[[str], None]) -> Iterator[None]:
     finally:
         logger.removeFilter(listener)
         logger.setLevel(level)
+
+
+def collectives_so_far() -> int:
+    """The group's own count, which also sees those that compiled code makes."""
+    world: Any = torch.distributed.group.WORLD
+    return int(world._get_sequence_number_for_group())
+
+
+def save_aot_package(program: torch.export.ExportedProgram, path: str) -> None:
+    from torch import _inductor
+
+    _inductor.aoti_compile_and_package(program, package_path=path)
+
+
+def load_aot_package(path: str) -> Callable[..., Any]:
+    from torch import _inductor
+
+    return _inductor.aoti_load_package(path)
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """What torch.compile's `mode` and `options` set, for every compilation inside."""
+    from torch._inductor import config
+
+    wrapper = torch._TorchCompileInductorWrapper(mode, options, None)
+    manager: contextlib.AbstractContextManager[Any] = config.patch(wrapper.config)
+    return manager
+
+
+def bisect_compiler(is_right: Callable[[], bool]) -> tuple[str, str | None, str | None] | None:
+    """The back end, the subsystem and the pass or lowering that torch's bisector blames."""
+    from torch._inductor.compiler_bisector import CompilerBisector
+
+    found = CompilerBisector.do_bisect(is_right)
+    return None if found is None else (found.backend, found.subsystem, found.debug_info)

@@ -4,8 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from graphparity.ops import interpret_triton
-
 BLOCK = 64
 
 
@@ -45,7 +43,6 @@ def fused_rms_norm(x, weight, eps):
 
 def use_in_model(model, kernel=fused_rms_norm):
     """For `--mode 'patch("rms_norm:use_in_model")'`."""
-    interpret_triton()  # with no GPU; it does nothing to a launch on one
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm"):
             module.forward = lambda x, norm=module: kernel(x, norm.weight, norm.variance_epsilon)

@@ -37,6 +37,21 @@ SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
 DOCTOR = "graphparity_modes.doctor:examine"
 PREFLIGHT = "graphparity_modes.preflight:preflight"
 
+OP_FLOW = "graphparity_modes.ops.flow:run_op_case"
+OP_RECORD = "graphparity_modes.ops.golden:record_op"
+OP_REPLAY = "graphparity_modes.ops.golden:replay_op"
+
+# What `graphparity.ops` exports.
+OP_NAMES = {
+    "check_op": "graphparity.ops.api",
+    "assert_op": "graphparity.ops.api",
+    "dtypes": "graphparity_modes.ops.strategies",
+    "sizes": "graphparity_modes.ops.strategies",
+    "tensors": "graphparity_modes.ops.strategies",
+    "load_inputs": "graphparity_modes.ops.saved",
+    "save_inputs": "graphparity_modes.ops.saved",
+}
+
 # By engine: turns `compare_logprobs`'s runner_kwargs into the options of a case.
 KWARGS_TRANSLATORS = {
     IN_PROCESS_ENGINE: "graphparity_modes.spellings:translate_runner_kwargs",

@@ -189,3 +189,31 @@ def test_a_borrowed_dynamo_forgets_its_graphs_and_which_sizes_varied():
         with private.borrowed_dynamo():
             torch.compile(function, backend=backend)(torch.ones(size))
     assert [len(graph.graph.find_nodes(op="placeholder")) for graph in graphs] == [1, 1, 1]
+
+
+def test_a_process_group_counts_its_collectives(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        before = private.collectives_so_far()
+        torch.distributed.all_reduce(torch.ones(1))
+        assert private.collectives_so_far() == before + 1
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_an_aot_package_is_saved_and_loaded(tmp_path):
+    private.save_aot_package(torch.export.export(torch.nn.ReLU(), (X,)), str(tmp_path / "relu.pt2"))
+    assert private.load_aot_package(str(tmp_path / "relu.pt2"))(-X).tolist() == [0, 0, 0]
+
+
+def test_inductor_s_settings_follow_torch_compile_s_options():
+    with private.inductor_settings(None, {"max_autotune": True}):
+        assert torch._inductor.config.max_autotune
+    assert not torch._inductor.config.max_autotune
+
+
+def test_the_bisector_blames_the_first_back_end_that_fails():
+    verdicts = iter([True, False])
+    assert private.bisect_compiler(lambda: next(verdicts)) == ("aot_eager", None, None)

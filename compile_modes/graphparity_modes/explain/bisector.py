@@ -9,7 +9,7 @@ from graphparity.mode import Stage
 from graphparity.rule.compare import compare
 from graphparity.runner import RunSpec
 from graphparity.workers.serve import progress
-from graphparity_modes import private_explain
+from graphparity_modes import private
 from graphparity_modes.parts.compile import Compile
 from graphparity_modes.runner import ModelRunner
 
@@ -28,8 +28,8 @@ def bisect_inductor(spec: RunSpec, baseline: Baseline) -> str | None:
             return not compare(baseline.workload, baseline.reference, trace, baseline.tolerance).findings
 
         # The bisector calls torch.compile's back ends itself, with no options.
-        with private_explain.inductor_settings(part.mode, part.options):
-            blamed = private_explain.bisect_compiler(agrees)
+        with private.inductor_settings(part.mode, part.options):
+            blamed = private.bisect_compiler(agrees)
     if blamed is None:
         return "torch's compiler bisector did not meet the fault"
     backend, subsystem, detail = blamed

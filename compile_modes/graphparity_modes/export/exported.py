@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from graphparity.workers.serve import progress
-from graphparity_modes import private, private_fast
+from graphparity_modes import private
 from graphparity_modes.capture.cpu import call_opaque
 from graphparity_modes.holdings import Holdings
 from graphparity_modes.parts.export import Export
@@ -92,13 +92,13 @@ class ExportedFunction:
     def save(self, program: torch.export.ExportedProgram, path: Path) -> None:
         if self._part.aot:
             progress(f"compiling shape {len(self._artifacts) + 1}")
-            private_fast.save_aot_package(program, str(path))
+            private.save_aot_package(program, str(path))
         else:
             torch.export.save(program, path)
 
     def load(self, path: Path) -> Callable[..., Any]:
         if self._part.aot:
-            return private_fast.load_aot_package(str(path))
+            return private.load_aot_package(str(path))
         module = torch.export.load(path).module()
         # Each artifact brings the weights again. Those that came back the same need only one copy.
         for name, weight in module.named_parameters():

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from graphparity.trace import Step
-from graphparity_modes import private_fast
+from graphparity_modes import private
 from graphparity_modes.parallel import group
 from graphparity_modes.parts.tp import TensorParallel
 from graphparity_modes.site import Site, TensorFunction
@@ -18,9 +18,9 @@ def counted(part: TensorParallel, step: TensorFunction, site: Site) -> TensorFun
     """Goes inside a capture, whose replays then carry its mark."""
 
     def run(*arguments: Any) -> Any:
-        before = private_fast.collectives_so_far()
+        before = private.collectives_so_far()
         logits = step(*arguments)
-        if made := private_fast.collectives_so_far() - before:
+        if made := private.collectives_so_far() - before:
             site.count(part, "collectives", made)
             site.mark(part)
         return logits

@@ -36,7 +36,10 @@ class Patch(Part):
         import torch
 
         from graphparity_modes.fingerprint import fingerprint
+        from graphparity_modes.triton_kernels.launches import interpret_triton
 
+        if site.device.type == "cpu":
+            interpret_triton()
         # Before the import, because a module may do its patching as it loads.
         before = fingerprint(subject, site.device)
         returned = resolve(self.target)(subject)

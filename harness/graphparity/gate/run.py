@@ -14,7 +14,7 @@ from graphparity.golden.check import check_golden
 from graphparity.golden.target import OpTarget, Outcome, Report, Target
 from graphparity.mode import Mode
 from graphparity.ops.entry import OpEntry
-from graphparity.ops.homes import OP_FLOW
+from graphparity.registry import OP_FLOW
 from graphparity.result import Check, Verdict
 from graphparity.workers.worker import Progress
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from graphparity.dotted import resolve
-from graphparity.ops.homes import OP_NAMES
+from graphparity.registry import OP_NAMES
 
 __all__ = list(OP_NAMES)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from graphparity.ops.case import OpCase
-from graphparity.ops.homes import OP_FLOW
+from graphparity.registry import OP_FLOW
 from graphparity.result import Result
 
 

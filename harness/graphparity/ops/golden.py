@@ -6,8 +6,8 @@ from pathlib import Path
 from graphparity.errors import UsageError
 from graphparity.golden.file import Damaged, Unreadable, read_fields, write_fields
 from graphparity.golden.target import OUTCOMES, OpTarget, Outcome, Report
-from graphparity.ops.homes import OP_RECORD, OP_REPLAY
 from graphparity.ops.stored import OpGolden
+from graphparity.registry import OP_RECORD, OP_REPLAY
 from graphparity.result import Check, Verdict
 from graphparity.schema import from_data, to_data
 
