@@ -8,6 +8,7 @@ from typing import Any
 from graphparity.case import Case
 from graphparity.errors import ParityError
 from graphparity.schema import fields_to_data, to_data
+from graphparity.step_table import StepTable
 from graphparity.workloads.workload import Workload
 
 SCHEMA = 1
@@ -116,6 +117,7 @@ class Check:
     workload_digest: str | None = None
     case: Case | None = None
     workload: Workload | None = None
+    steps: StepTable | None = None
 
     @property
     def ok(self) -> bool:

@@ -1,11 +1,14 @@
 """What a report needs to show single steps: each one's error over its limit, and both sides' top tokens."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from graphparity.rule.align import Pairs
 from graphparity.trace import Floats, Trace
+
+if TYPE_CHECKING:
+    from graphparity.rule.align import Pairs  # the rule imports Result, which holds a table
 
 # Top tokens are the bulk of a result, so it keeps few of them, and for the worst steps only.
 SHOWN_TOKENS = 5
@@ -36,7 +39,7 @@ class StepTable:
 
 
 def tabulate(
-    reference: Trace, candidate: Trace, pairs: Pairs, ratios: Floats, prompts: tuple[str, ...]
+    reference: Trace, candidate: Trace, pairs: "Pairs", ratios: Floats, prompts: tuple[str, ...]
 ) -> StepTable:
     ends = np.cumsum(np.bincount(pairs.requests, minlength=reference.request_count))
     tokens = tuple(
