@@ -216,3 +216,50 @@ def wrong_inductor_pass(model):
 
     torch._inductor.config.post_grad_custom_post_pass = drop_the_root
     fused_norm(model)
+
+
+def compiles_and_falls_back(model):
+    torch._dynamo.config.suppress_errors = True
+    model.model.norm.compile(backend=broken_backend)
+
+
+def compiles_up_to_a_limit(model):
+    torch._dynamo.config.recompile_limit = 1
+    model.model.norm.compile(backend="eager", dynamic=False)
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.config = inner, inner.config
+
+    @torch.inference_mode()
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+def returns_a_tuple(model):
+    fused_norm(model)
+    return llama(), None
+
+
+def wrong_the_first_time(model):
+    gains = iter([2.0])
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output * next(gains, 1.0))
+
+
+def empty_tail(model):
+    mlp = model.model.layers[1].mlp
+    mlp.register_forward_hook(lambda module, inputs, output: output * (output.shape[1] % 128 > 0))
+
+
+def folds_scales_and_breaks_layer_2(model):
+    """Harmless rescaling in layers 0 and 2 comes before the one real fault."""
+    first, last = model.model.layers[0].self_attn, model.model.layers[2]
+    first.k_proj.weight.mul_(first.scaling)
+    first.scaling = 1.0
+    for projection in (last.self_attn.q_proj, last.self_attn.k_proj, last.self_attn.v_proj):
+        projection.weight.mul_(last.input_layernorm.weight)
+    last.input_layernorm.weight.fill_(1)
+    last.mlp.down_proj.weight.mul_(1.05)
+    return Wrapper(model)

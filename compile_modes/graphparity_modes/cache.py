@@ -53,7 +53,8 @@ class SlotCache:
 
     def allocate(self, like: Tensor, rows: int) -> Tensor:
         """Shapes are learnt from the model's first pass, since no config tells them for every model."""
-        storage = torch.zeros((rows, *like.shape[1:]), dtype=like.dtype, device=like.device)
+        with torch.inference_mode(False):  # a patch may have turned it on
+            storage = torch.zeros((rows, *like.shape[1:]), dtype=like.dtype, device=like.device)
         private.keep_address(storage)
         return storage
 

@@ -1,16 +1,15 @@
 """torch.compile around a tensor function, with proof for each call that compiled code did the work."""
 
 import gc
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from graphparity.dotted import resolve
+from graphparity.dotted import resolve_function
 from graphparity.errors import Unavailable, UsageError, first_line, unknown
 from graphparity.workers.serve import progress
-from graphparity_modes import private
+from graphparity_modes import fallbacks, private
 from graphparity_modes.capture.cpu import call_opaque
 from graphparity_modes.parts.compile import Compile
 from graphparity_modes.site import Site, TensorFunction
@@ -23,8 +22,9 @@ MIN_COMPILED_SHARE = 0.5
 def find_backend(part: Compile, device: str) -> Callable[..., Any]:
     backend: Any = part.backend
     if ":" in backend:
-        if not callable(backend := resolve(backend)):
-            raise UsageError(f"{part.backend} is not callable; name a function of (graph_module, inputs)")
+        # torch.compile hands mode and options on to a back end, as keywords.
+        keywords = [name for name in ("mode", "options") if getattr(part, name) not in (None, {}, "default")]
+        backend = resolve_function(backend, "graph_module", "inputs", keywords=keywords)
     elif backend not in private.backend_names():
         raise unknown("compile back end", backend, private.backend_names())
     try:
@@ -32,6 +32,8 @@ def find_backend(part: Compile, device: str) -> Callable[..., Any]:
     except RuntimeError as error:
         reason = str(error).partition(", known options")[0].partition("\n")[0]
         raise UsageError(f"torch.compile refuses {part}: {reason}") from None
+    if backend == "cudagraphs" and not device.startswith("cuda"):
+        raise Unavailable(f"the cudagraphs back end does nothing on {device}; use a CUDA device, or graph")
     if backend == "inductor" and device == "cpu" and not private.cpp_compiler_works():
         raise Unavailable("Inductor needs a C++ compiler and found none; install g++, or point CXX at one")
     return configured
@@ -59,7 +61,7 @@ class CompiledFunction:
         collecting = gc.isenabled()
         gc.disable()  # tracing makes millions of objects that live on, and collecting them frees nothing
         try:
-            with private.on_suppressed_error(self._gave_up):
+            with fallbacks.doubting_suppressed_errors(self._site):
                 output = self._compiled(*args, **kwargs)
         finally:
             if collecting:
@@ -89,22 +91,15 @@ class CompiledFunction:
 
         return run_graph
 
-    def _gave_up(self, message: str) -> None:
-        frame = message.removeprefix("WON'T CONVERT ").split()[0]
-        self._site.doubt(f"Dynamo suppressed an error in {frame}(), which fell back to eager")
-
     def _account(self) -> None:
         site, counts = self._site, self._site.counts(self._part)
         counts["graph_breaks"] = private.graph_breaks() - self._breaks_before
         share = len(self._weights & self._weights_read) / len(self._weights) if self._weights else 1.0
-        if private.hit_recompile_limit():
-            site.doubt("Dynamo hit its recompile limit and fell back to eager; raise recompile_limit")
+        fallbacks.doubt_recompile_limit(site)
         if private.skipped_cuda_graphs() and site.device.type == "cuda":
             site.doubt("Inductor was asked for CUDA graphs and skipped them; TORCH_LOGS=perf_hints says why")
         if not self._graph_calls:
-            for switch in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
-                if os.environ.get(switch) == "1":
-                    site.doubt(f"{switch}=1 turns torch.compile off; unset it")
+            fallbacks.doubt_switches(site)
             return
         if share < 1:
             counts["weights_in_graphs"] = min(round(share, 2), counts.get("weights_in_graphs", 1.0))

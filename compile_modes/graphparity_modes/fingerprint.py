@@ -9,10 +9,13 @@ from typing import Any
 import torch
 
 from graphparity_modes import private
-from graphparity_modes.step import prepare_step, step_inputs
+from graphparity_modes.cache import SlotCache
+from graphparity_modes.step import forward_parameters, make_step, step_inputs
 
 _PROMPTS = ([5, 3, 8, 1, 9, 2], [7, 4, 6])
 _SPAN = 8
+# Generous, since quantized activations amplify rounding, and the first run is never a compiled one.
+_ROUNDINGS, _FINEST_BIT = 32, 2.0**-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +24,7 @@ class Fingerprint:
     operators: tuple[str, ...]
     logits: torch.Tensor
     repeatable: bool
+    settled: bool  # its very first step, which no check ever compares, was no different beyond rounding
 
     def differences(self, other: "Fingerprint") -> list[str]:
         changed = {
@@ -42,7 +46,9 @@ class _OperatorLog(private.DispatchMode):
 
 
 def fingerprint(model: Any, device: torch.device) -> Fingerprint:
-    step, _ = prepare_step(model, [_SPAN] * len(_PROMPTS), device)
+    step = make_step(
+        model, SlotCache(model.config, [_SPAN] * len(_PROMPTS), device), forward_parameters(model)
+    )
     lengths, slots = [len(prompt) for prompt in _PROMPTS], range(len(_PROMPTS))
 
     def run() -> torch.Tensor:
@@ -57,7 +63,9 @@ def fingerprint(model: Any, device: torch.device) -> Fingerprint:
             functions.add(frame.f_code)
 
     # The first runs also get lazy imports and one-time warnings out of the way.
-    first = run()
+    with torch.compiler.set_stance("force_eager"):  # this one allocates the cache
+        first = run()
+    second = run()
     with _OperatorLog() as operators:
         run()
     profiler, collecting = sys.getprofile(), gc.isenabled()
@@ -69,4 +77,7 @@ def fingerprint(model: Any, device: torch.device) -> Fingerprint:
         sys.setprofile(profiler)
         if collecting:
             gc.enable()
-    return Fingerprint(frozenset(functions), tuple(operators.names), last, torch.equal(first, last))
+    dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    rounding = _ROUNDINGS * max(torch.finfo(dtype).eps, _FINEST_BIT) * last.amax(-1).abs().max()
+    settled = bool((first - last).abs().max() <= rounding)
+    return Fingerprint(frozenset(functions), tuple(operators.names), last, torch.equal(second, last), settled)

@@ -77,6 +77,8 @@ class ModelRunner(ModelHost):
         return Executor(self.model, self.spec.mode, self.site, layout, decode_width)
 
     def trace(self, requests: Sequence[Sequence[Step]]) -> Trace:
+        for look in self.site.last_looks:
+            look(self.site)
         if group.is_joined():
             gather_doubts(requests, self.site)
         shown = {int(t) for steps in requests for step in steps for t in (step.token, *step.top_ids[:5])}

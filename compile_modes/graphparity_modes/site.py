@@ -35,6 +35,7 @@ class Site:
         self.marks = Marks()
         self.all_counts: dict[str, dict[str, Any]] = {}
         self.doubts: list[str] = []
+        self.last_looks: list[Callable[[Site], None]] = []  # called before the trace is made
         self._always: set[str] = set()
 
     def mark(self, part: Part) -> None:

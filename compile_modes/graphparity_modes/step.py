@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graphparity_modes.cache import SlotCache, StepCache
+from graphparity_modes.models.layers import unwrapped
 
 NO_POSITION = -1  # marks left padding
 
@@ -16,9 +17,17 @@ StepFunction = Callable[[Tensor, Tensor, Tensor, int, bool], Tensor]
 
 def forward_parameters(model: Any) -> set[str]:
     """A patch often wraps `forward` in (*args, **kwargs), so transformers' own class is asked as well."""
-    classes = [kind for kind in type(model).__mro__ if "forward" in vars(kind)]
+    classes = [
+        kind
+        for kind in type(unwrapped(model) if _passes_on(model) else model).__mro__
+        if "forward" in vars(kind)
+    ]
     forwards = [model.forward, *(vars(kind)["forward"] for kind in classes)]
     return {name for forward in forwards for name in inspect.signature(forward).parameters}
+
+
+def _passes_on(model: Any) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
 
 
 def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:

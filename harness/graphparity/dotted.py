@@ -1,6 +1,8 @@
 """`package.module:name` references."""
 
+import inspect
 import re
+from collections.abc import Sequence
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -33,3 +35,16 @@ def resolve(reference: str) -> Any:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
         raise UsageError(f"module {module_name!r} has no {attribute!r}; check {reference!r}") from None
+
+
+def resolve_function(reference: str, *parameters: str, keywords: Sequence[str] = ()) -> Any:
+    """The same, for something that will be called with these arguments."""
+    function = resolve(reference)
+    try:
+        inspect.signature(function).bind(*parameters, **dict.fromkeys(keywords))
+    except ValueError:
+        pass  # a built-in that does not tell
+    except TypeError as error:
+        wanted = ", ".join([*parameters, *(f"{keyword}=" for keyword in keywords)])
+        raise UsageError(f"{reference} must be a function of ({wanted}): {error}") from None
+    return function

@@ -8,6 +8,7 @@ from pathlib import Path
 from graphparity.errors import UsageError
 
 MAX_FILE_BYTES = 256 * 2**20
+_LONGEST_NAME = 255
 
 
 def read_text(path: str | Path) -> str:
@@ -33,6 +34,8 @@ def read_text(path: str | Path) -> str:
 def require_writable(path: str | Path) -> None:
     """Fail before a long run, not after it."""
     target = Path(path).absolute()
+    if max(map(len, map(os.fsencode, target.parts))) > _LONGEST_NAME:
+        raise UsageError(f"cannot write {str(path)[:60]}...: the name is too long; shorten it")
     if target.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder; name a file")
     nearest = next(place for place in (target, *target.parents) if place.exists())

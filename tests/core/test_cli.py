@@ -57,6 +57,8 @@ def test_an_unverified_check_exits_3():
         (["--prompt-json", '["a", ""]'], "prompt 2 is empty"),
         (["--prompt-json", json.dumps(["x" * 2049])], "too long for tiny:llama's context of 2048"),
         (["--prompt-json", "[[1, 999]]"], "token id 999"),
+        (["--prompt-json", "null"], "write a JSON list"),
+        (["--json", "out", "--html", "./out"], "named twice"),
         (["--json", "."], "it is a folder"),
     ],
 )

@@ -129,6 +129,7 @@ def test_shrinking_keeps_the_one_earlier_batch_and_the_position_that_a_fault_nee
         ('inject("attention-scale")+graph(sizes=[4])', "model.layers.1.self_attn"),
         ('inject("stride-ignored")', "lm_head"),
         ('inject("padding-in-scale")+graph(sizes=[4])', None),
+        (patch("folds_scales_and_breaks_layer_2"), "model.layers.2.mlp.down_proj"),
         (patch("wrong_token"), None),
     ],
 )

@@ -1,6 +1,7 @@
 import pytest
 
 from checking import TRACED, patch, places, reasons, small_check
+from graphparity import UsageError, check
 
 
 def test_a_right_kernel_passes_with_proof_that_it_ran():
@@ -45,3 +46,31 @@ def test_a_patch_is_compiled_with_the_model():
     result = small_check(f"{TRACED}+{patch('fused_norm')}")
     assert result.ok, result
     assert [evidence["steps"] for evidence in result.checks[0].evidence.values()] == [18, 18]
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("compiles_and_falls_back", "suppressed an error"),
+        ("compiles_up_to_a_limit", "recompile limit"),
+        ("wrong_the_first_time", "other logits the first time"),
+    ],
+)
+def test_a_patch_whose_own_fast_path_escaped_comparison_is_unverified(name, reason):
+    assert reason in reasons(small_check(patch(name)))
+
+
+def test_a_wrapper_that_passes_its_arguments_on_gets_them_all():
+    small_check(patch("Wrapper")).assert_ok()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("returns_a_tuple", "return a model alone"), ("llama", r"a function of \(model\)")]
+)
+def test_a_patch_of_the_wrong_form_is_refused(name, message):
+    with pytest.raises(UsageError, match=message):
+        small_check(patch(name))
+
+
+def test_the_default_workload_has_a_prefill_with_no_tail():
+    assert check("tiny:llama", patch("empty_tail")).verdict == "mismatch"

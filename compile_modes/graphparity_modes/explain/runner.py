@@ -16,7 +16,7 @@ from graphparity.trace import Guide, Trace
 from graphparity.workloads.workload import Workload
 from graphparity_modes.executor import Executor, Feed, Layout
 from graphparity_modes.explain.taps import Taps
-from graphparity_modes.models.layers import decoder_layers
+from graphparity_modes.models.layers import decoder_layers, unwrapped
 from graphparity_modes.quantization.variants import nudge_embeddings
 from graphparity_modes.runner import ModelRunner
 
@@ -26,7 +26,7 @@ class ObservingRunner(ModelRunner):
 
     def observe(self, workload: Workload, guide: Guide, layer: str | None, nudge: bool) -> Observation:
         """Watch the layers and what surrounds them, or else everything inside one layer."""
-        self._layers = decoder_layers(self.model)
+        self._layers = decoder_layers(unwrapped(self.model))
         if nudge:
             self._nudge()
         modules = self._outline() if layer is None else dict(self._layers[layer].named_modules(prefix=layer))
@@ -45,7 +45,7 @@ class ObservingRunner(ModelRunner):
 
     def run_partly(self, workload: Workload, guide: Guide, compiled: Sequence[str]) -> Trace:
         """Apply the mode's step part to these layers, each on its own, and run the rest eagerly."""
-        mode, layers = self.spec.mode, decoder_layers(self.model)
+        mode, layers = self.spec.mode, decoder_layers(unwrapped(self.model))
         for part in mode.at(Stage.STEP):
             for name in compiled:
                 layers[name].forward = part.apply(layers[name].forward, self.site)
@@ -76,7 +76,7 @@ class ObservingRunner(ModelRunner):
         holders = {
             name.rsplit(".", depth)[0] for name in self._layers for depth in range(1, name.count(".") + 1)
         }
-        named = self.model.named_modules()
+        named = unwrapped(self.model).named_modules()
         return {n: m for n, m in named if n and n not in holders and n.rpartition(".")[0] in {"", *holders}}
 
     def _order(self) -> list[Point]:

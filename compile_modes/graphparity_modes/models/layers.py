@@ -1,8 +1,14 @@
-"""Finds a model's layers, whatever its architecture calls them."""
+"""Finds the model inside a wrapper, and its layers, whatever its architecture calls them."""
 
 from typing import Any
 
 import torch
+import transformers
+
+
+def unwrapped(model: Any) -> Any:
+    """The outermost transformers model. A patch may return a wrapper, as torch.compile does."""
+    return next((m for m in model.modules() if isinstance(m, transformers.PreTrainedModel)), model)
 
 
 def decoder_layers(model: Any) -> dict[str, torch.nn.Module]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from graphparity.dotted import is_reference, resolve
+from graphparity.dotted import is_reference, resolve, resolve_function
 from graphparity.errors import CouldNotRun, Unavailable, UsageError, first_line
 from graphparity_modes.models.byte_tokenizer import ByteTokenizer
 from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
@@ -52,9 +52,9 @@ def _cast_weights(model: Any, dtype: torch.dtype) -> None:
 
 
 def _from_factory(name: str) -> tuple[Any, Any]:
-    factory = resolve(name)
+    factory = resolve_function(name)
     torch.manual_seed(0)  # every side must get the same weights from a factory that draws them
-    made = factory() if callable(factory) and not isinstance(factory, torch.nn.Module) else None
+    made = None if isinstance(factory, torch.nn.Module) else factory()
     model, tokenizer = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "config")):
         raise UsageError(

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from graphparity.dotted import is_reference, resolve
+from graphparity.dotted import is_reference, resolve, resolve_function
 from graphparity.errors import UsageError
 from graphparity.mode import Part, Stage, literal
 
@@ -29,12 +29,10 @@ class Patch(Part):
         return f"{self.name}({literal(self.target)})"
 
     def preflight(self, spec: "RunSpec") -> None:
-        if not callable(resolve(self.target)):
-            raise UsageError(f"{self.target} is not callable; name a function that takes the model")
+        resolve_function(self.target, "model")
 
     def apply(self, subject: Any, site: "Site") -> Any:
-        import torch
-
+        from graphparity_modes.fallbacks import watching_own_compiles
         from graphparity_modes.fingerprint import fingerprint
         from graphparity_modes.triton_kernels.launches import interpret_triton
 
@@ -42,9 +40,12 @@ class Patch(Part):
             interpret_triton()
         # Before the import, because a module may do its patching as it loads.
         before = fingerprint(subject, site.device)
-        returned = resolve(self.target)(subject)
-        model = returned if isinstance(returned, torch.nn.Module) else subject
-        changed = before.differences(fingerprint(model, site.device))
+        with watching_own_compiles(site):
+            model = self._replacement(resolve(self.target)(subject), subject)
+        after = fingerprint(model, site.device)
+        if before.settled and not after.settled:
+            site.doubt(f"with {self}, the same step gives other logits the first time than later")
+        changed = before.differences(after)
         site.counts(self).setdefault("changed", []).append(
             f"{', '.join(changed) or 'nothing'} ({self.target})"
         )
@@ -53,5 +54,18 @@ class Patch(Part):
         else:
             site.doubt(
                 f"{self} changed nothing: a step has the same functions, ATen ops and numbers as before"
+            )
+        return model
+
+    def _replacement(self, returned: Any, model: Any) -> Any:
+        """A count or a list of names is no replacement. What looks like one must not be dropped."""
+        import torch
+
+        if isinstance(returned, torch.nn.Module):
+            return returned
+        members = returned if isinstance(returned, tuple) else (returned,)
+        if any(callable(member) and member is not model for member in members):
+            raise UsageError(
+                f"{self.target} returned a {type(returned).__name__}; return a model alone, or None"
             )
         return model

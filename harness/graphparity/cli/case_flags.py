@@ -1,6 +1,7 @@
 """The flags that describe a case, shared by the commands that take one."""
 
 import argparse
+import contextlib
 import json
 from pathlib import Path
 from typing import get_args
@@ -71,7 +72,7 @@ def case_from(arguments: argparse.Namespace) -> Case:
 
 
 def _json_list(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise argparse.ArgumentTypeError('write a JSON list, such as ["Once upon a"]') from None
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), list):
+            return value
+    raise argparse.ArgumentTypeError('write a JSON list, such as ["Once upon a"]')

@@ -5,6 +5,7 @@ import io
 import pkgutil
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
@@ -38,6 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return USAGE_EXIT_CODE
     except (CouldNotRun, OSError) as failure:  # a traceback would exit 1, which means a mismatch
         print(f"graphparity: unverified: {printable(str(failure))}", file=sys.stderr)
+        return Verdict.UNVERIFIED.exit_code
+    except Exception:
+        traceback.print_exc()
+        print("graphparity: unverified: this is a bug in graphparity; please report it", file=sys.stderr)
         return Verdict.UNVERIFIED.exit_code
     except KeyboardInterrupt:
         print("graphparity: interrupted", file=sys.stderr)

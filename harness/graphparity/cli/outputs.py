@@ -2,8 +2,10 @@
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
+from graphparity.errors import UsageError
 from graphparity.files import require_writable
 from graphparity.reports.html.page import Page, write_page
 from graphparity.reports.json_file import write_json
@@ -16,9 +18,17 @@ def add_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="also write a page to look at")
 
 
-def require_outputs(arguments: argparse.Namespace) -> None:
-    for path in filter(None, (arguments.json, arguments.html)):
+def require_outputs(
+    arguments: argparse.Namespace, *more: str | Path | None, reads: str | Path | None = None
+) -> None:
+    """Fail before a long run. No output may replace another, or the file that the command reads."""
+    taken = {Path(reads).resolve()} if reads else set()
+    for path in filter(None, (arguments.json, arguments.html, *more)):
         require_writable(path)
+        if Path(path).is_file() or not Path(path).exists():
+            if Path(path).resolve() in taken:
+                raise UsageError(f"{path} is named twice, and would be overwritten; name another file")
+            taken.add(Path(path).resolve())
 
 
 def write_outputs(arguments: argparse.Namespace, result: T, page: Callable[[T], Page]) -> None:

@@ -48,7 +48,7 @@ def departures(
     """`ends` is, for each request, the first position at which the sides were not fed the same token."""
     found = {}
     for point, seen in reference.points.items():
-        if point in candidate.points:
+        if point in candidate.points and candidate.points[point].values.shape[1] == seen.values.shape[1]:
             noise = max(_distance(seen, nudged.points[point], ends), floor)
             error = _distance(seen, candidate.points[point], ends)
             found[point] = Departure(point.module, error, noise, multiple * noise)
@@ -58,12 +58,26 @@ def departures(
 def first_to_leave(found: dict[Point, Departure]) -> Point | None:
     """The first output or cache entry that is out of the noise, if it stands out from all before it."""
     highest = 1.0
-    for point, departure in found.items():
+    for point, departure in _lasting(found).items():
         if point.what != "input":
             if departure.error > departure.limit:
                 return point if departure.error / departure.noise >= _SHARP_RISE * highest else None
             highest = max(highest, departure.error / departure.noise)
     return None
+
+
+def _lasting(found: dict[Point, Departure]) -> dict[Point, Departure]:
+    """Less the differences that heal, as when a fusion moves a scale from one module to another."""
+    quiet = [p.module for p, d in found.items() if p.what == "output" and d.error <= _SHARP_RISE * d.noise]
+    order = list(found)
+    undone = [Point(module, "input") for module in quiet]
+    start = max((order.index(p) for p in undone if p in found and found[p].error > found[p].limit), default=0)
+    return {
+        point: found[point]
+        for point in order[start:]
+        if (point.what == "output" and point.module in quiet)
+        or not any(f"{point.module}.".startswith(f"{module}.") for module in quiet)
+    }
 
 
 def was_fed_wrongly(module: str, found: dict[Point, Departure]) -> bool:

@@ -88,6 +88,8 @@ class _Search:
         except CouldNotRun:
             self._lab.progress("")
             return None
+        if candidate.layers != reference.layers:
+            raise CouldNotRun("the two sides do not have the same layers")
         pairs = align(baseline.reference, candidate.trace)
         if not self._fails(candidate.trace) or not same_fault(reference.trace, plain, candidate.trace, pairs):
             return None

@@ -91,7 +91,8 @@ def measure_noise(
 
 def implausible(noise: Noise) -> str | None:
     """Noise that rounding cannot explain means a wrong reference, never a wider limit."""
-    ceiling, spread = PRECISIONS[noise.precision].ceiling, noise.levels["spread"].rms
+    ceiling = PRECISIONS[noise.precision].ceiling
+    spread = noise.levels["spread"].rms or noise.levels["largest"].rms  # one probe has no spread
     if spread <= ceiling and all(np.isfinite(level.worst) for level in noise.levels.values()):
         return None
     return (

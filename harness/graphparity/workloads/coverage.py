@@ -7,7 +7,7 @@ from itertools import pairwise
 from graphparity.mode import Traits
 from graphparity.result import Coverage
 from graphparity.runner import Facts
-from graphparity.workloads.shapes import LONG_DECODE
+from graphparity.workloads.shapes import LONG_DECODE, WHOLE_BLOCKS
 from graphparity.workloads.workload import Workload
 
 _BOUNDARIES = (16, 32, 64, 128, 256, 512, 1024)
@@ -72,6 +72,8 @@ def _boundaries(batches: list[_Ran], traits: Traits, facts: Facts) -> Iterator[t
         if window < facts.context:
             yield f"decode across the window of {window}", crossed(window)
             yield f"a prompt longer than the window of {window}", any(length > window for length, _ in rows)
+    if facts.context > WHOLE_BLOCKS:
+        yield "a prefill of whole blocks", any(batch.shape[1] % WHOLE_BLOCKS == 0 for batch in batches)
     yield f"a decode of {LONG_DECODE} steps", any(steps >= LONG_DECODE for _, steps in rows)
     for length in sorted({1, traits.draft_length + 1}):
         reused = any(batch.shape[1] == length for batch in batches[1:])

@@ -14,6 +14,7 @@ from graphparity.runner import Facts
 # Engines pad to powers of two, so a mode without buckets is tried at the same sizes.
 USUAL_BUCKETS = (1, 2, 4, 8)
 LONG_DECODE = 128
+WHOLE_BLOCKS = 256
 _SMALL_MODEL = 20_000_000  # weights; below this, twice the furthest position costs next to nothing
 
 
@@ -84,6 +85,10 @@ class _Planner:
             shapes.append(Shape((Row(draft + 1, steps),) * 2))
             shapes.append(Shape(tuple(replace(row, stops=True) for row in self._mixed(sizes[0]))))
         shapes += self._windows() + self._far_positions()
+        # Every other width leaves a kernel a tail; this one leaves it none.
+        shapes += [Shape((Row(WHOLE_BLOCKS, steps), Row(WHOLE_BLOCKS // 2, steps)))] * bool(
+            self._reach.boundaries
+        )
         # Prompts part from earlier ones inside the first cache block, and again after two whole blocks.
         shared = Shape((Row(10, steps, shared=9), Row(40, steps, shared=33)))
         long_decode = max(steps, self._long_decode)

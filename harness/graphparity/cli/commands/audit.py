@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     case = case_from(arguments)
-    require_outputs(arguments)
+    require_outputs(arguments, reads=arguments.prompts)
     with show_progress(arguments.quiet) as progress:
         audit = run_audit(case, arguments.only or (), progress)
     print(render_audit(audit), flush=True)

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     case = case_from(arguments)
-    require_outputs(arguments)
+    require_outputs(arguments, reads=arguments.prompts)
     with show_progress(arguments.quiet) as progress:
         result = run_case(case, progress)
     print(render(result), flush=True)

@@ -7,11 +7,10 @@ import signal
 from pathlib import Path
 
 from graphparity.cli.console import add_quiet, show_progress
-from graphparity.cli.outputs import add_outputs, write_outputs
+from graphparity.cli.outputs import add_outputs, require_outputs, write_outputs
 from graphparity.errors import UsageError
 from graphparity.explain.explanation import Explanation
 from graphparity.explain.stages import choose_check, explain
-from graphparity.files import require_writable
 from graphparity.reports.explanation_text import render_explanation
 from graphparity.reports.html.page import explanation_page
 from graphparity.reports.json_file import read_result
@@ -39,10 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     found = Explanation(choose_check(read_result(arguments.result), arguments.check))
     stem = re.sub(r"\W", "_", arguments.result.stem)  # pytest imports the file by its name
     reproduction = arguments.reproduction or arguments.result.with_name(f"test_{stem}_reproduction.py")
-    for path in filter(None, (reproduction, arguments.json, arguments.html)):
-        require_writable(path)
-        if Path(path).resolve() == arguments.result.resolve():
-            raise UsageError(f"{path} is the result itself, and would be lost; name another file")
+    require_outputs(arguments, reproduction, reads=arguments.result)
     try:
         with show_progress(arguments.quiet) as progress:
             explain(found, reproduction, arguments.budget, progress)

@@ -12,7 +12,7 @@ from graphparity.cli.console import show_progress
 from graphparity.cli.outputs import add_outputs, require_outputs, write_outputs
 from graphparity.cli.project_flags import add_project_flags, golden_target, orphan_notes, project_from
 from graphparity.config.project import Project
-from graphparity.files import require_writable, write_text
+from graphparity.files import write_text
 from graphparity.gate import earlier
 from graphparity.gate.rows import GateResult, Row
 from graphparity.gate.run import run_entry, skipped_if_unavailable
@@ -36,9 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     project = project_from(arguments)
-    require_outputs(arguments)
-    for path in filter(None, (arguments.junit, arguments.markdown)):
-        require_writable(path)
+    require_outputs(arguments, arguments.junit, arguments.markdown)
     before = earlier.read_rows(arguments.compare) if arguments.compare else None
     with chdir(project.root):
         rows = tuple(_run_and_print(project, arguments))
