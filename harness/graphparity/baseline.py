@@ -21,13 +21,14 @@ from graphparity.rule.tolerance import Fixed, Measured, Tolerance, fixed_toleran
 from graphparity.runner import Facts, RunSpec
 from graphparity.schema import to_data
 from graphparity.trace import Trace
-from graphparity.workers.worker import Progress, open_runner
+from graphparity.workers.worker import Progress, Worker, open_runner
 from graphparity.workloads.build import build_workload
 from graphparity.workloads.shapes import aim
 from graphparity.workloads.workload import Workload
 
 # An engine gives no logits, yet their size sets the floor of a limit. SmolLM2's largest is about this.
 _USUAL_LOGIT = 16.0
+_SHOWN_PROMPT_TOKENS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,7 @@ class Baseline:
     tolerance: Tolerance
     findings: tuple[Finding, ...] = ()  # where the reference itself is not what the case expects
     spelling: Spelling = ()
+    prompts: tuple[str, ...] = ()  # the end of each request's, as text
 
 
 class Baselines:
@@ -80,8 +82,26 @@ def run_baseline(case: Case, source: Traits | Workload, progress: Progress) -> B
         findings: tuple[Finding, ...] = ()
         if case.golden_answers:
             findings = check_answers(case.golden_answers, workload, reference, partial(runner.ask, "decode"))
-        baseline = Baseline(workload, facts, reference, Fixed(), findings, spelling_of(runner))
+        baseline = Baseline(
+            workload,
+            facts,
+            reference,
+            Fixed(),
+            findings,
+            spelling_of(runner),
+            _prompt_texts(workload, runner),
+        )
     return replace(baseline, tolerance=fixed_tolerance(case) or _measure(spec, baseline, progress))
+
+
+def _prompt_texts(workload: Workload, runner: Worker) -> tuple[str, ...]:
+    ends = [request.prompt[-_SHOWN_PROMPT_TOKENS:] for request in workload.requests]
+    try:
+        texts = runner.ask("decode", ends)
+    except (UsageError, CouldNotRun):  # they are only for show
+        return ()
+    cut = (len(request.prompt) > _SHOWN_PROMPT_TOKENS for request in workload.requests)
+    return tuple("…" * is_cut + text for is_cut, text in zip(cut, texts, strict=True))
 
 
 def _measure(spec: RunSpec, unmeasured: Baseline, progress: Progress) -> Measured:

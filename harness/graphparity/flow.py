@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,23 +10,21 @@ from graphparity import __version__, registry
 from graphparity.baseline import Baseline, Baselines
 from graphparity.case import FULL_PRECISION, Case
 from graphparity.engine import engine_of
+from graphparity.engine_check import as_run, engine_contrast, require_comparable
 from graphparity.errors import CouldNotRun, Unavailable
 from graphparity.mode import Mode
-from graphparity.pairing import family_of, require_one_vocabulary, require_tolerance, spelling_of
+from graphparity.pairing import family_of, require_tolerance
 from graphparity.rerun import rerun_command
 from graphparity.result import Check, Result, Verdict
 from graphparity.rule.compare import compare
-from graphparity.rule.evidence import Contrast, contrast, reference_doubts, weigh_evidence
+from graphparity.rule.evidence import reference_doubts, weigh_evidence
 from graphparity.rule.tolerance import Measured
 from graphparity.runner import Facts, RunSpec
+from graphparity.step_table import tabulate
 from graphparity.trace import Trace
+from graphparity.twin import with_twin
 from graphparity.workers.worker import Progress, open_runner, silent, worker_for
 from graphparity.workloads.coverage import measure_coverage
-from graphparity.workloads.workload import Batch, Workload
-
-TWIN = f"the {FULL_PRECISION} twin"
-# The twin's weights, and as much again for its cache, its activations and its oracle's layer.
-_TWIN_BYTES_PER_WEIGHT = 8
 
 
 def run_case(case: Case, progress: Progress = silent, baselines: Baselines | None = None) -> Result:
@@ -34,7 +33,11 @@ def run_case(case: Case, progress: Progress = silent, baselines: Baselines | Non
     checks: list[Check] = []
     for mode, refusal in zip(case.modes, refusals, strict=True):
         check = not_run(case, mode, refusal) if refusal else run_check(case, mode, baselines, progress)
-        checks += _with_twin(check, case, mode, baselines, progress)
+        if case.dtype == FULL_PRECISION or not check.tally.steps:
+            checks.append(check)
+        else:
+            run = partial(run_check, mode=mode, baselines=baselines)
+            checks += with_twin(check, case, baselines.get(case, mode, progress).facts, mode, run, progress)
     return Result(tuple(checks))
 
 
@@ -51,9 +54,7 @@ def run_candidate(case: Case, mode: Mode, baseline: Baseline, progress: Progress
     try:
         with open_runner(RunSpec(case, mode), f"the candidate ({mode})", progress) as runner:
             facts: Facts = runner.ask("describe")
-            if facts.engine != baseline.facts.engine or engine_of(mode):
-                require_tolerance(case, baseline.facts.engine, facts.engine)
-                require_one_vocabulary(baseline.facts, facts, (baseline.spelling, spelling_of(runner)))
+            require_comparable(case, mode, baseline, facts, runner)
             trace: Trace = runner.ask("run", baseline.workload, baseline.reference.guide())
     except CouldNotRun as failure:
         workload = baseline.workload
@@ -75,49 +76,21 @@ def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts
         workload=workload,
         workload_digest=workload.digest,
     )
-    if (pairs := comparison.pairs) is not None:
+    if (pairs := comparison.pairs) is not None and comparison.ratios is not None:
         evidence = weigh_evidence(mode, trace, pairs.candidate_rows)
         doubts = evidence.doubts + reference_doubts(case.reference, baseline.reference, pairs.reference_rows)
         compared = np.bincount(pairs.requests, minlength=len(workload.requests)).tolist()
-        coverage = measure_coverage(_as_run(workload, mode, facts), compared, mode.traits, baseline.facts)
+        coverage = measure_coverage(as_run(workload, mode, facts), compared, mode.traits, baseline.facts)
         check = replace(check, reasons=check.reasons + doubts, evidence=evidence.by_part, coverage=coverage)
-        shown = _engine_contrast(mode, baseline, trace, facts)
+        steps = tabulate(baseline.reference, trace, pairs, comparison.ratios, baseline.prompts)
+        shown = engine_contrast(mode, baseline, trace, facts)
         lack = () if check.findings or check.reasons else shown.doubts  # offer a waiver only if it helps
-        check = replace(check, reasons=check.reasons + lack, notes=check.notes + shown.notes)
+        check = replace(check, reasons=check.reasons + lack, notes=check.notes + shown.notes, steps=steps)
     if "dtype" in facts.provenance and engine_of(mode):
         check = replace(check, dtype=facts.provenance["dtype"])
     if check.findings:  # a mismatch needs no evidence
         return replace(check, verdict=Verdict.MISMATCH)
     return check if check.reasons else replace(check, verdict=Verdict.PASS)
-
-
-def _engine_contrast(mode: Mode, baseline: Baseline, trace: Trace, facts: Facts) -> Contrast:
-    if not (engine := engine_of(mode)):
-        return Contrast()
-    # An in-process reference lists no features: its paths are its evidence.
-    shares_nothing = facts.engine != baseline.facts.engine or (
-        facts.engine == registry.IN_PROCESS_ENGINE and not baseline.reference.features
-    )
-    return contrast(
-        None if shares_nothing else baseline.reference.features,
-        trace.features,
-        engine.waive_evidence,
-        f"if you know that it did, add waive_evidence=True to {engine.name}(...)",
-    )
-
-
-def _as_run(workload: Workload, mode: Mode, facts: Facts) -> Workload:
-    """An engine reloads no weights, and may split a batch. Coverage must claim neither."""
-    if not engine_of(mode):
-        return workload
-    size = facts.largest_batch or len(workload.requests)
-    return Workload(
-        tuple(
-            Batch(batch.requests[first : first + size])
-            for batch in workload.batches
-            for first in range(0, len(batch.requests), size)
-        )
-    )
 
 
 def preflight(case: Case, mode: Mode) -> Unavailable | None:
@@ -161,37 +134,3 @@ def _blank(case: Case, mode: Mode) -> Check:
 def _short_names(reference: Mode, candidate: Mode) -> tuple[str, str]:
     ours, theirs = ("+".join(p.name for p in mode.parts) or registry.PLAIN for mode in (reference, candidate))
     return (ours, theirs) if ours != theirs else ("the reference", "the candidate")
-
-
-def _with_twin(check: Check, case: Case, mode: Mode, baselines: Baselines, progress: Progress) -> list[Check]:
-    """In float32, a fault in logic stands far above noise. A twin that cannot run is a gap in coverage."""
-    if case.dtype == FULL_PRECISION or not check.tally.steps:
-        return [check]
-    facts = baselines.get(case, mode, progress).facts
-    if not case.twin:
-        obstacle = "it was turned off"
-    elif any(engine and not engine.follows_dtype for engine in map(engine_of, (mode, case.reference))):
-        obstacle = "the engine's own options set its dtype"
-    elif facts.free_memory is not None and facts.free_memory < _TWIN_BYTES_PER_WEIGHT * facts.weight_count:
-        obstacle = f"it would not fit in the {facts.free_memory / 2**30:.1f} GiB that are free"
-    else:
-        wide = replace(case, dtype=FULL_PRECISION)
-        twin = run_check(wide, mode, baselines, lambda message: progress(f"{TWIN}, {message}"))
-        if twin.verdict is not Verdict.UNVERIFIED:
-            coverage = replace(check.coverage, reached=(*check.coverage.reached, TWIN))
-            note = _twin_note(check, twin)
-            return [
-                replace(check, coverage=coverage, notes=check.notes + note),
-                replace(twin, twin_of=case.dtype),
-            ]
-        obstacle = f"it could not run: {twin.reasons[0]}"
-    coverage = replace(check.coverage, missed=(f"{TWIN} ({obstacle})", *check.coverage.missed))
-    return [replace(check, coverage=coverage)]
-
-
-def _twin_note(check: Check, twin: Check) -> tuple[str, ...]:
-    if check.findings and twin.findings:
-        return (f"both this run and {TWIN} found a fault",)
-    if twin.findings:
-        return (f"only {TWIN} found a fault: here it hides in {check.dtype}'s noise",)
-    return (f"only this run found a fault; {TWIN} passes",) if check.findings else ()

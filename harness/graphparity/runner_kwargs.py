@@ -23,7 +23,7 @@ def compare_logprobs(
 ) -> Result:
     """Assert that the fast path chosen by `runner_kwargs` agrees with the same model run eagerly.
 
-    Three greedy tokens, the top 20, and a fixed tolerance. Raises ParityError, an AssertionError,
+    Three greedy tokens (32 under speculation), the top 20, and a fixed tolerance. Raises ParityError, an AssertionError,
     unless the verdict is `pass`.
     """
     __tracebackhide__ = True
@@ -31,7 +31,9 @@ def compare_logprobs(
         raise unknown("engine", engine, registry.KWARGS_TRANSLATORS)
     try:
         options = resolve(registry.KWARGS_TRANSLATORS[engine])(dict(runner_kwargs))
-        rule = {"steps": STEPS, "atol": atol, "decode_atol": decode_atol, "twin": False}
+        # Three tokens leave room for one proposal at most, which would prove nothing of speculation.
+        steps = None if any(mode.traits.draft_length for mode in options["modes"]) else STEPS
+        rule = {"steps": steps, "atol": atol, "decode_atol": decode_atol, "twin": False}
         result = run_case(Case.build(**options, **rule, prompts=prompts))
     except UsageError as error:
         raise UsageError(f"{error} (engine: {engine})") from None

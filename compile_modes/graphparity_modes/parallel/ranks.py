@@ -131,7 +131,7 @@ def start_method(device: str) -> str:
 def _follow(
     pipe: Connection, rank: int, meeting: tuple[str, int, str, float], runner: Any, spec: RunSpec
 ) -> None:
-    serve._parent = None  # inherited by a fork; only rank 0 speaks to the parent
+    serve.detach()
     try:
         pipe.send(None)
         group.join(meeting[0], rank, *meeting[1:])

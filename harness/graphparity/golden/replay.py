@@ -6,13 +6,13 @@ from functools import partial
 
 from graphparity.answers import check_answers
 from graphparity.engine import engine_of
+from graphparity.engine_check import require_comparable
 from graphparity.errors import CouldNotRun
 from graphparity.flow import judge, preflight
 from graphparity.golden.change import changed_provenance
 from graphparity.golden.record import Golden, as_baseline
 from graphparity.golden.target import Target
 from graphparity.mode import Mode, Part, Stage
-from graphparity.pairing import require_one_vocabulary, require_tolerance, spelling_of
 from graphparity.result import Check, Coverage
 from graphparity.rule.compare import unfit_reference
 from graphparity.runner import Facts, RunSpec
@@ -38,9 +38,8 @@ def replay(target: Target, golden: Golden, mode: Mode, progress: Progress) -> Ch
             raise refusal
         with open_runner(RunSpec(case, mode), name, progress) as runner:
             facts: Facts = runner.ask("describe")
-            if not is_reference and (engine_of(mode) or facts.engine != baseline.facts.engine):
-                require_tolerance(case, baseline.facts.engine, facts.engine)
-                require_one_vocabulary(baseline.facts, facts, (baseline.spelling, spelling_of(runner)))
+            if not is_reference:
+                require_comparable(case, mode, baseline, facts, runner)
             trace: Trace = runner.ask("run", golden.workload, baseline.reference.guide())
             if is_reference and case.golden_answers and not unfit_reference(golden.workload, trace):
                 wrong = check_answers(

@@ -11,7 +11,7 @@ from graphparity import registry
 from graphparity.baseline import Baseline
 from graphparity.case import FULL_PRECISION, Case
 from graphparity.errors import CouldNotRun, UsageError, unknown
-from graphparity.flow import TWIN, judge, not_run
+from graphparity.flow import judge, not_run
 from graphparity.mode import Mode
 from graphparity.result import Check, Coverage, Finding, Result, Verdict
 from graphparity.rule.compare import MAX_FINDINGS, unfit_reference
@@ -21,6 +21,7 @@ from graphparity.runner import Facts, RunSpec
 from graphparity.scorers import grid
 from graphparity.scorers.side import DEFAULT_REFERENCE, DEFAULT_SCORER, ScorerPart
 from graphparity.trace import Guide, Trace
+from graphparity.twin import TWIN
 from graphparity.workers.worker import Progress, open_runner, silent
 from graphparity.workloads.text import PASSAGES
 from graphparity.workloads.workload import Workload

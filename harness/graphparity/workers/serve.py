@@ -23,6 +23,12 @@ def progress(message: str) -> None:
         _parent.send(("progress", message))
 
 
+def detach() -> None:
+    """In a process that a worker forked: only the worker itself speaks to the parent."""
+    global _parent
+    _parent = None
+
+
 def heartbeat() -> None:
     """Restart the parent's timeout without saying anything. Cheap enough to call at every step."""
     global _last_beat
