@@ -23,8 +23,8 @@ def compare_logprobs(
 ) -> Result:
     """Assert that the fast path chosen by `runner_kwargs` agrees with the same model run eagerly.
 
-    Three greedy tokens (32 under speculation), the top 20, and a fixed tolerance. Raises ParityError, an AssertionError,
-    unless the verdict is `pass`.
+    Three greedy tokens (32 under speculation), the top 20, and a fixed tolerance. Raises ParityError, an
+    AssertionError, unless the verdict is `pass`.
     """
     __tracebackhide__ = True
     if engine not in registry.KWARGS_TRANSLATORS:

@@ -79,7 +79,7 @@ def test_a_huge_workload_puts_only_one_window_of_steps_in_the_document(show, res
     ratios = [(0.1,) * 200] * 4999 + [(0.1,) * 199 + (float("inf"),)]
     huge = replace(result.checks[1], steps=replace(result.checks[1].steps, ratios=tuple(ratios)))
     tab = show(result_page(Result((huge,))))
-    assert "Request 4999, decode step 199: Infinity" in tab.inner_text("#step")
+    assert "Request 4999, decode step 199: differs outright" in tab.inner_text("#step")
     assert tab.locator(".map td").count() <= 24 * 56
 
 

@@ -31,6 +31,11 @@ function number(value) {
   return { inf: Infinity, "-inf": -Infinity, nan: NaN }[value] ?? value;
 }
 
+function inWords(ratio) {
+  if (ratio <= 1) return `${Math.round(100 * ratio)}% of the limit`;
+  return Number.isFinite(ratio) ? `${ratio} times the limit` : "differs outright";
+}
+
 function table(heading, rows, caption) {
   const head = heading ? [element("tr", {}, heading.map((cell) => element("th", { scope: "col" }, cell)))] : [];
   const body = rows.map(([first, ...rest]) =>
@@ -125,7 +130,7 @@ function heatMap(check) {
     const level = LEVELS.find(({ upTo }) => ratio <= upTo) ?? LEVELS.at(-1);
     return element("td", {
       id: `cell-${r}-${s}`, class: level.name, "aria-selected": r === request && s === step,
-      "aria-label": `request ${r}, step ${s}: ${ratio} of the limit`, onclick: () => select(r, s),
+      "aria-label": `request ${r}, step ${s}: ${inWords(ratio)}`, onclick: () => select(r, s),
     }, level.mark);
   }
 
@@ -142,10 +147,10 @@ function heatMap(check) {
       [...paging("Earlier requests", -WINDOW.requests, 0), ...paging("Later requests", WINDOW.requests, 0)] : [],
     longest > WINDOW.steps ? [...paging("Earlier steps", 0, -WINDOW.steps), ...paging("Later steps", 0, WINDOW.steps)] : []);
   const legend = element("p", { class: "quiet" },
-    `${ratios.length} requests down, steps across; arrow keys move.`,
+    "Requests down, steps across; arrow keys move.",
     LEVELS.flatMap((level) => [element("span", { class: `key ${level.name}` }, level.mark), level.words]));
   select(...(failing[0] ?? [0, 0]));
-  return [controls, legend, element("div", { class: "scrolls" }, map), panel];
+  return [controls, legend, element("div", { class: "beside" }, element("div", { class: "scrolls" }, map), panel)];
 }
 
 function stepDetails(check, request, step) {
@@ -160,9 +165,12 @@ function stepDetails(check, request, step) {
   ], name);
   const kept = tokens.find(here);
   return [
-    element("strong", {}, ratio === undefined ? `${place}: not compared` : `${place}: ${number(ratio)} of the limit`),
-    ...check.findings.filter(here).map((finding) => element("p", { class: "mismatch" }, finding.message)),
-    ...(request in prompts ? [element("p", { class: "text", id: "prompt", dir: "auto" }, prompts[request])] : []),
+    element("strong", {}, `${place}: ${ratio === undefined ? "not compared" : inWords(number(ratio))}`),
+    ...check.findings.filter(here).slice(0, 1).map((finding) => element("p", { class: "mismatch" }, finding.message)),
+    ...(request in prompts ? [
+      element("p", { class: "quiet" }, "Prompt"),
+      element("p", { class: "text", id: "prompt", dir: "auto" }, prompts[request]),
+    ] : []),
     kept ? element("div", { class: "beside" }, side("Reference", kept.reference), side("Candidate", kept.candidate)) :
       element("p", { class: "quiet" }, `A result keeps top tokens for its ${tokens.length} worst steps only.`),
   ];
