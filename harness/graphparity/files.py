@@ -1,9 +1,11 @@
 """Reading what users wrote, and writing without ever leaving half a file."""
 
 import codecs
+import json
 import os
 import secrets
 from pathlib import Path
+from typing import Any
 
 from graphparity.errors import UsageError
 
@@ -29,6 +31,15 @@ def read_text(path: str | Path) -> str:
     if "\0" in text:
         raise UsageError(f"{path} holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: str | Path, fix: str) -> Any:
+    """For a file that this program wrote; `fix` says how to get a whole one."""
+    text = read_text(path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not whole JSON ({error}); {fix}") from None
 
 
 def require_writable(path: str | Path) -> None:

@@ -1,6 +1,5 @@
 """A recording as JSON that any engine can write. Readers pass over fields that they do not know."""
 
-import json
 import math
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,7 +11,7 @@ import numpy as np
 from graphparity import trace_schema
 from graphparity.completions import bare_step
 from graphparity.errors import UsageError
-from graphparity.files import read_text
+from graphparity.files import read_json
 from graphparity.recording import Recording
 from graphparity.reports.json_file import write_json
 from graphparity.rule.tolerance import Measured
@@ -89,11 +88,7 @@ def read_trace(path: str | Path) -> Recording:
 
 
 def _read(path: str | Path) -> StoredTrace:
-    text = read_text(path)
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not whole JSON ({error}); record it again") from None
+    data = read_json(path, "record it again")
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise UsageError(
             f'{path} is not a trace: it lacks "format": "{FORMAT}"; `graphparity record` writes one'

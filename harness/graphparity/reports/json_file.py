@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from graphparity.errors import UsageError
-from graphparity.files import read_text, write_text
+from graphparity.files import read_json, write_text
 from graphparity.result import SCHEMA, Result
 from graphparity.schema import from_data, to_data
 
@@ -15,11 +15,7 @@ def write_json(path: str | Path, value: Any) -> None:
 
 
 def read_result(path: str | Path) -> Result:
-    text = read_text(path)
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not whole JSON ({error}); write it again with --json") from None
+    data = read_json(path, "write it again with --json")
     if not isinstance(data, dict) or type(data.get("schema")) is not int:
         raise UsageError(f"{path} is not a graphparity result; write one with --json")
     if data["schema"] > SCHEMA:
