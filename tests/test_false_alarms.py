@@ -1,0 +1,15 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2000, 2009))
+def test_no_harmless_change_raises_an_alarm(seed, monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    checks = list(runpy.run_path(str(BENCHMARKS / "false_alarms.py"))["harmless_checks"](seed))
+    assert len(checks) >= 4
+    assert [check for check in checks if not check.ok] == []
