@@ -29,16 +29,13 @@ def window_off_by_one(injection: Injection) -> None:
 @fault(_FAMILY)
 def new_block_lost(injection: Injection) -> None:
     """What decode writes first into a new block of 128 positions is lost."""
-    prompt_ends: dict[int, int] = {}
+    prompt_ends = injection.track_prompt_ends()
 
     def decode(executor: Executor, feeds: Sequence[Feed]) -> None:
         for feed in feeds:
             if (first := (feed.start - 1) // _BLOCK * _BLOCK) >= prompt_ends[feed.slot]:
                 injection.fire(lose_values(executor.cache, feed.slot, range(first, first + 1)))
 
-    injection.with_feeds(
-        "prefill", lambda _, feeds: prompt_ends.update({f.slot: len(f.tokens) for f in feeds})
-    )
     injection.with_feeds("decode", decode)
 
 

@@ -55,6 +55,12 @@ class Injection:
             lambda executor: around(executor, phase, lambda run, feeds: run(change(executor, feeds) or feeds))
         )
 
+    def track_prompt_ends(self) -> dict[int, int]:
+        """By slot, where its running request's prompt ends. Each prefill brings it up to date."""
+        ends: dict[int, int] = {}
+        self.with_feeds("prefill", lambda _, feeds: ends.update({f.slot: len(f.tokens) for f in feeds}))
+        return ends
+
     def fire_on(self, trigger: Callable[[Sequence[Feed]], object], *phases: str) -> None:
         def watch(executor: Executor, feeds: Sequence[Feed]) -> None:
             self.fire(trigger(feeds))

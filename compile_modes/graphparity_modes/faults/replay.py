@@ -49,16 +49,13 @@ def buffer_moves(injection: Injection) -> None:
 @fault("buffer re-created or grown")
 def growth_loses_block(injection: Injection) -> None:
     """A table grows after 100 decoded tokens, and the newest block is not copied over."""
-    prompt_ends: dict[int, int] = {}
+    prompt_ends = injection.track_prompt_ends()
 
     def decode(executor: Executor, feeds: Sequence[Feed]) -> None:
         for feed in feeds:
             if feed.start - prompt_ends[feed.slot] >= _STEPS_BEFORE_GROWTH:
                 injection.fire(lose_values(executor.cache, feed.slot, range(feed.start - 16, feed.start)))
 
-    injection.with_feeds(
-        "prefill", lambda _, feeds: prompt_ends.update({f.slot: len(f.tokens) for f in feeds})
-    )
     injection.with_feeds("decode", decode)
 
 
