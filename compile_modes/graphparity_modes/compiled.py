@@ -10,7 +10,7 @@ from graphparity.dotted import resolve_function
 from graphparity.errors import Unavailable, UsageError, first_line, unknown
 from graphparity.workers.serve import progress
 from graphparity_modes import fallbacks, private
-from graphparity_modes.capture.cpu import call_opaque
+from graphparity_modes.compiled_replays import SKIPPED, replays_for
 from graphparity_modes.parts.compile import Compile
 from graphparity_modes.site import Site, TensorFunction
 
@@ -48,6 +48,7 @@ class CompiledFunction:
         self._weights_read: set[int] = set()
         self._breaks_before = private.graph_breaks()
         site.counts(part).update(backend=part.backend, graphs=0, graph_breaks=0)
+        self._replays = replays_for(part, site)
         # A model has a worker to itself. An op is checked in its caller's process, which must not change.
         self._owns_process = bool(site.weights)
         if self._owns_process:
@@ -62,7 +63,7 @@ class CompiledFunction:
         gc.disable()  # tracing makes millions of objects that live on, and collecting them frees nothing
         try:
             with fallbacks.doubting_suppressed_errors(self._site):
-                output = self._compiled(*args, **kwargs)
+                output = self._replays.call(self._compiled, args, kwargs)
         finally:
             if collecting:
                 gc.enable()
@@ -86,25 +87,26 @@ class CompiledFunction:
 
         def run_graph(*arguments: Any) -> Any:
             self._graph_calls += 1
-            self._weights_read.update(held, map(id, arguments))
-            return call_opaque(compiled, *arguments)
+            read = self._weights.intersection([*held, *map(id, arguments)])
+            self._weights_read |= read
+            return self._replays.run_graph(compiled, arguments, bool(read))
 
         return run_graph
 
     def _account(self) -> None:
         site, counts = self._site, self._site.counts(self._part)
         counts["graph_breaks"] = private.graph_breaks() - self._breaks_before
-        share = len(self._weights & self._weights_read) / len(self._weights) if self._weights else 1.0
+        share = len(self._weights_read) / len(self._weights) if self._weights else 1.0
         fallbacks.doubt_recompile_limit(site)
         if private.skipped_cuda_graphs() and site.device.type == "cuda":
-            site.doubt("Inductor was asked for CUDA graphs and skipped them; TORCH_LOGS=perf_hints says why")
+            site.doubt(SKIPPED)
         if not self._graph_calls:
             fallbacks.doubt_switches(site)
             return
         if share < 1:
             counts["weights_in_graphs"] = min(round(share, 2), counts.get("weights_in_graphs", 1.0))
         if share >= MIN_COMPILED_SHARE:
-            site.mark(self._part)
+            self._replays.mark()
         else:
             site.doubt(
                 f"compiled graphs read only {share:.0%} of the weights; the rest of the model ran eagerly"

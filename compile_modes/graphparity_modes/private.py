@@ -180,6 +180,14 @@ def skipped_cuda_graphs() -> int:
     return int(_counters()["inductor"]["cudagraph_skips"])
 
 
+def inductor_makes_cuda_graphs(mode: str | None, options: dict[str, Any]) -> bool:
+    """By torch.compile's arguments, or else by Inductor's own config and environment."""
+    from torch._inductor import config
+
+    with inductor_settings(mode, options):
+        return bool(config.triton.cudagraphs)
+
+
 def hit_recompile_limit() -> bool:
     return any(
         "recompile" in reason.lower() and "limit" in reason.lower() for reason in _counters()["unimplemented"]

@@ -164,6 +164,15 @@ def test_skipped_cuda_graphs_are_counted():
     assert private.skipped_cuda_graphs() == 1
 
 
+def test_inductor_says_whether_it_would_make_cuda_graphs():
+    modes = [None, "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+    assert [private.inductor_makes_cuda_graphs(mode, {}) for mode in modes] == [False, True, True, False]
+    assert private.inductor_makes_cuda_graphs(None, {"triton.cudagraphs": True})
+    with torch._inductor.config.patch({"triton.cudagraphs": True}):
+        assert private.inductor_makes_cuda_graphs(None, {})
+        assert not private.inductor_makes_cuda_graphs(None, {"triton.cudagraphs": False})
+
+
 def test_a_compiler_s_failure_is_told_from_the_code_s_own():
     with pytest.raises(Exception, match="NotImplementedError") as raised:
         torch.compile(lambda x: x + 1, backend=failing)(X)
