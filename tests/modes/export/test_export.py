@@ -22,13 +22,15 @@ def test_a_saved_prefill_and_a_saved_decode_share_one_cache():
 
 
 def test_a_branch_that_export_freezes_is_a_mismatch():
-    result = check("tiny:llama,layers=1", 'export+patch("export_doubles:other_path_when_exported")', **SHORT)
+    result = check(
+        "tiny:llama,layers=1", 'export+patch("modes.export.export_doubles:other_path_when_exported")', **SHORT
+    )
     assert result.verdict == "mismatch"
 
 
 def test_a_model_that_cannot_be_exported_is_unverified():
     (found,) = check(
-        "tiny:llama,layers=1", 'export+patch("export_doubles:branch_on_a_value")', **SHORT
+        "tiny:llama,layers=1", 'export+patch("modes.export.export_doubles:branch_on_a_value")', **SHORT
     ).checks
     assert found.verdict == "unverified" and "data-dependent" in found.reasons[0]
 

@@ -65,7 +65,11 @@ def test_a_run_with_nothing_accepted_is_unverified():
 
 
 def test_a_draft_with_a_shorter_context_falls_silent_beyond_it():
-    result = check("tiny:llama", 'draft(model="draft_doubles:short_context")', prompts=[*PROMPTS, "a", "It"])
+    result = check(
+        "tiny:llama",
+        'draft(model="modes.speculation.draft_doubles:short_context")',
+        prompts=[*PROMPTS, "a", "It"],
+    )
     assert result.ok, result
     assert result.checks[0].evidence["draft"]["steps"] < 60
 
@@ -98,11 +102,11 @@ def test_a_lookup_takes_no_match_shorter_than_its_least():
     ("model", "mode", "words"),
     [
         ("tiny:lfm2", "ngram", "recurrent state, which cannot roll back"),
-        ("draft_doubles:recurrent", "ngram", "recurrent state, which cannot roll back"),
+        ("modes.speculation.draft_doubles:recurrent", "ngram", "recurrent state, which cannot roll back"),
         ("tiny:llama", 'draft(model="tiny:lfm2")', "recurrent state"),
         (
             "tiny:llama",
-            'draft(model="draft_doubles:other_vocabulary")',
+            'draft(model="modes.speculation.draft_doubles:other_vocabulary")',
             "has 300 tokens and tiny:llama has 264",
         ),
         ("tiny:llama", 'draft(model="./no-such-folder")', "no such folder"),

@@ -24,7 +24,7 @@ def test_plain_generate_passes_on_the_built_workload():
 
 
 def test_a_faulty_compiler_is_caught_in_decode_at_every_forced_step():
-    found = judge(static("engine_faults:skewing_backend"))
+    found = judge(static("modes.engines.generate_faults:skewing_backend"))
     assert found.verdict is Verdict.MISMATCH
     assert (found.tally.steps, found.tally.differing) == (18, 15)
     assert found.evidence["generate"]["compiled_passes"] == 5
@@ -47,7 +47,8 @@ def test_an_assistant_passes_with_drafts_accepted_and_rejected():
 
 def test_a_faulty_roll_back_is_caught():
     assert (
-        judge("generate(prompt_lookup_num_tokens=3)", "engine_faults:crops_badly").verdict is Verdict.MISMATCH
+        judge("generate(prompt_lookup_num_tokens=3)", "modes.engines.generate_faults:crops_badly").verdict
+        is Verdict.MISMATCH
     )
 
 

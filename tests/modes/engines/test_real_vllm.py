@@ -1,11 +1,11 @@
-"""The real vLLM, on whatever device it was built for. Run with `pytest -m external tests/engines`."""
+"""The real vLLM, on whatever device it was built for. Run with `pytest -m external tests/modes/engines`."""
 
 import importlib.util
 
 import pytest
 
-from engine_recorded import MODEL, SMALL, serve_words
 from graphparity import SHORT_PROMPTS, Verdict, check, compare_logprobs
+from modes.engines.recorded_vllm import MODEL, SMALL, serve_words
 
 pytestmark = [
     pytest.mark.external,

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine_recorded import MODEL, STEPS, recorded
 from engine_toy import Toy, serving
 from graphparity import ParityError, UsageError, Verdict, check
 from graphparity.api import make_case
@@ -15,6 +14,7 @@ from graphparity.runner import RunSpec
 from graphparity_modes.engines.servers.client import Client
 from graphparity_modes.engines.servers.dialect import Served
 from graphparity_modes.engines.servers.vllm import VllmDialect
+from modes.engines.recorded_vllm import MODEL, STEPS, recorded
 
 
 def outputs(side):

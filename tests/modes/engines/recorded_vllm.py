@@ -1,7 +1,7 @@
 """What a real vLLM answered, for the tests that run without one.
 
-To record again, beside vLLM: `python tests/engine_recorded.py offline eager`, and likewise for each entry of
-the files in engines/recorded. Each run starts one engine and rewrites its own entry.
+To record again, beside vLLM: `python tests/modes/engines/recorded_vllm.py offline eager`, and likewise for
+each entry of the files in recorded/. Each run starts one engine and rewrites its own entry.
 """
 
 import json
@@ -36,7 +36,7 @@ def serve_words(**keys):
 
 
 def _path(kind):
-    return Path(__file__).parent / "engines" / "recorded" / f"vllm-{kind}.json"
+    return Path(__file__).parent / "recorded" / f"vllm-{kind}.json"
 
 
 def _offline(keys):

@@ -25,7 +25,7 @@ SMALL = "-t 1 -c 1024"
 
 @pytest.fixture(scope="module")
 def gguf(tmp_path_factory):
-    from engine_gguf import write_gguf
+    from modes.engines.gguf_writer import write_gguf
 
     path = write_gguf(MODEL, tmp_path_factory.mktemp("gguf") / "smollm2-f32.gguf")
     yield str(path)

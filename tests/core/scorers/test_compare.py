@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-import scorer_doubles
+from core.scorers import scorer_doubles
 from graphparity import Result, UsageError
 from graphparity.cli.main import main
 from graphparity.schema import from_data
@@ -39,7 +39,7 @@ def test_a_users_own_scorer_passes_in_half_precision_with_its_twin():
     ],
 )
 def test_a_wrong_scorer_is_a_mismatch_in_the_cell_that_shows_it(scorer, kind, place):
-    result = compare_scorers("tiny:opt", f"scorer_doubles:{scorer}", **SMALL)
+    result = compare_scorers("tiny:opt", f"core.scorers.scorer_doubles:{scorer}", **SMALL)
     assert result.verdict == "mismatch"
     assert result.findings[0].kind == kind and result.findings[0].place.startswith(place)
 
@@ -55,7 +55,10 @@ def test_the_rerun_command_finds_the_same_mismatch():
         ({"scorer": "multiquery"}, "did you mean 'multi-query'"),
         ({"scorer": "batch-expansion"}, "its own reference"),
         ({"scorer": lambda target, proposals: None}, "importable module"),
-        ({"reference": "scorer_doubles:drops_the_bonus"}, r"logits of the shape \[proposed \+ 1, 264\]"),
+        (
+            {"reference": "core.scorers.scorer_doubles:drops_the_bonus"},
+            r"logits of the shape \[proposed \+ 1, 264\]",
+        ),
         ({"batch_sizes": [0]}, "batch_sizes must list whole numbers"),
         ({"steps": 3}, "unknown option 'steps'"),
         ({"model": "tiny:lfm2"}, "recurrent state"),

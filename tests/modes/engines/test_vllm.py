@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from engine_recorded import recorded
 from engine_toy import PROMPTS
 from graphparity import ParityError, UsageError, Verdict, check, compare_logprobs
 from graphparity.reports.json_file import read_result, write_json
 from graphparity_modes.engines.vllm.evidence import weigh
 from graphparity_modes.parts.vllm import Vllm
+from modes.engines.recorded_vllm import recorded
 
 
 class CompilationMode(enum.IntEnum):

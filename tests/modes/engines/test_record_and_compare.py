@@ -167,6 +167,6 @@ def test_a_wrong_header_is_named(run, tmp_path, change, message):
 
 
 def test_the_documented_example_is_a_trace(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "trace-format.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "trace-format.md").read_text()
     (tmp_path / "example").write_text(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
     assert read_trace(tmp_path / "example").trace.forced

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import engine_toy
-from engine_recorded import recorded
+from modes.engines.recorded_vllm import recorded
 
 __version__ = "0.0"
 
