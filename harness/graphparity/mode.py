@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar
@@ -28,6 +29,15 @@ class Traits:
     buckets: tuple[int, ...] = ()  # the batch sizes that it pads to
     draft_length: int = 0  # the most tokens proposed at once
     costly_shapes: bool = False  # every new shape is compiled again
+
+    @staticmethod
+    def merged(each: Sequence["Traits"]) -> "Traits":
+        """The edges of them all."""
+        return Traits(
+            buckets=tuple(sorted({size for traits in each for size in traits.buckets})),
+            draft_length=max((traits.draft_length for traits in each), default=0),
+            costly_shapes=any(traits.costly_shapes for traits in each),
+        )
 
 
 @dataclass(frozen=True)
@@ -99,12 +109,7 @@ class Mode:
 
     @property
     def traits(self) -> Traits:
-        each = [part.traits for part in self.parts]
-        return Traits(
-            buckets=tuple(sorted({size for traits in each for size in traits.buckets})),
-            draft_length=max((traits.draft_length for traits in each), default=0),
-            costly_shapes=any(traits.costly_shapes for traits in each),
-        )
+        return Traits.merged([part.traits for part in self.parts])
 
     @property
     def runner(self) -> str:

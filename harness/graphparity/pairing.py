@@ -45,11 +45,9 @@ def family_of(mode: Mode) -> str | None:
 
 def require_tolerance(case: Case, reference: str | None, candidate: str | None) -> None:
     """One engine's noise says nothing of how another rounds."""
-    if registry.IN_PROCESS_ENGINE in (
-        reference,
-        candidate,
-    ):  # which no server is, whatever it turns out to be
-        reference, candidate = reference or "server(...)", candidate or "server(...)"
+    if registry.IN_PROCESS_ENGINE in (reference, candidate):  # which no engine of unknown family is
+        unnamed = next((f"{m.engine}(...)" for m in (case.reference, *case.modes) if not family_of(m)), None)
+        reference, candidate = reference or unnamed, candidate or unnamed
     if reference and candidate and reference != candidate and not fixed_tolerance(case):
         raise UsageError(
             f"{reference} and {candidate} are different engines, so the tolerance is yours to choose; "

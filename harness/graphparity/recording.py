@@ -80,7 +80,7 @@ def judge_recordings(
         candidate.model,
         candidate.mode,
         candidate.dtype,
-        Verdict.MISMATCH if comparison.findings else Verdict.UNVERIFIED if reasons else Verdict.PASS,
+        Verdict.of(comparison.findings, reasons),
         findings=comparison.findings,
         reasons=reasons,
         notes=trace.notes + shown.notes,

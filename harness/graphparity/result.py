@@ -1,6 +1,6 @@
 """What a check found. Every report is drawn from a Result alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -23,6 +23,11 @@ class Verdict(StrEnum):
     @property
     def exit_code(self) -> int:
         return {Verdict.PASS: 0, Verdict.MISMATCH: 1, Verdict.UNVERIFIED: 3}[self]
+
+    @staticmethod
+    def of(findings: Sequence["Finding"], reasons: Sequence[str] = ()) -> "Verdict":
+        """For every kind of check. A mismatch needs no evidence, so findings outrank reasons for doubt."""
+        return Verdict.MISMATCH if findings else Verdict.UNVERIFIED if reasons else Verdict.PASS
 
     @staticmethod
     def worst(verdicts: Iterable["Verdict"]) -> "Verdict":

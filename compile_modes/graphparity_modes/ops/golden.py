@@ -62,7 +62,7 @@ def replay_op(case: OpCase, golden: OpGolden) -> tuple[Check, ...] | Check | str
         if trial.baseline is None:
             return (candidate,)
         drift = compare(expectation, trial.baseline.run.outcome)
-        verdict = Verdict.MISMATCH if drift.findings else Verdict.PASS
+        verdict = Verdict.of(drift.findings)
         reference = Check(
             candidate.model, "reference", candidate.dtype, verdict, drift.findings, tally=drift.tally
         )

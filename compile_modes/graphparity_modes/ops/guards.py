@@ -6,6 +6,7 @@ from enum import Enum
 
 import torch
 
+from graphparity.reports.text import plural
 from graphparity_modes.ops.storage import INTEGERS, elements_of
 
 # On each side: as large as the buffer within these bounds, and a multiple of every device's alignment.
@@ -93,14 +94,23 @@ class Arena:
             clean = buffer.before.new_empty(len(buffer.before) + size + len(buffer.after))
             self.surroundings.around.fill(clean, buffer.dtype, buffer.salt)
             if (hit := _changed(buffer.after, clean[-len(buffer.after) :], width)) is not None:
-                yield buffer.storage, f"{_elements(hit)} past its end, the nearest at +{int(hit[0]) + 1}"
+                yield (
+                    buffer.storage,
+                    f"{plural(len(hit), 'element')} past its end, the nearest at +{int(hit[0]) + 1}",
+                )
             if (hit := _changed(buffer.before, clean[: len(buffer.before)], width)) is not None:
                 nearest = len(buffer.before) // width - int(hit[-1])
-                yield buffer.storage, f"{_elements(hit)} before its start, the nearest at -{nearest}"
+                yield (
+                    buffer.storage,
+                    f"{plural(len(hit), 'element')} before its start, the nearest at -{nearest}",
+                )
             if buffer.gaps is not None and buffer.in_gaps is not None:
                 hit = _changed(elements_of(buffer.storage)[buffer.gaps], buffer.in_gaps, width)
                 if hit is not None:
-                    yield buffer.storage, f"{_elements(hit)} of its storage that the view leaves out"
+                    yield (
+                        buffer.storage,
+                        f"{plural(len(hit), 'element')} of its storage that the view leaves out",
+                    )
 
 
 def _aligned(size: int) -> int:
@@ -109,7 +119,3 @@ def _aligned(size: int) -> int:
 
 def _changed(now: torch.Tensor, then: torch.Tensor, width: int) -> torch.Tensor | None:
     return None if torch.equal(now, then) else ((now != then).nonzero()[:, 0] // width).unique()
-
-
-def _elements(hit: torch.Tensor) -> str:
-    return f"{len(hit)} element{'' if len(hit) == 1 else 's'}"

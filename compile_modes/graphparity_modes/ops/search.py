@@ -10,8 +10,9 @@ from typing import Any
 
 from graphparity.errors import UsageError
 from graphparity.ops.case import OpOptions
+from graphparity.ops.compare import total
 from graphparity.reports.text import plural
-from graphparity.result import Check, Tally, Verdict
+from graphparity.result import Check, Verdict
 from graphparity.workers.serve import heartbeat
 from graphparity_modes import private
 from graphparity_modes.ops.arguments import Arguments
@@ -81,13 +82,7 @@ def search(
 
 
 def _pooled(passed: list[Check], refused: tuple[Check, Arguments] | None) -> Check:
-    tallies = [check.tally for check in passed]
-    tally = Tally(
-        tensors=sum(one.tensors for one in tallies),
-        elements=sum(one.elements for one in tallies),
-        ties=sum(one.ties for one in tallies),
-        margin=max(one.margin for one in tallies),
-    )
+    tally = total([check.tally for check in passed])
     notes = [f"{plural(len(passed), 'generated input')} passed"]
     if refused:
         notes.append(f"on some others, such as {refused[1]}, {refused[0].reasons[0]}")

@@ -32,7 +32,7 @@ def judge(trial: Trial) -> Check:
     return replace(
         blank_check(case),
         dtype=dtype_name(dtype) if dtype else "",
-        verdict=Verdict.MISMATCH if trial.findings else Verdict.UNVERIFIED if reasons else Verdict.PASS,
+        verdict=Verdict.of(trial.findings, reasons),
         findings=tuple(trial.findings),
         reasons=reasons,
         unavailable=isinstance(failure, Unavailable),

@@ -1,6 +1,6 @@
 """The comparator of op checks: a pure numpy function from two outcomes to findings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -42,7 +42,7 @@ def compare(expectation: Expectation, actual: Outcome) -> Comparison:
     expected = expectation.outcome
     if expected.error or actual.error:
         return Comparison(tuple(_exceptions(expected, actual)))
-    findings, tally = list(_structure(expected, actual)), Tally()
+    findings, tallies = list(_structure(expected, actual)), []
     for name, value in expected.values.items():
         if (other := actual.values.get(name)) is None:
             continue
@@ -52,13 +52,17 @@ def compare(expectation: Expectation, actual: Outcome) -> Comparison:
             with np.errstate(all="ignore"):
                 one = _Tensors(name, value, other, expectation).compare()
             findings += one.findings
-            tally = Tally(
-                tensors=tally.tensors + 1,
-                elements=tally.elements + one.tally.elements,
-                ties=tally.ties + one.tally.ties,
-                margin=max(tally.margin, one.tally.margin),
-            )
-    return Comparison((*findings, *_aliasing(expected, actual)), tally)
+            tallies.append(one.tally)
+    return Comparison((*findings, *_aliasing(expected, actual)), total(tallies))
+
+
+def total(tallies: Sequence[Tally]) -> Tally:
+    return Tally(
+        tensors=sum(one.tensors for one in tallies),
+        elements=sum(one.elements for one in tallies),
+        ties=sum(one.ties for one in tallies),
+        margin=max((one.margin for one in tallies), default=0.0),
+    )
 
 
 def _is_unchanged_number(expected: Value, actual: Value) -> bool:
@@ -117,7 +121,7 @@ class _Tensors:
         self.kind = "mutation" if expected.is_input else "value"
         self.defined = np.broadcast_to(~expectation.undefined.get(name, np.array(False)), self.expected.shape)
         self.differing = expected.differs_from(actual) & self.defined
-        self.tally = Tally(elements=int(self.defined.sum()))
+        self.tally = Tally(tensors=1, elements=int(self.defined.sum()))
 
     def compare(self) -> Comparison:
         if not self.differing.any():

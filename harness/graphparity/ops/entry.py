@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
+from graphparity.case import Case
 from graphparity.config.document import Setting
 from graphparity.config.matrix import environment
 from graphparity.dotted import is_reference, resolve
@@ -16,7 +17,6 @@ _NAMED = ("reference", "candidate", "inputs")
 _OPTIONS = tuple(field.name for field in fields(OpOptions))
 _KEYS = (*_NAMED, "kwargs", *_OPTIONS, "env", "timeout", "golden", "known_failure")
 _SAVED = ".safetensors"
-_TIMEOUT = 900.0
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def read_op(setting: Setting) -> OpEntry:
     for key, value in options.items():
         with table[key].blamed():
             read_options({key: value})
-    timeout = table["timeout"].read(float) if "timeout" in table else _TIMEOUT
+    timeout = table["timeout"].read(float) if "timeout" in table else Case.timeout
     if not 0 < timeout < float("inf"):
         raise table["timeout"].error(f"timeout must be a number of seconds above 0, not {timeout}")
     name = options["name"] = options.get("name", "").strip() or reference.partition(":")[2]
