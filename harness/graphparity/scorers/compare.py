@@ -13,7 +13,7 @@ from graphparity.case import FULL_PRECISION, Case
 from graphparity.errors import CouldNotRun, UsageError, unknown
 from graphparity.flow import judge, not_run
 from graphparity.mode import Mode
-from graphparity.result import Check, Coverage, Finding, Result, Verdict
+from graphparity.result import Check, Coverage, Finding, Result
 from graphparity.rule.compare import MAX_FINDINGS, unfit_reference
 from graphparity.rule.noise import measure_noise
 from graphparity.rule.tolerance import Measured, fixed_tolerance
@@ -21,7 +21,7 @@ from graphparity.runner import Facts, RunSpec
 from graphparity.scorers import grid
 from graphparity.scorers.side import DEFAULT_REFERENCE, DEFAULT_SCORER, ScorerPart
 from graphparity.trace import Guide, Trace
-from graphparity.twin import TWIN
+from graphparity.twin import with_twin
 from graphparity.workers.worker import Progress, open_runner, silent
 from graphparity.workloads.text import PASSAGES
 from graphparity.workloads.workload import Workload
@@ -57,29 +57,28 @@ def compare_scorers(
     # Every position is scored alike, so none gets decode's wider limit.
     case = Case.build(model=model, modes=[ours], reference=theirs, decode_atol=options.get("atol"), **options)
 
-    def run(case: Case) -> Check:
+    facts: list[Facts] = []  # of each run's model, once it has loaded
+
+    def run(case: Case, progress: Progress) -> Check:
         started = time.monotonic()
         try:
-            check = _compare(case, batch_sizes, proposal_lengths, progress)
+            check, loaded = _compare(case, batch_sizes, proposal_lengths, progress)
+            facts.append(loaded)
         except CouldNotRun as failure:
             check = not_run(case, ours, failure)
         seconds = round(time.monotonic() - started, 2)
         # No spec spells a scorer, so a stored case could not be read back.
         return replace(check, case=None, rerun=_rerun(case, names, axes), seconds=seconds)
 
-    first = run(case)
-    if case.dtype == FULL_PRECISION or not case.twin or not first.tally.steps:
+    first = run(case, progress)
+    if case.dtype == FULL_PRECISION or not first.tally.steps:
         return Result((first,))
-    twin = run(replace(case, dtype=FULL_PRECISION))
-    if twin.verdict is Verdict.UNVERIFIED:
-        gap = f"{TWIN} (it could not run: {twin.reasons[0]})"
-        return Result(
-            (replace(first, coverage=replace(first.coverage, missed=(gap, *first.coverage.missed))),)
-        )
-    return Result((first, replace(twin, twin_of=case.dtype)))
+    return Result(tuple(with_twin(first, case, facts[0], ours, run, progress)))
 
 
-def _compare(case: Case, sizes: Sequence[int], lengths: Sequence[int], progress: Progress) -> Check:
+def _compare(
+    case: Case, sizes: Sequence[int], lengths: Sequence[int], progress: Progress
+) -> tuple[Check, Facts]:
     with open_runner(RunSpec(case, case.reference), "the reference scorer", progress) as runner:
         facts: Facts = runner.ask("describe")
         wanted = grid.cells(sizes, lengths, facts, case.seed)
@@ -95,14 +94,12 @@ def _compare(case: Case, sizes: Sequence[int], lengths: Sequence[int], progress:
         actual, findings = runner.ask("score", workload, proposed, True)
     baseline = Baseline(workload, facts, expected, tolerance, tuple(findings + inconsistent)[:MAX_FINDINGS])
     check = judge(case, case.modes[0], baseline, actual, facts)
-    return replace(
-        check,
-        findings=tuple(_placed(finding, workload, cells) for finding in check.findings),
-        coverage=Coverage(
-            reached=tuple(cell.name for cell in cells),
-            missed=tuple(cell.name for cell in wanted if cell not in cells),
-        ),
+    coverage = Coverage(
+        reached=tuple(cell.name for cell in cells),
+        missed=tuple(cell.name for cell in wanted if cell not in cells),
     )
+    placed = tuple(_placed(finding, workload, cells) for finding in check.findings)
+    return replace(check, findings=placed, coverage=coverage), facts
 
 
 def _measure(case: Case, workload: Workload, expected: Trace, guide: Guide, progress: Progress) -> Measured:
@@ -138,5 +135,5 @@ def _rerun(case: Case, names: dict[str, str], axes: dict[str, Sequence[int]]) ->
     changed = ("dtype", "device", "atol", "top_k", "seed")
     flags |= {name: getattr(case, name) for name in changed if getattr(case, name) != getattr(Case, name)}
     words = [word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-    trust = ["--trust-remote-code"] if case.trust_remote_code else []
-    return shlex.join(["graphparity", "scorers", case.model, *words, *trust])
+    words += ["--trust-remote-code"] * case.trust_remote_code + ["--no-twin"] * (not case.twin)
+    return shlex.join(["graphparity", "scorers", case.model, *words])

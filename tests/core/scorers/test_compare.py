@@ -27,6 +27,13 @@ def test_a_users_own_scorer_passes_in_half_precision_with_its_twin():
     result = compare_scorers("tiny:llama", scorer_doubles.without_a_cache, dtype="bfloat16", **SMALL)
     assert result.ok, result
     assert [found.twin_of for found in result.checks] == [None, "bfloat16"]
+    assert "the float32 twin" in result.checks[0].coverage.reached
+
+
+def test_a_twin_that_is_turned_off_is_a_gap_in_coverage_and_stays_off_in_the_rerun():
+    (alone,) = compare_scorers("tiny:llama,layers=1", dtype="bfloat16", twin=False, **SMALL).checks
+    assert alone.coverage.missed[0] == "the float32 twin (it was turned off)"
+    assert "--no-twin" in shlex.split(alone.rerun)
 
 
 @pytest.mark.parametrize(
