@@ -14,3 +14,7 @@ class PausingRunner(ModelRunner):
         """Run one more batch, and return the trace so far."""
         self._requests += next(self._batches)
         return self.trace(self._requests)
+
+    def finish(self) -> Trace:
+        """Run the rest to its very end, where a loop says what it never tested."""
+        return self.trace([*self._requests, *(steps for batch in self._batches for steps in batch)])

@@ -7,8 +7,10 @@ from graphparity import UsageError
 from graphparity.api import make_case
 from graphparity.audit.outcome import Outcome
 from graphparity.audit.trials import run_audit
+from graphparity.audit.until_caught import check_until_caught
 from graphparity.cli.main import main
 from graphparity.reports.audit_text import render_audit
+from graphparity.workers.worker import silent
 
 SMALL = {"prompts": PROMPTS, "steps": 6}
 
@@ -75,3 +77,19 @@ def test_the_default_check_catches_every_fault_and_raises_no_alarm():
 def test_a_stale_constant_in_compiled_code_is_caught():
     done = audit(["stale-compiled-constant"], mode='compile(backend="eager")', **SMALL)
     assert done.trials[0].measured is Outcome.CAUGHT
+
+
+def test_a_run_that_is_never_stopped_keeps_the_doubts_that_come_at_its_end():
+    case = make_case(
+        "tiny:llama", 'draft(model="tiny:llama")', prompts=["The sea", "def"], batch_size=1, steps=4
+    )
+    check = check_until_caught(case, case.modes[0], BASELINES, silent)
+    assert (check.verdict, check.tally.requests) == ("unverified", 2)
+    assert "had no proposal rejected" in check.reasons[0]
+
+
+def test_a_run_stops_at_the_first_batch_with_a_finding():
+    case = make_case("tiny:llama", 'inject("attention-scale")', batch_size=1, **SMALL)
+    check = check_until_caught(case, case.modes[0], BASELINES, silent)
+    assert (check.verdict, check.tally.requests) == ("mismatch", 1)
+    assert {finding.request for finding in check.findings} == {0}
