@@ -1,6 +1,7 @@
 """Faults in what a captured or compiled graph holds on to."""
 
 from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from graphparity.mode import Stage
 from graphparity_modes.cache import SlotCache
+from graphparity_modes.capture.buckets import BucketedGraphs, Captured
 from graphparity_modes.executor import Executor, Feed
 from graphparity_modes.faults.injection import Injection, around, is_linear, lose_values
 from graphparity_modes.faults.library import fault
+from graphparity_modes.parts.graph import Graph
 from graphparity_modes.step import StepFunction
 
 _LENGTH_AT_CAPTURE = 200
@@ -79,25 +82,30 @@ def weights_move(injection: Injection) -> None:
 def output_overwritten(injection: Injection) -> None:
     """A batch above the largest bucket is replayed in pieces, whose outputs are kept without a copy."""
 
-    def change(executor: Executor) -> None:
-        graphs: Any = executor.decode_step
-        largest = max(graphs._graphs.values(), key=lambda graph: len(graph.output))
-        limit = len(largest.output)
+    replayed: list[Captured] = []  # the graph that ran last
 
-        def decode(original: Any, *arguments: Any) -> Any:
-            if not injection.fire(len(arguments[0]) > limit):
-                return original(*arguments)
-            outputs = []
-            for first in range(0, len(arguments[0]), limit):
-                piece = [x[first : first + limit] if isinstance(x, Tensor) else x for x in arguments]
-                graphs.fill(largest, piece, len(piece[0]))
-                largest.replay()
-                outputs.append(largest.output[: len(piece[0])])
-            return torch.cat(outputs)
+    def read(original: Any, graphs: BucketedGraphs, graph: Captured, rows: int) -> Any:
+        replayed[:] = [graph]
+        return original(graphs, graph, rows)
 
-        around(executor, "decode_step", decode)
+    def in_pieces(graphs: BucketedGraphs, limit: int, *arguments: Any) -> Any:
+        if not injection.fire(len(arguments[0]) > limit):
+            return graphs(*arguments)
+        first, *others = (
+            tuple(x[start : start + limit] if isinstance(x, Tensor) else x for x in arguments)
+            for start in range(0, len(arguments[0]), limit)
+        )
+        graphs(*first)
+        (largest,) = replayed
+        for piece in others:
+            graphs.fill(largest, piece, len(piece[0]))
+            largest.replay()
+        return torch.cat([largest.output[: len(piece[0])] for piece in (first, *others)])
 
-    injection.with_executor(change)
+    around(BucketedGraphs, "read", read)
+    around(
+        Graph, "apply", lambda apply, part, *rest: partial(in_pieces, apply(part, *rest), part.buckets[-1])
+    )
 
 
 @fault("graph key too coarse")

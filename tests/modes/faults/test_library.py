@@ -24,6 +24,14 @@ def test_the_audit_catches_faults_in_the_reduction():
     assert found == dict.fromkeys(PARALLEL, "caught")
 
 
+@pytest.mark.parametrize("mode", ["graph(sizes=[2])", "tp+graph(sizes=[2])"])
+def test_an_overwritten_output_is_caught_whatever_wraps_the_graphs(mode):
+    found = outcomes(
+        "tiny:llama,layers=1", mode, ["output-overwritten"], prompts=[*PROMPTS, "a"], steps=2, batch_size=3
+    )
+    assert found == {"output-overwritten": "caught"}
+
+
 def test_the_audit_catches_a_quantization_scale_that_is_a_thousandth_off():
     case = make_case("tiny:llama", "graph(sizes=[4])", quantization="int8", prompts=PROMPTS, steps=3)
     (trial,) = run_audit(case, ["wrong-quantization-scale"]).trials
