@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from graphparity import registry
 from graphparity.dotted import resolve
-from graphparity.errors import CouldNotRun
+from graphparity.errors import CouldNotRun, UsageError
 from graphparity.explain.lab import Lab
 from graphparity.mode import Mode
 from graphparity.runner import RunSpec
@@ -16,10 +16,14 @@ def drop_parts(lab: Lab, workload: Workload) -> Iterator[tuple[Mode, str]]:
     """After each part is tried: the mode that is left, and what was learnt."""
     mode = lab.mode
     for part in reversed(mode.parts):
-        rest = Mode(tuple(other for other in mode.parts if other is not part))
-        if not rest.parts or rest == lab.case.reference:
+        try:
+            rest = Mode(tuple(other for other in mode.parts if other is not part))
+            if not rest.parts or rest == lab.case.reference:
+                continue
+            check = lab.attempt(workload, rest)
+        except UsageError as refusal:  # another part depends on this one
+            yield mode, f"it could not run without {part}: {refusal}"
             continue
-        check = lab.attempt(workload, rest)
         if check.findings:
             mode = rest
             yield mode, f"it still fails without {part}"

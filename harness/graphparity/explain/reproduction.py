@@ -9,8 +9,10 @@ from typing import Any
 from graphparity.api import make_case
 from graphparity.baseline import run_baseline
 from graphparity.case import Case
-from graphparity.errors import CouldNotRun, ParityError
+from graphparity.engine import default_reference
+from graphparity.errors import CouldNotRun, ParityError, UsageError
 from graphparity.flow import not_run, preflight, run_candidate
+from graphparity.mode import Mode
 from graphparity.reports.text import printable
 from graphparity.result import Check, Result
 from graphparity.schema import from_data, to_data
@@ -34,16 +36,24 @@ _LEFT_OUT = (
 _ALWAYS_WRITTEN = ("dtype", "device", "seed")
 
 
-def check_workload(model: str, mode: str, batches: Sequence[Mapping[str, Any]], **options: Any) -> Result:
+def check_workload(
+    model: str, mode: str | Sequence[str], batches: Sequence[Mapping[str, Any]], **options: Any
+) -> Result:
     """`check` on exact batches of token ids, written like a result's `workload.batches`. No twin runs."""
     case = make_case(model, mode, **options)
-    workload, candidate = from_data(Workload, {"batches": batches}, "workload"), case.modes[0]
+    workload = from_data(Workload, {"batches": batches}, "workload")
+    if not workload.batches:
+        raise UsageError("batches is empty, so nothing would be checked; give at least one")
+    return Result(tuple(_check_one(case, candidate, workload) for candidate in case.modes))
+
+
+def _check_one(case: Case, candidate: Mode, workload: Workload) -> Check:
     try:
         if lack := preflight(case, candidate):
             raise lack
-        return Result((run_candidate(case, candidate, run_baseline(case, workload, silent), silent),))
+        return run_candidate(case, candidate, run_baseline(case, workload, silent), silent)
     except CouldNotRun as failure:
-        return Result((not_run(case, candidate, failure),))
+        return not_run(case, candidate, failure)
 
 
 def reproduction_source(case: Case, workload: Workload, check: Check, summary: Sequence[str]) -> str:
@@ -51,7 +61,7 @@ def reproduction_source(case: Case, workload: Workload, check: Check, summary: S
     options = {
         k: v for k, v in given.items() if k not in _LEFT_OUT and (k in _ALWAYS_WRITTEN or v != defaults[k])
     }
-    if case.reference.parts:
+    if case.reference.parts or default_reference(case.modes).parts:
         options["reference"] = str(case.reference)
     versions = ", ".join(f"{name} {value}" for name, value in check.provenance.items())
     return "\n".join(

@@ -5,14 +5,18 @@ import sys
 import pytest
 
 from checking import TRACED, patch, small_check
+from graphparity import UsageError, check_workload
+from graphparity.api import make_case
 from graphparity.cli.main import main
 from graphparity.explain import stages
-from graphparity.explain.ingredient import compiler_stages
+from graphparity.explain.ingredient import compiler_stages, drop_parts
 from graphparity.explain.lab import Lab
 from graphparity.explain.locate import locate
+from graphparity.explain.reproduction import reproduction_source
 from graphparity.explain.shrink import Shrinker, trigger_in_words
+from graphparity.mode_spec import parse_mode
 from graphparity.reports.json_file import write_json
-from graphparity.result import Finding
+from graphparity.result import Check, Finding, Verdict
 from graphparity.workers.worker import silent
 from graphparity.workloads.workload import Batch, Request, Workload
 
@@ -167,3 +171,27 @@ def test_torch_s_bisector_names_the_pass():
     stage, blamed = compiler_stages(*broken)
     assert stage.startswith("it first appears with Inductor")
     assert "post_grad_passes" in blamed and "post_grad_custom_post_pass" in blamed
+
+
+def test_a_part_that_another_depends_on_is_kept_and_the_explanation_goes_on():
+    mode = 'tp(size=2)+draft(model="tiny:llama,layers=2", tp=2)'
+    lab, workload, _ = failing(patch("whole_class"), **ONE_STEP)
+    lab.mode = parse_mode(mode)
+    (_, _), (left, lesson) = drop_parts(lab, workload)
+    assert left == lab.mode and lesson.startswith(
+        "it could not run without tp(size=2): the draft model cannot"
+    )
+
+
+def test_a_reproduction_keeps_an_eager_reference_that_is_not_the_engine_s_default():
+    case = make_case("any", "vllm", reference="eager", atol=0.1)
+    check = Check("any", "vllm", "float32", Verdict.MISMATCH)
+    assert "reference='eager'," in reproduction_source(case, Workload(()), check, [])
+
+
+def test_check_workload_checks_every_mode_that_it_is_given_and_refuses_no_batches():
+    batches = [{"requests": [{"prompt": [97], "steps": 2}]}]
+    result = check_workload("tiny:llama", ["graph(sizes=[1])", patch("whole_class")], batches)
+    assert [check.verdict for check in result.checks] == ["pass", "mismatch"]
+    with pytest.raises(UsageError, match="batches is empty"):
+        check_workload("tiny:llama", "graph", [])
