@@ -153,4 +153,8 @@ def _in_units(errors: Floats, units: Floats, worst: float, rms: float, ties: int
 
 
 def _rms(values: Floats) -> float:
-    return float(np.sqrt(np.mean(np.square(values)))) if values.size else 0.0
+    """Scaled first: squares overflow above 1e154, and an infinite unit would forgive any error."""
+    largest = float(np.abs(values).max(initial=0))
+    return (
+        largest * float(np.sqrt(np.mean(np.square(values / largest)))) if 0 < largest < math.inf else largest
+    )

@@ -149,3 +149,9 @@ def test_a_fixed_tolerance_is_atol_plus_rtol_of_the_reference(options, passing, 
     x = torch.full((3,), 2.0, dtype=torch.float64)
     assert check(torch.clone, lambda x: x * (1 + passing), x, **options).ok
     assert not check(torch.clone, lambda x: x * (1 + failing), x, **options).ok
+
+
+def test_values_whose_squares_overflow_are_judged_like_any_others():
+    x = 400 + randn(16, dtype=torch.float64)
+    assert check(torch.exp, lambda x: (x / 2).exp().square(), x).ok
+    assert check(torch.exp, lambda x: 2 * x.exp(), x).verdict == "mismatch"
