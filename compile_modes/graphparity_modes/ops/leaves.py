@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 _DEEPEST_OBJECT = 6  # any object may lead to half of the process
@@ -23,7 +24,7 @@ def leaves(value: Any, name: str, outer: tuple[int, ...] = ()) -> Iterator[tuple
 
 
 def _children(value: Any, outer: tuple[int, ...]) -> list[tuple[str, Any]]:
-    if isinstance(value, torch.Tensor | type | ModuleType):
+    if isinstance(value, torch.Tensor | np.ndarray | type | ModuleType):
         return []
     if isinstance(value, torch.nn.Module):
         weights = (*value.named_parameters(), *value.named_buffers())
@@ -40,4 +41,4 @@ def _children(value: Any, outer: tuple[int, ...]) -> list[tuple[str, Any]]:
     attributes = getattr(value, "__dict__", {}) | {slot: getattr(value, slot, None) for slot in slots}
     inside = [(f".{key}", item) for key, item in attributes.items()]
     found = (leaf for _, item in inside for _, leaf in leaves(item, "", (*outer, id(value))))
-    return inside if any(isinstance(leaf, torch.Tensor) for leaf in found) else []
+    return inside if any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in found) else []

@@ -61,9 +61,14 @@ def _value(value: Any, is_input: bool, number: Format) -> Value:
         text = f"{{{', '.join(sorted(map(repr, value)))}}}"
     elif isinstance(value, list | tuple) and not value:
         text = "()"
+    elif isinstance(value, (*_SPELT_OUT, np.ndarray)) or (not is_input and _has_own_repr(value)):
+        text = repr(value)
     else:
-        is_plain = isinstance(value, (*_SPELT_OUT, np.ndarray)) or (not is_input and _has_own_repr(value))
-        text = repr(value) if is_plain else f"a {type(value).__name__}"
+        kind, opaque = (
+            type(value).__name__,
+            not isinstance(value, torch.device),
+        )  # the sides' devices may differ
+        return Value(kind, text=f"a {kind}", is_input=is_input, opaque=opaque)
     return Value(type(value).__name__, text=text, is_input=is_input)
 
 

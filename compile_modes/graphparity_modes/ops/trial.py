@@ -10,6 +10,7 @@ from graphparity.mode import Mode
 from graphparity.ops.case import OpCase
 from graphparity.ops.compare import Expectation
 from graphparity.ops.findings import whole
+from graphparity.ops.outcome import Outcome
 from graphparity.result import Finding, Tally
 from graphparity_modes import private
 from graphparity_modes.capture.host_reads import CaptureError, HostRead, NumpyRead
@@ -18,6 +19,7 @@ from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.library import opcheck
 from graphparity_modes.ops.modes import ModeFunction
+from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.replay import NotRecordable, Uncapturable, replay
 from graphparity_modes.ops.second_run import second_run
 from graphparity_modes.ops.side import Run, Side, seeded
@@ -100,12 +102,27 @@ class Trial:
         ]
         if self.findings:
             return
-        if all(value.text == "None" for value in first.outcome.values.values()):
-            raise CouldNotRun("the op takes nothing and returns nothing, so nothing was compared")
+        self._require_something_compared(first.outcome)
         if self.mode.graph if self.mode else options.capture:
             self._replay(baseline, first)
         if options.opcheck and not self.findings:
             self._opcheck(first)
+
+    def _require_something_compared(self, outcome: Outcome) -> None:
+        if all(value.text == "None" for value in outcome.values.values()):
+            raise CouldNotRun("the op takes nothing and returns nothing, so nothing was compared")
+        outputs = {name: x for name, x in outcome.values.items() if not x.is_input and x.text != "None"}
+        unseen = ", ".join(f"{name} is {value}" for name, value in outputs.items() if value.opaque)
+        if all(value.opaque for value in outputs.values()) and not self._changes_an_input(outcome):
+            if unseen:
+                raise CouldNotRun(f"{unseen}, which cannot be looked into; return its tensors or numbers")
+            self.notes.append("neither side returned anything or changed an input")
+        elif unseen:
+            self.notes.append(f"only its type was compared: {unseen}")
+
+    def _changes_an_input(self, outcome: Outcome) -> bool:
+        changed = observe(None, self.arguments).differences(outcome)
+        return any(value.is_input and name in changed for name, value in outcome.values.items())
 
     def _replay(self, baseline: OpBaseline, first: Run) -> None:
         try:

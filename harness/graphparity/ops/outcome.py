@@ -22,6 +22,7 @@ class Value:
     text: str = ""  # stands for a value that is not an array
     format: Format | None = None  # floats have one
     is_input: bool = False
+    opaque: bool = False  # nothing but its type could be seen
 
     def __str__(self) -> str:
         return self.text or f"{self.kind}{list(self.shape)}"

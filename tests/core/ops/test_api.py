@@ -300,3 +300,28 @@ def test_a_wrong_request_gets_one_line_that_names_the_fix(change, words):
     with pytest.raises(UsageError, match=words) as raised:
         check_op(**request)
     assert "\n" not in str(raised.value)
+
+
+class Box:
+    def __init__(self, content):
+        self.content = content
+
+
+def test_an_array_inside_an_object_is_compared():
+    wrong = found(lambda x: Box(x.numpy() + 1), lambda x: Box(x.numpy() + 2), (randn(3),))
+    assert wrong == [("value", "output.content")]
+
+
+@pytest.mark.parametrize("wrap", [Box, lambda number: (number for _ in "a")], ids=["object", "generator"])
+def test_an_output_that_cannot_be_looked_into_is_no_pass(wrap):
+    assert "cannot be looked into" in reason(lambda x: wrap(1), lambda x: wrap(2), (randn(3),))
+
+
+def test_a_handle_beside_compared_work_passes_with_a_note():
+    result = assert_op(lambda x: Box(x.add_(1).ndim), lambda x: Box(x.sub_(-1).ndim), (randn(3),))
+    assert "only its type was compared: output is a Box" in result.checks[0].notes
+
+
+def test_an_op_that_does_nothing_says_so():
+    result = assert_op(lambda x: None, lambda x: None, (randn(3),), capture=False)
+    assert result.checks[0].notes == ("neither side returned anything or changed an input",)
