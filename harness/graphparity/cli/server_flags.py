@@ -16,6 +16,7 @@ _SPECULATIVE: dict[str, tuple[str, type, str]] = {
     "ngram_prompt_lookup_min": ("prompt_lookup_min", int, "the shortest"),
     "speculative_draft_tensor_parallel_size": ("draft_tensor_parallel_size", int, "the draft model's ranks"),
 }
+SERVER_FLAGS = ("tensor_parallel_size", *_SPECULATIVE, "speculative_config", "enforce_eager")
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:

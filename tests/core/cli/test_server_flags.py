@@ -82,3 +82,9 @@ def test_compare_logprobs_runs_ranks_and_a_draft():
     }
     (found,) = compare_logprobs(kwargs, [f"prompt {letter}" for letter in "abcdefgh"]).checks
     assert found.evidence["tp"]["collectives"] and found.evidence["draft"]["accepted"]
+
+
+def test_record_adds_them_to_the_side_that_it_runs(tmp_path, capsys):
+    words = ["record", "tiny:llama,layers=1", "-q", '--prompt-json=["a"]', "--steps=1", "--no-noise"]
+    assert main([*words, "--enforce-eager", "-tp", "2", "-o", str(tmp_path / "trace")]) == 0
+    assert "tp(size=2), 1 step" in capsys.readouterr().out

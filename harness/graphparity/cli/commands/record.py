@@ -7,9 +7,11 @@ from pathlib import Path
 from graphparity import registry
 from graphparity.cli.case_flags import add_case_flags, case_from
 from graphparity.cli.console import add_quiet, show_progress
+from graphparity.cli.server_flags import SERVER_FLAGS, modes_from
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.files import require_writable
 from graphparity.flow import preflight_side
+from graphparity.mode import Mode
 from graphparity.mode_spec import parse_mode
 from graphparity.recorder import record_free, record_guided
 from graphparity.recording import ELSEWHERE, Recording
@@ -40,10 +42,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    side = parse_mode(_only_mode(arguments))
+    side = _side(arguments)
     traits = parse_mode(arguments.aim or side).traits
     guide = _read_guide(arguments) if arguments.guide else None
-    case = case_from(argparse.Namespace(**vars(arguments) | {"reference": side, "mode": [ELSEWHERE]}))
+    case = case_from(_changed(arguments, reference=side, mode=[ELSEWHERE], **dict.fromkeys(SERVER_FLAGS)))
     case = replace(case, atol=DEFAULT_ATOL) if arguments.no_noise else case
     require_writable(arguments.out)
     if lack := preflight_side(RunSpec(case, side)):
@@ -64,14 +66,19 @@ def run(arguments: argparse.Namespace) -> int:
     return Verdict.UNVERIFIED.exit_code if trace.doubts else 0
 
 
-def _only_mode(arguments: argparse.Namespace) -> str:
+def _side(arguments: argparse.Namespace) -> Mode:
     for name in _TWO_SIDED:
         value = getattr(arguments, name)
         if value is not None and value is not {"twin": True, "strict_prefill": False}.get(name):
             raise UsageError(f"{name.replace('_', '-')} concerns two sides; give it to compare or check")
     if len(arguments.mode or ()) > 1:
         raise UsageError("record runs one side; give --mode once")
-    return str(arguments.mode[0]) if arguments.mode else registry.PLAIN
+    plain = _changed(arguments, mode=[registry.PLAIN], enforce_eager=False)  # it has nothing to turn off
+    return parse_mode(modes_from(arguments if arguments.mode else plain)[0])
+
+
+def _changed(arguments: argparse.Namespace, **changes: object) -> argparse.Namespace:
+    return argparse.Namespace(**vars(arguments) | changes)
 
 
 def _read_guide(arguments: argparse.Namespace) -> Recording:
