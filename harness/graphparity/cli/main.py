@@ -30,9 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        arguments = _parser().parse_args(
-            [_with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)]
-        )
+        arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
         code: int = arguments.run(arguments)
     except UsageError as error:
         print(f"graphparity: error: {printable(str(error))}", file=sys.stderr)
@@ -50,7 +48,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code
 
 
-def _parser() -> argparse.ArgumentParser:
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    return build_parser().parse_args([_with_dashes(word) for word in words])
+
+
+def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="graphparity",
         description="Does the fast path still compute the same model?",

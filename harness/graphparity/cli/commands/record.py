@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphparity import registry
+from graphparity.case import Case
 from graphparity.cli.case_flags import add_case_flags, case_from
 from graphparity.cli.console import add_quiet, show_progress
 from graphparity.cli.server_flags import SERVER_FLAGS, modes_from
@@ -42,11 +43,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    side = _side(arguments)
+    case = case_of(arguments)
+    side = case.reference
     traits = parse_mode(arguments.aim or side).traits
     guide = _read_guide(arguments) if arguments.guide else None
-    case = case_from(_changed(arguments, reference=side, mode=[ELSEWHERE], **dict.fromkeys(SERVER_FLAGS)))
-    case = replace(case, atol=DEFAULT_ATOL) if arguments.no_noise else case
     require_writable(arguments.out)
     if lack := preflight_side(RunSpec(case, side)):
         raise lack
@@ -64,6 +64,12 @@ def run(arguments: argparse.Namespace) -> int:
     for line in (f"wrote {arguments.out}: {side}, {size}, {how}", *trace.doubts):
         print(printable(line))
     return Verdict.UNVERIFIED.exit_code if trace.doubts else 0
+
+
+def case_of(arguments: argparse.Namespace) -> Case:
+    sides = {"reference": _side(arguments), "mode": [ELSEWHERE]}
+    case = case_from(_changed(arguments, **sides, **dict.fromkeys(SERVER_FLAGS)))
+    return replace(case, atol=DEFAULT_ATOL) if arguments.no_noise else case
 
 
 def _side(arguments: argparse.Namespace) -> Mode:
