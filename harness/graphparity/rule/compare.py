@@ -23,10 +23,6 @@ class Comparison:
     pairs: Pairs | None = None
     ratios: Floats | None = None  # [compared steps] error over limit
 
-    @property
-    def agrees(self) -> bool:
-        return not self.findings and not self.doubts
-
 
 @dataclass(frozen=True, eq=False)
 class _Reading:

@@ -14,6 +14,10 @@ from graphparity.workloads.workload import Batch, Request, Workload
 VOCABULARY, TOP_K, NOISE = 40, 5, 1e-6
 
 
+def agrees(comparison):
+    return not comparison.findings and not comparison.doubts
+
+
 class Scene:
     """True logits, a reference that is a little off them, and the tolerances that follow."""
 
@@ -71,7 +75,7 @@ def kinds(comparison):
 
 @given(scenes, tolerances)
 def test_a_trace_agrees_with_itself(scene, tolerance):
-    assert scene.compare(scene.reference, tolerance).agrees
+    assert agrees(scene.compare(scene.reference, tolerance))
 
 
 @given(scenes, st.data(), st.floats(2, 1e4), st.sampled_from([-1, 1]))
@@ -98,10 +102,10 @@ def test_a_missing_or_short_trace_never_passes(scene, tolerance, data):
     lengths = list(scene.lengths)
     lengths[data.draw(st.integers(0, len(lengths) - 1))] -= 1
     for forced in (True, False):
-        assert not scene.compare(scene.trace(scene.logits, lengths, forced), tolerance).agrees
+        assert not agrees(scene.compare(scene.trace(scene.logits, lengths, forced), tolerance))
         fewer = scene.trace(scene.logits, scene.lengths[:-1] or [0], forced)
-        assert not scene.compare(fewer, tolerance).agrees
-    assert not scene.compare(Trace.of([]), tolerance).agrees
+        assert not agrees(scene.compare(fewer, tolerance))
+    assert not agrees(scene.compare(Trace.of([]), tolerance))
 
 
 @given(scenes, tolerances, st.data(), st.sampled_from([np.nan, np.inf]))
@@ -111,7 +115,7 @@ def test_a_nan_never_passes_even_on_both_sides(scene, tolerance, data, value):
     column.flat[data.draw(st.integers(0, column.size - 1))] = value
     broken = replace(scene.reference, **{name: column})
     assert scene.compare(broken, tolerance).findings
-    assert not compare(scene.workload, broken, broken, tolerance or scene.measured).agrees
+    assert not agrees(compare(scene.workload, broken, broken, tolerance or scene.measured))
 
 
 def tie_at(row):
@@ -132,7 +136,7 @@ def test_a_measured_tie_is_the_one_exception_to_the_exact_prefill_token():
     scene = Scene(edit=tie_at(0))
     candidate = flipped(scene, 0)
     comparison = scene.compare(candidate)
-    assert (comparison.agrees, comparison.tally.prefill_ties) == (True, 1)
+    assert (agrees(comparison), comparison.tally.prefill_ties) == (True, 1)
     assert kinds(scene.compare(candidate, replace(scene.measured, strict_prefill=True))) == ["prefill-token"]
     assert kinds(scene.compare(candidate, Fixed())) == ["prefill-token"]
 
@@ -164,7 +168,7 @@ def test_a_free_run_is_compared_up_to_its_first_divergence_and_never_past_it():
     candidate = flipped(scene, 2, forced=False)
     candidate.probe_logprobs[3] -= 5
     comparison = scene.compare(candidate)
-    assert (comparison.agrees, comparison.tally.steps) == (True, 7)
+    assert (agrees(comparison), comparison.tally.steps) == (True, 7)
 
 
 def test_a_free_run_that_compares_under_half_of_its_decode_steps_does_not_pass():
