@@ -7,6 +7,7 @@ import numpy as np
 
 from graphparity import __version__, registry
 from graphparity.case import Case
+from graphparity.completions import TOKENS_ONLY
 from graphparity.errors import UsageError
 from graphparity.mode import Mode, Part, Stage
 from graphparity.result import Check, Result, Verdict
@@ -16,6 +17,8 @@ from graphparity.rule.evidence import contrast
 from graphparity.rule.tolerance import Fixed, Measured, Tolerance, fixed_tolerance
 from graphparity.trace import Features, Ints, Trace
 from graphparity.workloads.workload import Workload
+
+_TOKENS_ONLY = "the candidate has no log-probabilities, so only tokens were compared"
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ def judge_recordings(
     shown = contrast(_known_of(reference, candidate), trace.features, candidate.waive_evidence, how_to_waive)
     theirs = (f"in the reference, {doubt}" for doubt in reference.trace.doubts)
     reasons = (*comparison.doubts, *trace.doubts, *theirs) or (() if comparison.findings else shown.doubts)
+    unsaid = trace.tokens_only and TOKENS_ONLY not in trace.notes  # another engine wrote it
     check = Check(
         candidate.model,
         candidate.mode,
@@ -83,7 +87,7 @@ def judge_recordings(
         Verdict.of(comparison.findings, reasons),
         findings=comparison.findings,
         reasons=reasons,
-        notes=trace.notes + shown.notes,
+        notes=trace.notes + (_TOKENS_ONLY,) * unsaid + shown.notes,
         engine=candidate.engine,
         tally=comparison.tally,
         noise=tolerance.noise if isinstance(tolerance, Measured) else None,

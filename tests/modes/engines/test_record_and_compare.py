@@ -136,6 +136,11 @@ def test_any_engine_can_write_a_trace(run, tmp_path):
     assert compare_by_hand(run, tmp_path, by_hand())[0] == 3
 
 
+def test_a_pass_on_tokens_alone_says_so(run, tmp_path):
+    code, printed = compare_by_hand(run, tmp_path, by_hand(features={"fusion": True}, tokens_only=True))
+    assert code == 0 and "only tokens were compared" in printed
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
