@@ -3,8 +3,9 @@
 import argparse
 
 from graphparity import registry
-from graphparity.errors import UsageError
+from graphparity.errors import UsageError, first_line
 from graphparity.mode_spec import part_class
+from graphparity.reports.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,12 +16,17 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{registry.PLAIN:<10}{'':<9}Plain PyTorch; the default reference.")
     for name in registry.known_parts():
         try:
-            part = part_class(name)
+            lines = _describe(name)
         except UsageError as error:
-            print(f"{name:<19}{error}")
-            continue
-        print(f"{name:<9} {part.stage.name.lower():<9}{(part.__doc__ or name).splitlines()[0]}")
-        if part.example:
-            print(f"{'':<19}  {part.example}")
+            lines = [f"{name:<19}{error}"]
+        except Exception as error:  # one broken package must not hide the other modes
+            lines = [f"{name:<19}it cannot be loaded: {first_line(error)}"]
+        print(*map(printable, lines), sep="\n")
     print("\nJoin parts of different stages with +, in any order. An engine stands alone.")
     return 0
+
+
+def _describe(name: str) -> list[str]:
+    part = part_class(name)
+    summary = f"{name:<9} {part.stage.name.lower():<9}{(part.__doc__ or name).strip().splitlines()[0]}"
+    return [summary, f"{'':<19}  {part.example}"] if part.example else [summary]

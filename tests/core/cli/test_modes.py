@@ -1,0 +1,11 @@
+from graphparity import registry
+from graphparity.cli.main import main
+
+
+def test_a_broken_third_party_mode_is_named_and_hides_no_other(tmp_path, monkeypatch, capsys):
+    (tmp_path / "broken_mode.py").write_text("raise RuntimeError('no driver')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(registry, "known_parts", lambda: {"broken": "broken_mode:Broken", **registry.PARTS})
+    assert main(["modes"]) == 0
+    printed = capsys.readouterr().out
+    assert "it cannot be loaded: RuntimeError: no driver" in printed and "graph(sizes=" in printed
