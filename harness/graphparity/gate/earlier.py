@@ -1,12 +1,10 @@
 """What changed against an earlier JSON result. It informs, and never decides the exit code."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphparity.files import read_text
-from graphparity.gate.rows import Row, Status
-from graphparity.reports.json_file import read_result
+from graphparity.gate.rows import Row
+from graphparity.gate.stored import read_stored
 from graphparity.reports.text import printable
 
 # A passing check is worth a line when its error has doubled and takes this share of its limit.
@@ -16,13 +14,7 @@ _VERSIONS = ("torch", "transformers", "hardware")
 
 def read_rows(path: str | Path) -> list[Row]:
     """From the gate's JSON, or from any other result, whose checks have no case name."""
-    checks = read_result(path).checks
-    rows = []
-    for check, data in zip(checks, json.loads(read_text(path))["checks"], strict=True):
-        status = Status(data["status"] if data.get("status") in list(Status) else check.verdict.value)
-        name = str(data.get("name", "")) if "status" in data else ""
-        rows.append(Row(name, check, status, golden=data.get("golden") is True))
-    return rows
+    return read_stored(path)[1]
 
 
 def changes(earlier: Sequence[Row], rows: Sequence[Row]) -> list[str]:
