@@ -1,7 +1,7 @@
 """--json and --html, for the commands that have both."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,10 +19,10 @@ def add_outputs(parser: argparse.ArgumentParser) -> None:
 
 
 def require_outputs(
-    arguments: argparse.Namespace, *more: str | Path | None, reads: str | Path | None = None
+    arguments: argparse.Namespace, *more: str | Path | None, reads: str | Path | Sequence[str] | None = None
 ) -> None:
-    """Fail before a long run. No output may replace another, or the file that the command reads."""
-    taken = {Path(reads).resolve()} if reads else set()
+    """Fail before a long run. No output may replace another, or a file that the command reads."""
+    taken = {Path(path).resolve() for path in ([reads] if isinstance(reads, str | Path) else reads or ())}
     for path in filter(None, (arguments.json, arguments.html, *more)):
         require_writable(path)
         if Path(path).is_file() or not Path(path).exists():

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from graphparity.gate.known import KnownFailure
+from graphparity.gate.shard import Shard
 from graphparity.reports.text import printable, render_check
 from graphparity.result import SCHEMA, USAGE_EXIT_CODE, Check, Verdict
 from graphparity.schema import to_data
@@ -80,10 +81,13 @@ class Row:
 class GateResult:
     rows: tuple[Row, ...]
     notes: tuple[str, ...] = ()
+    shard: Shard | None = None  # these rows are only that part of the gate
 
     @property
     def compared_nothing(self) -> bool:
         """A reference that matches its golden file says nothing of a fast path."""
+        if self.shard:  # it may rightly be empty, or all skipped; the merge judges the whole
+            return False
         live = [row for row in self.rows if not row.golden] or self.rows
         return all(row.check.verdict is Verdict.UNVERIFIED for row in live)
 
@@ -97,11 +101,20 @@ class GateResult:
         counts = Counter(row.status for row in self.rows)
         parts = [f"{counts[status]} {status}" for status in Status if counts[status]]
         parts += ["nothing was compared"] * self.compared_nothing
-        return f"The gate {'fails' if self.exit_code else 'passes'}: {', '.join(parts)}"
+        listed = ", ".join(parts) or "no case falls to it"
+        if self.shard:
+            outcome = "fails" if self.exit_code else "has no failure"
+            return f"Shard {self.shard} {outcome}: {listed}. `graphparity merge` gives the gate's verdict"
+        return f"The gate {'fails' if self.exit_code else 'passes'}: {listed}"
 
     def to_data(self) -> dict[str, Any]:
         verdict = next((v for v in Verdict if v.exit_code == self.exit_code), Verdict.UNVERIFIED)
-        return {"schema": SCHEMA, "verdict": verdict.value, "notes": self.notes, "checks": to_data(self.rows)}
+        if self.shard and verdict is Verdict.PASS:  # the verdict is the gate's, and one shard cannot pass it
+            verdict = Verdict.UNVERIFIED
+        head = {"schema": SCHEMA, "verdict": verdict.value} | (
+            {"shard": to_data(self.shard)} if self.shard else {}
+        )
+        return {**head, "notes": self.notes, "checks": to_data(self.rows)}
 
 
 def worst_exit_code(codes: Iterable[int]) -> int:

@@ -19,6 +19,11 @@ def render_junit(result: GateResult) -> str:
     if result.compared_nothing:  # or a reader of this file alone would see no failure
         empty = ElementTree.SubElement(suite, "testcase", classname="graphparity", name="the gate")
         ElementTree.SubElement(empty, "error", message="nothing was compared")
+    if result.shard:  # nor would that reader see that it is only a part
+        rest = ElementTree.SubElement(
+            suite, "testcase", classname="graphparity", name=f"beyond shard {result.shard}"
+        )
+        ElementTree.SubElement(rest, "skipped", message=result.summary)
     counts = Counter(child.tag for case in suite for child in case)
     for element in (root, suite):
         element.attrib |= {"tests": str(len(suite)), **{name: str(counts[t]) for t, name in _COUNTED.items()}}

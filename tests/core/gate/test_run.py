@@ -4,18 +4,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from adopted_project import case, command, configure, patch
+from adopted_project import case, configure, patch
 from graphparity.gate import run
 from graphparity.reports.json_file import read_result
 
 KNOWN = '[[case.known_failure]]\nreason = "a wrong scale"\n'
-
-
-@pytest.fixture
-def gate(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
-    return lambda *flags: command(capsys)("gate", "--json", "gate.json", *flags)
 
 
 def statuses():

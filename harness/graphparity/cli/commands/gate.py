@@ -1,24 +1,30 @@
 """Run every case in the config, and the golden files, for one exit code."""
 
 import argparse
-import os
+import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import chdir
+from contextlib import chdir, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from graphparity.baseline import Baselines
 from graphparity.cli.console import show_progress
-from graphparity.cli.outputs import add_outputs, require_outputs, write_outputs
+from graphparity.cli.gate_reports import add_report_flags, conclude, prepare_reports
 from graphparity.cli.project_flags import add_project_flags, golden_target, orphan_notes, project_from
 from graphparity.config.project import Project
-from graphparity.files import write_text
-from graphparity.gate import earlier
 from graphparity.gate.rows import GateResult, Row
-from graphparity.gate.run import run_entry, skipped_if_unavailable
-from graphparity.reports.html.page import gate_page
-from graphparity.reports.junit import render_junit
-from graphparity.reports.markdown import MAX_BYTES, render_markdown
+from graphparity.gate.run import skipped_if_unavailable
+from graphparity.gate.shard import MAX_SHARDS
+from graphparity.gate.split import plan_shard
+from graphparity.gate.spread.cluster import AUTO, Cluster
+from graphparity.gate.spread.jobs import Jobs
+from graphparity.gate.spread.need import need_of
+from graphparity.gate.spread.schedule import run_spread
+from graphparity.gate.task import Task
+from graphparity.reports.json_file import write_json
 from graphparity.reports.text import printable
 
 _NO_GOLDENS = "no golden file was checked; `graphparity golden update` writes them"
@@ -26,52 +32,89 @@ _NO_GOLDENS = "no golden file was checked; `graphparity golden update` writes th
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_project_flags(parser)
+    add_report_flags(parser)
     flag = parser.add_argument
-    add_outputs(parser)
-    flag("--junit", metavar="FILE", help="write JUnit XML here")
-    flag("--markdown", metavar="FILE", help="write a summary here; GITHUB_STEP_SUMMARY gets one when set")
-    flag("--compare", metavar="FILE", help="show what changed against this earlier JSON result")
     flag("--skip-unavailable", action="store_true", help="skip a check that lacks a device or a package")
+    flag = parser.add_argument_group("many devices or machines").add_argument
+    flag("-j", "--jobs", type=_job_count, metavar="N", help="run N cases at once, each on its own device")
+    flag("--shard", type=_fraction, metavar="I/N", help="run part I of N; `graphparity merge` joins them")
+    flag("--ray", metavar="ADDRESS", help=f"run the cases on this Ray cluster: HOST:PORT, or {AUTO}")
 
 
 def run(arguments: argparse.Namespace) -> int:
     project = project_from(arguments)
-    require_outputs(arguments, arguments.junit, arguments.markdown)
-    before = earlier.read_rows(arguments.compare) if arguments.compare else None
-    with chdir(project.root):
-        rows = tuple(_run_and_print(project, arguments))
-    result = GateResult(rows, tuple(orphan_notes(project)) if project.keeps_goldens else (_NO_GOLDENS,))
-    changes = None if before is None else earlier.changes(before, rows)
-    for note in result.notes:
-        print(printable(note))
-    if changes is not None:
-        print("\nAgainst the earlier result:", *(changes or ["nothing changed"]), sep="\n  ")
-    print(f"\n{result.summary}", flush=True)
-    _write_reports(result, changes, arguments)
-    return result.exit_code
+    before = prepare_reports(arguments)
+    tasks, shard = _tasks(project, arguments), None
+    if arguments.shard:
+        index, count = arguments.shard
+        with chdir(project.root):
+            shard = plan_shard(index, count, tasks, arguments.skip_unavailable)
+        tasks = [task for task in tasks if shard.cases[task.name] == index]
+        if arguments.json and Path(arguments.json).is_file():  # or a killed shard would leave its last pass
+            write_json(arguments.json, GateResult((), shard=shard))
+    with chdir(project.root), _running(tasks, arguments) as cases:
+        rows = tuple(_printed(cases, arguments.skip_unavailable))
+    shard = replace(shard, rows=dict(Counter(row.name for row in rows))) if shard else None
+    notes = tuple(orphan_notes(project)) if project.keeps_goldens else (_NO_GOLDENS,)
+    return conclude(GateResult(rows, notes, shard), before, arguments)
 
 
-def _run_and_print(project: Project, arguments: argparse.Namespace) -> Iterator[Row]:
-    """Case by case, so that the log of a cancelled job still holds what was finished."""
+def _tasks(project: Project, arguments: argparse.Namespace) -> list[Task]:
+    return [
+        Task(
+            entry,
+            golden_target(project, entry, arguments) if project.keeps_goldens and entry.golden else None,
+        )
+        for entry in project.select(arguments.names)
+    ]
+
+
+@contextmanager
+def _running(tasks: list[Task], arguments: argparse.Namespace) -> Iterator[Iterator[list[Row]]]:
+    """Each case's rows, in the config's order."""
+    if arguments.ray is None and arguments.jobs in (None, 1):
+        yield _one_by_one(tasks, arguments.quiet)
+        return
+    needs = {task.name: need_of(task.entry) for task in tasks}
+    pool = (
+        Jobs(arguments.jobs, needs.values(), _warn)
+        if arguments.ray is None
+        else Cluster(arguments.ray, _warn)
+    )
+    with pool:
+        yield run_spread(
+            tasks, needs, pool, arguments.jobs or len(tasks), partial(show_progress, arguments.quiet)
+        )
+
+
+def _one_by_one(tasks: list[Task], quiet: bool) -> Iterator[list[Row]]:
     baselines = Baselines()
-    for entry in project.select(arguments.names):
-        target = golden_target(project, entry, arguments) if project.keeps_goldens and entry.golden else None
-        with show_progress(arguments.quiet) as progress:
-            rows = list(run_entry(entry, target, baselines, progress))
-        for row in map(skipped_if_unavailable, rows) if arguments.skip_unavailable else rows:
+    for task in tasks:
+        with show_progress(quiet) as progress:
+            rows = task.run(progress, baselines)
+        yield rows
+
+
+def _printed(cases: Iterator[list[Row]], skip_unavailable: bool) -> Iterator[Row]:
+    """Case by case, so that the log of a cancelled job still holds what was finished."""
+    for rows in cases:
+        for row in map(skipped_if_unavailable, rows) if skip_unavailable else rows:
             print(row, flush=True)
             yield row
 
 
-def _write_reports(result: GateResult, changes: list[str] | None, arguments: argparse.Namespace) -> None:
-    write_outputs(arguments, result, gate_page)
-    if arguments.junit:
-        write_text(arguments.junit, render_junit(result))
-    if arguments.markdown:
-        write_text(arguments.markdown, render_markdown(result, changes))
-    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        try:
-            with Path(summary).open("ab") as file:  # the step may have written some of its own
-                file.write(f"\n{render_markdown(result, changes, MAX_BYTES - file.tell() - 1)}".encode())
-        except OSError as error:  # as in a container that inherits the variable but not the file
-            print(f"graphparity: cannot write GITHUB_STEP_SUMMARY: {error.strerror}", file=sys.stderr)
+def _warn(message: str) -> None:
+    print(f"graphparity: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _job_count(text: str) -> int:
+    if re.fullmatch("[0-9]{1,9}", text) and int(text):
+        return int(text)
+    raise argparse.ArgumentTypeError(f"give a whole number, 1 or more, not {text!r}")
+
+
+def _fraction(text: str) -> tuple[int, int]:
+    found = re.fullmatch(" *([0-9]{1,9}) */ *([0-9]{1,9}) *", text)
+    if found and 1 <= int(found[1]) <= int(found[2]) <= MAX_SHARDS:
+        return int(found[1]), int(found[2])
+    raise argparse.ArgumentTypeError(f"write I/N, with I from 1 to N and N up to {MAX_SHARDS}, not {text!r}")

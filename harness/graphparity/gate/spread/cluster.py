@@ -1,0 +1,110 @@
+"""`--ray`: the gate's side.
+
+Ray's driver runs in a worker. It retries a dead address for minutes, and ends its own process when it loses
+the cluster, with a code that would read as a mismatch.
+"""
+
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import Self
+from urllib.parse import urlsplit
+
+from graphparity.errors import CouldNotRun, Unavailable, UsageError
+from graphparity.gate.spread.need import Need
+from graphparity.gate.spread.schedule import Ended, Event
+from graphparity.gate.task import Task
+from graphparity.workers.worker import Worker
+
+AUTO = "auto"
+LEAST_WAIT_SECONDS = 120.0  # for a case to start, however short its timeout: Ray must first send the project
+SILENCE_SECONDS = 120.0  # a Ray worker that lives says so every few seconds
+
+_DRIVER = f"{__package__}.driver:Driver"
+_DRIVER_SECONDS = 180.0
+_REACH_SECONDS = 10.0
+_DRIVER_ENV = {
+    "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",  # under `ray job submit`, the job has a working_dir of its own
+    "RAY_NUM_REDIS_GET_RETRIES": "2",  # Ray's 20 tries at a port that is not its head's take many minutes
+}
+
+
+class Cluster:
+    """The current folder is the project, and is sent to the nodes."""
+
+    def __init__(self, address: str, warn: Callable[[str], None]) -> None:
+        self._address, self._warn = address, warn
+        self._running: dict[str, Task] = {}
+        self._loss: CouldNotRun | None = None
+
+    def __enter__(self) -> Self:
+        place = _host_and_port(self._address)
+        if find_spec("ray") is None:
+            raise Unavailable("--ray needs Ray; install graphparity[ray]")
+        if place:
+            _require_listener(self._address, place)
+        with ExitStack() as stack:
+            driver = Worker("Ray's driver", timeout=_DRIVER_SECONDS, env=_DRIVER_ENV, preload=False)
+            self._driver = stack.enter_context(driver)
+            try:
+                driver.open(_DRIVER, self._address, LEAST_WAIT_SECONDS, SILENCE_SECONDS)
+            except CouldNotRun as failure:
+                raise CouldNotRun(f"cannot use the Ray cluster at {self._address}: {failure}") from None
+            stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Ray stops the tasks of a driver that has gone."""
+        with self._driver:
+            if not self._running and not self._loss:
+                self._driver.close()
+
+    def start(self, task: Task, need: Need) -> bool:
+        self._running[task.name] = task
+        for warning in self._ask("start", task, need):
+            self._warn(str(warning))
+        return True
+
+    def events(self) -> list[Event]:
+        events = self._ask("events")
+        if self._loss:
+            events = [Ended(name, task.not_run(self._loss)) for name, task in self._running.items()]
+        for event in events:
+            if isinstance(event, Ended):
+                del self._running[event.name]
+        return events
+
+    def _ask(self, method: str, *arguments: object) -> list[Event]:
+        try:
+            return [] if self._loss else list(self._driver.ask(method, *arguments))
+        except CouldNotRun as failure:
+            reason = f"the Ray cluster at {self._address} was lost: {failure}"
+            self._loss = CouldNotRun(reason, failure.output)
+            return []
+
+
+def _host_and_port(address: str) -> tuple[str, int] | None:
+    if address == AUTO:
+        return None
+    if "://" in address:
+        raise UsageError(
+            f"--ray takes no URL; run the gate on one of the cluster's nodes, with HOST:PORT or {AUTO}"
+        )
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise UsageError(f"--ray takes {AUTO}, or the HOST:PORT that `ray start --head` prints, not {address!r}")
+
+
+def _require_listener(address: str, place: tuple[str, int]) -> None:
+    try:
+        socket.create_connection(place, _REACH_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise CouldNotRun(
+            f"no Ray cluster answers at {address} ({cause}); check the address, or run `ray start --head`"
+        ) from None

@@ -1,0 +1,71 @@
+"""What a case must have to itself while it runs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from graphparity.config.matrix import Entry
+from graphparity.dotted import resolve
+from graphparity.engine import engine_of
+from graphparity.ops.entry import OpEntry
+
+MODE_DEMAND = "graphparity_modes.demand:demand_of"
+GPU_COUNT = "graphparity_modes.demand:count_gpus"
+
+CPU, GPU = "cpu", "cuda"
+# ROCm reads both, and prefers the second.
+VISIBLE_GPUS, VISIBLE_ROCM_GPUS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+THREADS = "OMP_NUM_THREADS"
+
+
+@dataclass(frozen=True)
+class Demand:
+    """One mode's."""
+
+    devices: int = 1
+    seeks_gpu: bool = False  # it takes a GPU if it sees one, whatever the case's device
+    server: str = ""  # a running one
+
+
+@dataclass(frozen=True)
+class Need:
+    kind: str = CPU  # of accelerator, as torch names it
+    devices: int = 0
+    optional: bool = False  # it names none, yet uses one that it sees
+    pinned: bool = False  # it chooses its own, as with cuda:1, so none is safe to give to another case
+    threads: int = 1
+    # Another case's requests would change a server's batches, and the counters that are its evidence.
+    servers: frozenset[str] = frozenset()
+
+    def share_of(self, available: int) -> int:
+        """Where there are too few, it gets all, and its own preflight says which modes lack a device."""
+        return available if self.pinned else min(self.devices, available)
+
+
+def need_of(entry: Entry | OpEntry) -> Need:
+    if isinstance(entry, OpEntry):
+        names = (entry.options.device, entry.options.reference_device)
+        return _need(filter(None, names), [Demand(seeks_gpu=names[0] is None)], [entry.env])
+    case, modes = entry.case, (entry.case.reference, *entry.case.modes)
+    environments = [case.env, *(engine.env for engine in map(engine_of, modes) if engine)]
+    return _need([case.device], [resolve(MODE_DEMAND)(mode) for mode in modes], environments)
+
+
+def _need(
+    names: Iterable[str], demands: list[Demand], environments: Sequence[Mapping[str, str | None]]
+) -> Need:
+    servers = frozenset(demand.server for demand in demands if demand.server)
+    threads = thread_count(environments[0].get(THREADS)) or 1
+    named = [name for name in names if name.partition(":")[0] != CPU]
+    devices = max((demand.devices for demand in demands if named or demand.seeks_gpu), default=0)
+    if not named and not devices:
+        return Need(threads=threads, servers=servers)
+    chosen = (env.get(name, "") != "" for env in environments for name in (VISIBLE_GPUS, VISIBLE_ROCM_GPUS))
+    pinned = any(":" in name for name in named) or any(chosen)
+    kind = named[0].partition(":")[0] if named else GPU
+    return Need(kind, max(1, devices), not named, pinned, threads, servers)
+
+
+def thread_count(text: str | None) -> int | None:
+    """OpenMP takes a list, with the outermost level first."""
+    first = (text or "").partition(",")[0].strip()
+    return int(first) if first.isdecimal() else None
