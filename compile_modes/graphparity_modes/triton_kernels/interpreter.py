@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import lru_cache, partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -33,6 +33,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], args: Any, kwargs: Any) -> Non
         private.without_dispatch_modes(),
         np.errstate(all="ignore"),
         correct_narrow_floats(),
+        _scalars_as_indices(),
         checked_addresses(name, arguments),
         _device_functions() as prepare,
     ):
@@ -50,6 +51,17 @@ def interpret(kernel: Any, grid: tuple[int, ...], args: Any, kwargs: Any) -> Non
                 raise cause from None
             reason = f"Triton's interpreter cannot run {name} ({first_line(cause)}); check it on a GPU"
             raise Uninterpretable(reason) from cause
+
+
+def _scalars_as_indices() -> AbstractContextManager[Any]:
+    """For a loop's bounds. Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses."""
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    return mock.patch.object(interpreter, "_patch_lang_tensor", patch)
 
 
 def _scope_of(function: Any) -> dict[str, Any]:
