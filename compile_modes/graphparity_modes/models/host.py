@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, Self
 
@@ -13,7 +14,9 @@ from graphparity.workers.serve import progress
 from graphparity_modes.cache import layer_kinds
 from graphparity_modes.memory import free_bytes
 from graphparity_modes.models.load import load_model
+from graphparity_modes.models.masks import make_eager_mask_capturable
 from graphparity_modes.parallel.group import own_device
+from graphparity_modes.precision import precision_now, settle_precision
 from graphparity_modes.quantization import variants
 from graphparity_modes.quantization.layers import quantize
 from graphparity_modes.quantization.schemes import require_scheme
@@ -23,6 +26,8 @@ _UNBOUNDED_CONTEXT = 2**20  # for ALiBi and state-space models that name none
 
 
 class ModelHost:
+    exact = False  # no switch may trade precision for speed
+
     def __init__(self, spec: RunSpec) -> None:
         self.spec, case = spec, spec.case
         self.device = own_device(case.device)
@@ -30,6 +35,8 @@ class ModelHost:
         free_memory = free_bytes(self.device)
         progress(f"loading {case.model} in {case.dtype}")
         self.model, self.tokenizer = load_model(case.model, case.dtype, self.device, case.trust_remote_code)
+        if self.exact or self.device.type == "cuda":  # only now, since a model's own code may set them
+            settle_precision(self.exact)
         scheme = require_scheme(case.quantization, case.device) if case.quantization else None
         self.quantized = quantize(self.model, scheme) if scheme else {}
         if spec.variant == variants.NUDGE:
@@ -53,7 +60,8 @@ class ModelHost:
         """The process ends with the runner, and that frees everything."""
 
     def describe(self) -> Facts:
-        return self.facts
+        """A patch may have changed the precision since the model loaded."""
+        return replace(self.facts, provenance=self.facts.provenance | _gpu_provenance(self.device))
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:
         return [list(self.tokenizer.encode(prompt)) for prompt in prompts]
@@ -74,9 +82,7 @@ def _settle_torch(device: torch.device, seed: int) -> None:
     transformers.logging.disable_progress_bar()
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
-        # float32 must mean float32: with TF32, its noise is that of half precision.
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cudnn.allow_tf32 = False
+        make_eager_mask_capturable()
 
 
 def _windows(config: Any) -> tuple[int, ...]:
@@ -99,5 +105,12 @@ def _provenance(model: Any, device: torch.device, dtype: str) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,
-        **({"tf32": torch.backends.cuda.matmul.allow_tf32} if on_gpu else {}),
+        **_gpu_provenance(device),
     }
+
+
+def _gpu_provenance(device: torch.device) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {}
+    precision = precision_now()
+    return {"cuda": torch.version.cuda, "tf32": precision["matmul_tf32"], "precision": precision}

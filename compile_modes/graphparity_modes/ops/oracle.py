@@ -1,5 +1,6 @@
 """The reference in float64, and how far each of its elements moves when its arithmetic is disturbed."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.side import CPU, Side, seeded
 from graphparity_modes.ops.storage import elements_of, is_strided
+from graphparity_modes.precision import exact_precision
 from graphparity_modes.triton_kernels.launches import LaunchLog, intercept_launches
 
 _NUDGE = 2.0**-30  # far above float64's rounding, and far below any curve in a function
@@ -105,6 +107,7 @@ def _run_wide(side: Side, arguments: Arguments, mode: _Widen, seed: int) -> Outc
         placed = arguments.copy(relocate)
         with (
             seeded(device, seed),
+            exact_precision() if device.type == "cuda" else nullcontext(),
             intercept_launches(LaunchLog()),
             torch.compiler.set_stance("force_eager"),
             mode,
