@@ -36,6 +36,13 @@ def asks_for_cuda_graphs(part: Compile) -> bool:
     return part.backend == "cudagraphs" or part.mode in _MODES_WITH_GRAPHS or by_option
 
 
+def refuse_nesting(part: Compile) -> None:
+    raise Unavailable(
+        f"{part} makes its own CUDA graphs, which no other graph can hold; "
+        'check it without graph, or use mode="max-autotune-no-cudagraphs" or no mode'
+    )
+
+
 class NoReplays:
     """Where no CUDA graph is made, a step that compiled code produced is proof enough."""
 
@@ -65,10 +72,7 @@ class Replays(NoReplays):
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.cuda.is_current_stream_capturing():
-            raise Unavailable(
-                f"{self._part} makes its own CUDA graphs, which no other graph can hold; "
-                'check it without graph, or use mode="max-autotune-no-cudagraphs" or no mode'
-            )
+            refuse_nesting(self._part)
         if not self._site.weights and not self._met:  # an op is called too seldom to reach a replay
             for _ in range(_CALLS_BEFORE_A_REPLAY):
                 with _other_values(tensors_in((args, kwargs))):

@@ -20,6 +20,11 @@ def test_the_default_workload_needs_at_most_six_graphs(mode):
     assert result.checks[0].evidence["compile"]["graphs"] <= 6
 
 
+def test_a_step_writes_only_to_tensors_whose_addresses_a_cuda_graph_may_keep():
+    result = small_check('compile(backend="cuda_graph_doubles:static_writes_only")', "tiny:lfm2", steps=2)
+    assert result.ok, result
+
+
 def test_a_back_end_that_miscompiles_one_op_is_found_from_the_step_that_uses_it():
     result = small_check('compile(backend="user_code:wrong_decode_residual")')
     assert places(result) == [(request, step) for request in range(3) for step in range(1, 6)]

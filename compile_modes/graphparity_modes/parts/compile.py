@@ -33,8 +33,11 @@ class Compile(Part):
 
     def preflight(self, spec: "RunSpec") -> None:
         from graphparity_modes.compiled import find_backend
+        from graphparity_modes.compiled_replays import asks_for_cuda_graphs, refuse_nesting
 
         find_backend(self, spec.case.device)
+        if spec.case.device.startswith("cuda") and spec.mode.at(Stage.CAPTURE) and asks_for_cuda_graphs(self):
+            refuse_nesting(self)
 
     def apply(self, subject: "TensorFunction", site: "Site") -> "TensorFunction":
         from graphparity_modes.compiled import CompiledFunction
