@@ -27,16 +27,26 @@ from graphparity.result import Check
 from graphparity.workers.worker import silent
 from graphparity_modes.faults.library import catalogue
 
+EXPERTS = ("mixtral", "gpt_oss", "deepseek_v3")
+
+
+def is_capturable(architecture: str, dtype: str, device: str) -> bool:
+    """These steps copy to or from the host, which a CUDA graph refuses."""
+    waits = architecture == "falcon" or (architecture in EXPERTS and dtype != "bfloat16")
+    return not (waits and device.startswith("cuda"))
+
 
 def harmless_checks(seed: int, device: str = "cpu") -> Iterator[Check]:
     draw = random.Random(seed)
     few = {"prompts": draw.sample(SHORT_PROMPTS, draw.randint(2, 8)), "steps": draw.choice([2, 3, 8, 16])}
     (workload,) = draw.choices([few, {"effort": "quick"}, {}], weights=[28, 11, 1])
-    model = f"tiny:{draw.choice(list(ARCHITECTURES))},seed={seed}"
+    architecture = draw.choice(list(ARCHITECTURES))
+    model = f"tiny:{architecture},seed={seed}"
     case = make_case(model, "graph", dtype=DTYPES[seed % 3], device=device, seed=seed, **workload)
     changes = [with_change(Mode(), name) for name, change in catalogue().items() if change.harmless]
     baselines = Baselines()
-    for mode in (parse_mode("graph"), *changes):
+    captured = [parse_mode("graph")] if is_capturable(architecture, case.dtype, device) else []
+    for mode in (*captured, *changes):
         check = run_check(case, mode, baselines, silent)
         if check.evidence.get("inject", {}).get("fired") != 0:
             yield check

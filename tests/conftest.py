@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 from hypothesis import settings
 
@@ -8,3 +9,9 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports tests/gpu alone, so a GPU machine needs none of the other tests' packages."""
+    beside_it = collection_path.parent == Path(__file__).parent and collection_path.name != "gpu"
+    return (beside_it and config.getoption("markexpr") == "gpu") or None
