@@ -9,7 +9,7 @@ from graphparity.mode import Mode, Stage
 from graphparity_modes.parts.compile import Compile
 from graphparity_modes.parts.export import Export
 
-_OUTSIDE = re.compile(r"://|\b(server|vllm|llamacpp|cuda)\b")
+_OUTSIDE = re.compile(r"://|\b(server|vllm|llamacpp|cuda|ray)\b")
 
 
 def first(reasons):

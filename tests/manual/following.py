@@ -9,6 +9,7 @@ import sys
 import tomllib
 from dataclasses import dataclass
 from importlib import invalidate_caches
+from itertools import pairwise
 from pathlib import Path
 
 from graphparity import registry
@@ -20,7 +21,7 @@ from manual.pages import ROOT, blocks, spans, text_under
 
 _CONFIG = Path("graphparity.toml")
 _PACKAGES = {"graphparity", "graphparity_modes", "numpy", "pytest", "torch", *sys.stdlib_module_names}
-_READS = ("prompts", "guide", "result", "candidate", "compare", "config")  # arguments that name a file
+_READS = ("prompts", "guide", "compare", "config")  # flags that name a file
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,9 @@ class Reader:
         name, given = command.words[1], vars(arguments)
         if command.variables:
             return "it sets variables"
-        if missing := [given[key] for key in _READS if given.get(key) and not Path(given[key]).exists()]:
+        unnamed = [word for before, word in pairwise(command.words) if not before.startswith("-")]
+        reads = [*(word for word in unnamed if word.endswith(".json")), *filter(None, map(given.get, _READS))]
+        if missing := [path for path in reads if not Path(path).exists()]:
             return f"nothing that ran wrote {missing[0]}"
         if name in ("gate", "golden"):
             return self._config_obstacle or (

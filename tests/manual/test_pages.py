@@ -111,6 +111,12 @@ def test_a_page_that_names_what_does_not_exist_fails(text, wrong, follow, writte
         list(follow(written(text)))
 
 
+def test_a_gate_that_could_run_here_is_still_never_sent_to_a_cluster(follow, written):
+    config = fenced("toml", '[[case]]\nmodel = "tiny:llama"\nmode = "graph"')
+    examples = follow(written(config + fenced("sh", "graphparity gate\ngraphparity gate --ray auto")))
+    assert [example.obstacle for example in examples] == [None, None, "it names ray"]
+
+
 def test_an_example_that_ends_otherwise_than_its_page_says_fails(follow, written):
     (example,) = follow(written(fenced("sh", "graphparity modes  # exits 1")))
     with pytest.raises(AssertionError, match="graphparity modes"):
@@ -122,6 +128,7 @@ def test_an_example_that_ends_otherwise_than_its_page_says_fails(follow, written
     [
         fenced("sh", "graphparity check tiny:llama --mode 'server(\"http://127.0.0.1:1\")' --atol 1"),
         fenced("sh", "graphparity check tiny:llama"),
+        fenced("sh", "graphparity merge 1.json 2.json --json gate.json"),
         fenced("sh", "graphparity check big/model --mode graph"),
         fenced("sh", "graphparity check tiny:llama --mode graph --device xpu"),
         fenced("python", "from urllib.request import urlopen\nurlopen('http://127.0.0.1:1')"),
