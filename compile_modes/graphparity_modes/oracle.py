@@ -1,7 +1,10 @@
 """The oracle: the same weights at higher precision, one request at a time, in one pass, with no cache."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,6 +21,8 @@ from graphparity_modes.models.widen import widen
 from graphparity_modes.readout import read_steps, sample
 from graphparity_modes.routing import NearTies
 from graphparity_modes.step import forward_parameters
+
+_POSITIONS_AT_ONCE = 32
 
 
 class OracleRunner(ModelHost):
@@ -59,9 +64,40 @@ class OracleRunner(ModelHost):
 
     def _pass(self, tokens: Tensor, probes: Ints, routing: NearTies) -> list[Step]:
         heartbeat()
-        inputs: dict[str, Any] = {"input_ids": tokens, "use_cache": False}
-        if "logits_to_keep" in self._accepted:
-            inputs["logits_to_keep"] = len(probes)
-        with routing:
-            logits = self.model(**inputs).logits[0, -len(probes) :]
-        return read_steps(logits, sample(logits), self.spec.case.top_k, probes, Path())
+        steps: list[Step] = []
+        for logits in self._logits(tokens, len(probes), routing):
+            own = probes[len(steps) : len(steps) + len(logits)]
+            steps += read_steps(logits, sample(logits), self.spec.case.top_k, own, Path())
+        return steps
+
+    def _logits(self, tokens: Tensor, count: int, routing: NearTies) -> Iterator[Tensor]:
+        """For the last `count` positions, a few at a time: a long request's would outweigh the model."""
+        if "logits_to_keep" not in self._accepted:
+            with routing:
+                logits = self.model(input_ids=tokens, use_cache=False).logits[0, -count:]
+            yield from logits.split(_POSITIONS_AT_ONCE)
+            return
+        wanted = torch.arange(tokens.shape[1] - count, tokens.shape[1], device=self.device)
+        pieces = [count] if count <= _POSITIONS_AT_ONCE else wanted.split(_POSITIONS_AT_ONCE)
+        with _decoder_run_once(self.model):
+            for piece in pieces:
+                with routing:
+                    logits = self.model(input_ids=tokens, use_cache=False, logits_to_keep=piece).logits[0]
+                yield logits[-count:]
+
+
+@contextmanager
+def _decoder_run_once(model: Any) -> Iterator[None]:
+    """Later calls, which must have the same tokens, run only what follows it: the head and any capping."""
+    decoder, outputs = model.get_decoder() if hasattr(model, "get_decoder") else model, []
+    forward = decoder.forward
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    has_head = head is None or any(module is head for module in decoder.modules())
+
+    def remembered(*args: Any, **kwargs: Any) -> Any:
+        if not outputs:
+            outputs.append(forward(*args, **kwargs))
+        return outputs[0]
+
+    with nullcontext() if has_head else mock.patch.object(decoder, "forward", remembered):
+        yield
