@@ -12,6 +12,7 @@ from graphparity.workers.serve import progress
 from graphparity_modes import fallbacks, private
 from graphparity_modes.compiled_replays import SKIPPED, replays_for
 from graphparity_modes.parts.compile import Compile
+from graphparity_modes.scouts import with_scouts
 from graphparity_modes.site import Site, TensorFunction
 
 # Graph breaks around a few custom ops are normal. A step whose graphs read fewer of the model's weight
@@ -43,6 +44,8 @@ class CompiledFunction:
     def __init__(self, part: Compile, function: TensorFunction, site: Site) -> None:
         self._part, self._site = part, site
         self._backend = find_backend(part, site.device.type)
+        if part.backend == "inductor":
+            self._backend = with_scouts(self._backend, site)
         self._weights = {id(weight) for weight in site.weights}
         self._graph_calls = 0
         self._weights_read: set[int] = set()

@@ -1,6 +1,6 @@
 """A model, its cache and its wrapped step function, sized for one workload."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,7 @@ from graphparity.workers.serve import heartbeat
 from graphparity.workloads.workload import Workload
 from graphparity_modes.cache import SlotCache
 from graphparity_modes.holdings import Holdings
-from graphparity_modes.parallel.agreement import agreed, counted
-from graphparity_modes.parts.tp import TensorParallel
-from graphparity_modes.site import Site
+from graphparity_modes.site import Site, TensorFunction
 from graphparity_modes.step import prepare_step, step_inputs
 
 _BLOCK = 64  # spans are whole blocks, so that few shapes occur
@@ -67,13 +65,11 @@ class Executor:
         Holdings(model, _state_places(self.cache)).declare(step)
         for part in mode.at(Stage.STEP):
             step = part.apply(step, site)
-        parallel = next((part for part in mode.parts if isinstance(part, TensorParallel)), None)
-        if parallel:
-            step = counted(parallel, step, site)
-        self.prefill_step = agreed(parallel, step, site) if parallel else step
+        step = _wrapped(step, site.inside_capture)
+        self.prefill_step = _wrapped(step, site.outside_capture)
         for part in self._captures:
             step = part.apply(step, site)
-        self.decode_step = agreed(parallel, step, site) if parallel else step
+        self.decode_step = _wrapped(step, site.outside_capture)
         self.cache.clear()  # of whatever warm-up and capture wrote
 
     def prefill(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
@@ -98,6 +94,14 @@ class Executor:
         heartbeat()
         tokens, starts, slots = zip(*((feed.tokens, feed.start, feed.slot) for feed in feeds), strict=True)
         return step_inputs(tokens, starts, slots, width, self.site.device)
+
+
+def _wrapped(
+    step: TensorFunction, wraps: Sequence[Callable[[TensorFunction], TensorFunction]]
+) -> TensorFunction:
+    for wrap in wraps:
+        step = wrap(step)
+    return step
 
 
 def _state_places(cache: SlotCache) -> tuple[tuple[Any, Any], ...]:

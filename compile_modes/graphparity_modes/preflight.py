@@ -46,3 +46,12 @@ def require_device(name: str) -> None:
     backend = getattr(torch, device.type, None)
     if not (backend and backend.is_available() and (device.index or 0) < backend.device_count()):
         raise Unavailable(f"this machine has no {name} device that torch {torch.__version__} can use")
+
+
+def try_device(name: str) -> None:
+    """Raise if this process cannot use a device that a new one perhaps could."""
+    import torch
+
+    if name.startswith("cuda") and not torch.backends.cuda.is_built():
+        return
+    torch.ones(1, device=name).add(1).item()

@@ -129,6 +129,31 @@ def cpp_compiler_works() -> bool:
     return True
 
 
+@contextlib.contextmanager
+def on_compile_cache_miss(notify: Callable[[], None]) -> Iterator[None]:
+    """Told before Inductor starts on a graph that its cache lacks and can keep."""
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+
+    try_load = AOTAutogradCache.try_load
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        misses = _counters()["aot_autograd"]["autograd_cache_miss"]
+        found = try_load(*args, **kwargs)
+        if _counters()["aot_autograd"]["autograd_cache_miss"] > misses:
+            notify()
+        return found
+
+    with mock.patch.object(AOTAutogradCache, "try_load", staticmethod(watched)):
+        yield
+
+
+def forget_compile_threads() -> None:
+    """In a fork, whose copy of Inductor's pool would hand work to threads that it does not have."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile.pool.cache_clear()
+
+
 def raise_recompile_limit() -> None:
     """A workload has more shapes than a program. A limit that the user set is kept."""
     config: Any = torch._dynamo.config

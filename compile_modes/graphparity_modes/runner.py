@@ -6,6 +6,7 @@ from typing import Any, Self, cast
 
 import torch
 
+from graphparity import registry
 from graphparity.mode import Stage
 from graphparity.runner import RunSpec
 from graphparity.trace import Guide, Step, Trace
@@ -14,17 +15,17 @@ from graphparity.workloads.workload import Workload
 from graphparity_modes.executor import Executor, Layout
 from graphparity_modes.loop import PlainLoop, Row
 from graphparity_modes.models.host import ModelHost
+from graphparity_modes.models.load import is_factory
 from graphparity_modes.parallel import group
 from graphparity_modes.parallel.agreement import gather_doubts
 from graphparity_modes.parallel.ranks import Mirrored, Ranks
-from graphparity_modes.parts.tp import rank_count
 from graphparity_modes.quantization import variants
 from graphparity_modes.site import Site
 
 
 class ModelRunner(ModelHost):
     def __init__(self, spec: RunSpec) -> None:
-        size = rank_count(spec.mode)
+        size = spec.mode.processes
         # The other ranks join the group first, and then come through here too.
         self.ranks = Ranks(type(self), spec, size) if size > 1 and not group.is_joined() else None
         with self.ranks.together() if self.ranks else nullcontext():
@@ -41,6 +42,7 @@ class ModelRunner(ModelHost):
     def _apply_model_parts(self) -> None:
         mode = self.spec.mode
         self.site = Site(self.device)
+        self.site.may_fork = _runs_no_users_code(self.spec)
         self.forced = False
         if self.quantized:
             self.site.all_counts["quantization"] = self.quantized
@@ -89,6 +91,11 @@ class ModelRunner(ModelHost):
             doubts=tuple(self.site.doubts),
             texts={token: self.tokenizer.decode([token]) for token in shown},
         )
+
+
+def _runs_no_users_code(spec: RunSpec) -> bool:
+    own = all(part.name in registry.PARTS and part.stage > Stage.MODEL for part in spec.mode.parts)
+    return own and not spec.case.trust_remote_code and not is_factory(spec.case.model)
 
 
 def _reload_weights(model: Any) -> None:

@@ -32,6 +32,10 @@ class Site:
         self.weights: tuple[torch.Tensor, ...] = ()
         # For each kind of call to capture: its arguments for a single row that harms nothing.
         self.padding_rows: list[tuple[Any, ...]] = []
+        # How earlier parts want the step wrapped: within what a capture records, and around its replay.
+        self.inside_capture: list[Callable[[TensorFunction], TensorFunction]] = []
+        self.outside_capture: list[Callable[[TensorFunction], TensorFunction]] = []
+        self.may_fork = False  # running a step again in a copy of this process would change nothing outside
         self.marks = Marks()
         self.all_counts: dict[str, dict[str, Any]] = {}
         self.doubts: list[str] = []

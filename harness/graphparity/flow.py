@@ -1,6 +1,7 @@
 """The one flow: Case → Workload → Runner → Trace → Comparator → Result."""
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,9 @@ from graphparity.engine import engine_of
 from graphparity.engine_check import as_run, engine_contrast, require_comparable
 from graphparity.errors import CouldNotRun, Unavailable
 from graphparity.mode import Mode
-from graphparity.pairing import family_of, require_tolerance
+from graphparity.preflight import preflight as preflight
+from graphparity.preflight import preflight_all
+from graphparity.preflight import preflight_side as preflight_side
 from graphparity.rerun import rerun_command
 from graphparity.result import Check, Result, Verdict
 from graphparity.rule.compare import compare
@@ -23,16 +26,19 @@ from graphparity.runner import Facts, RunSpec
 from graphparity.step_table import tabulate
 from graphparity.trace import Trace
 from graphparity.twin import with_twin
-from graphparity.workers.worker import Progress, open_runner, silent, worker_for
+from graphparity.workers.lanes import lane_count, side_by_side
+from graphparity.workers.worker import Progress, open_runner, silent
 from graphparity.workloads.coverage import measure_coverage
 
 
 def run_case(case: Case, progress: Progress = silent, baselines: Baselines | None = None) -> Result:
     baselines = baselines or Baselines()
-    refusals = [preflight(case, mode) for mode in case.modes]  # a typo costs no finished check
+    refusals = preflight_all(case, case.modes)  # a typo costs no finished check
+    runnable = [mode for mode, refusal in zip(case.modes, refusals, strict=True) if not refusal]
+    ran = iter(run_checks(case, runnable, baselines, progress))
     checks: list[Check] = []
     for mode, refusal in zip(case.modes, refusals, strict=True):
-        check = not_run(case, mode, refusal) if refusal else run_check(case, mode, baselines, progress)
+        check = not_run(case, mode, refusal) if refusal else next(ran)
         if case.dtype == FULL_PRECISION or not check.tally.steps:
             checks.append(check)
         else:
@@ -41,25 +47,48 @@ def run_case(case: Case, progress: Progress = silent, baselines: Baselines | Non
     return Result(tuple(checks))
 
 
-def run_check(case: Case, mode: Mode, baselines: Baselines, progress: Progress) -> Check:
+def run_checks(case: Case, modes: Sequence[Mode], baselines: Baselines, progress: Progress) -> list[Check]:
+    """The references run first and alone. The oracles and the candidates need only their tokens."""
     started = time.monotonic()
-    try:
-        check = run_candidate(case, mode, baselines.get(case, mode, progress), progress)
-    except CouldNotRun as failure:
-        check = not_run(case, mode, failure)
-    return replace(check, seconds=round(time.monotonic() - started, 2))
+    references = baselines.run_references(case, modes, progress)
+    lanes = min((lane_count(case, facts) for _, facts in references), default=1)
+    oracles = [partial(baselines.measure, case, mode, progress) for mode, _ in references]
+    candidates = [partial(_check, case, mode, baselines, progress) for mode in modes]
+    checks = [check for check in side_by_side([*oracles, *candidates], lanes) if check is not None]
+    shared = max(0.0, time.monotonic() - started - sum(check.seconds for check in checks))
+    return [replace(check, seconds=round(check.seconds + shared / len(checks), 2)) for check in checks]
+
+
+def run_check(case: Case, mode: Mode, baselines: Baselines, progress: Progress) -> Check:
+    return run_checks(case, [mode], baselines, progress)[0]
 
 
 def run_candidate(case: Case, mode: Mode, baseline: Baseline, progress: Progress) -> Check:
+    return _run_and_judge(case, mode, baseline, lambda: baseline, progress)
+
+
+def _check(case: Case, mode: Mode, baselines: Baselines, progress: Progress) -> Check:
+    started = time.monotonic()
+    try:
+        reference = baselines.unmeasured(case, mode, progress)
+        check = _run_and_judge(case, mode, reference, partial(baselines.get, case, mode, progress), progress)
+    except CouldNotRun as failure:
+        check = not_run(case, mode, failure)
+    return replace(check, seconds=time.monotonic() - started)
+
+
+def _run_and_judge(
+    case: Case, mode: Mode, reference: Baseline, measured: Callable[[], Baseline], progress: Progress
+) -> Check:
+    workload = reference.workload
     try:
         with open_runner(RunSpec(case, mode), f"the candidate ({mode})", progress) as runner:
             facts: Facts = runner.ask("describe")
-            require_comparable(case, mode, baseline, facts, runner)
-            trace: Trace = runner.ask("run", baseline.workload, baseline.reference.guide())
+            require_comparable(case, mode, reference, facts, runner)
+            trace: Trace = runner.ask("run", workload, reference.reference.guide())
     except CouldNotRun as failure:
-        workload = baseline.workload
         return replace(not_run(case, mode, failure), workload=workload, workload_digest=workload.digest)
-    return judge(case, mode, baseline, trace, facts)
+    return judge(case, mode, measured(), trace, facts)
 
 
 def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts) -> Check:
@@ -91,23 +120,6 @@ def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts
     if check.findings:  # a mismatch needs no evidence
         return replace(check, verdict=Verdict.MISMATCH)
     return check if check.reasons else replace(check, verdict=Verdict.PASS)
-
-
-def preflight(case: Case, mode: Mode) -> Unavailable | None:
-    """Raise the usage errors that only a worker can see, before any weights load."""
-    require_tolerance(case, family_of(case.reference), family_of(mode))
-    return preflight_side(RunSpec(case, mode)) or preflight_side(RunSpec(case, case.reference))
-
-
-def preflight_side(spec: RunSpec) -> Unavailable | None:
-    with worker_for(spec, "the preflight") as worker:
-        try:
-            worker.call(registry.PREFLIGHT, spec)
-        except Unavailable as lack:
-            return lack
-        except CouldNotRun:
-            pass  # the run itself meets the same failure, and says which side it was on
-    return None
 
 
 def not_run(case: Case, mode: Mode, failure: CouldNotRun) -> Check:

@@ -58,6 +58,11 @@ class Part:
     def traits(self) -> Traits:
         return Traits()
 
+    @property
+    def processes(self) -> int:
+        """How many ranks a launch part runs the mode on, with a device each."""
+        return 1
+
     def refuse(self, mode: "Mode") -> None:
         """Raise UsageError if this part cannot work within `mode`."""
 
@@ -110,6 +115,10 @@ class Mode:
     @property
     def traits(self) -> Traits:
         return Traits.merged([part.traits for part in self.parts])
+
+    @property
+    def processes(self) -> int:
+        return max((part.processes for part in self.parts), default=1)
 
     @property
     def runner(self) -> str:

@@ -37,6 +37,7 @@ CHAT_TEMPLATE = "graphparity_modes.models.chat:apply_template"
 SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
 DOCTOR = "graphparity_modes.doctor:examine"
 PREFLIGHT = "graphparity_modes.preflight:preflight"
+DEVICE_TRIAL = "graphparity_modes.preflight:try_device"
 
 OP_FLOW = "graphparity_modes.ops.flow:run_op_case"
 OP_RECORD = "graphparity_modes.ops.golden:record_op"

@@ -226,3 +226,24 @@ def test_inductor_s_settings_follow_torch_compile_s_options():
 def test_the_bisector_blames_the_first_back_end_that_fails():
     verdicts = iter([True, False])
     assert private.bisect_compiler(lambda: next(verdicts)) == ("aot_eager", None, None)
+
+
+def test_a_miss_in_the_compile_cache_is_told_before_inductor_starts(tmp_path, monkeypatch):
+    class Told(BaseException):
+        pass
+
+    def tell():
+        raise Told
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with private.on_compile_cache_miss(tell), pytest.raises(Told):
+        torch.compile(lambda x: x.sin() + 1)(X)
+
+
+def test_a_fork_gets_a_new_pool_of_compile_threads():
+    from torch._inductor import async_compile, config
+
+    with config.patch(compile_threads=2):
+        inherited = async_compile.AsyncCompile.pool()
+        private.forget_compile_threads()
+        assert async_compile.AsyncCompile.pool() is not inherited

@@ -17,11 +17,15 @@ _MODEL_FORMS = "give a hub id, a folder, tiny:ARCH or package.module:factory"
 _NETWORK_ERRORS = ("ConnectError", "ConnectTimeout", "ReadTimeout", "ConnectionError", "ProxyError")
 
 
+def is_factory(name: str) -> bool:
+    return not name.startswith(TINY_PREFIX) and is_reference(name) and not Path(name).exists()
+
+
 def load_model(name: str, dtype_name: str, device: torch.device, trust_remote_code: bool) -> tuple[Any, Any]:
     dtype = getattr(torch, dtype_name)
     if name.startswith(TINY_PREFIX):
         model, tokenizer = build_tiny(name), None
-    elif is_reference(name) and not Path(name).exists():
+    elif is_factory(name):
         model, tokenizer = _from_factory(name)
     else:
         model, tokenizer = _pretrained(name, dtype, trust_remote_code)
@@ -35,7 +39,7 @@ def load_skeleton(name: str, trust_remote_code: bool) -> Any | None:
     """The model's modules and config, with no checkpoint read. None for a factory: it may read one."""
     if name.startswith(TINY_PREFIX):
         return build_tiny(name)
-    if is_reference(name) and not Path(name).exists():
+    if is_factory(name):
         resolve(name)
         return None
     with _reading(name), torch.device("meta"):

@@ -7,7 +7,6 @@ from torch import nn
 
 from graphparity.errors import UsageError
 from graphparity.runner import RunSpec
-from graphparity_modes.parts.tp import rank_count
 from graphparity_modes.quantization.schemes import find_scheme
 
 # transformers' styles for a linear layer, and the dimension of the weight that each one cuts.
@@ -57,10 +56,10 @@ def _require_whole_heads(name: str, model: Any, size: int) -> None:
 
 
 def require_shardable_quantization(spec: RunSpec) -> None:
-    case, size = spec.case, rank_count(spec.mode)
+    case, size = spec.case, spec.mode.processes
     if case.quantization is None or not find_scheme(case.quantization).dynamic:
         return
-    if any(rank_count(mode) != size for mode in (case.reference, *case.modes)):
+    if any(mode.processes != size for mode in (case.reference, *case.modes)):
         raise UsageError(
             f"with {case.quantization}, each rank scales its own slice of the activations, which makes "
             f"another model; use tp(size={size}) in the reference and in every mode, or quantize weights only"

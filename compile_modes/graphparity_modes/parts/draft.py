@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 from graphparity.errors import UsageError
 from graphparity.mode import Mode, literal
 from graphparity_modes.parts.speculative import Speculative
-from graphparity_modes.parts.tp import rank_count
 
 if TYPE_CHECKING:
     from graphparity.runner import RunSpec
@@ -33,12 +32,12 @@ class Draft(Speculative):
         return f"{self.name}(model={literal(self.model)}, k={self.k}{ranks})"
 
     def ranks(self, mode: Mode) -> int:
-        return rank_count(mode) if self.tp is None else self.tp
+        return mode.processes if self.tp is None else self.tp
 
     def refuse(self, mode: Mode) -> None:
-        if not 1 <= self.ranks(mode) <= rank_count(mode):
+        if not 1 <= self.ranks(mode) <= mode.processes:
             raise UsageError(
-                f"the draft model cannot use {self.tp} ranks when the target uses {rank_count(mode)}; "
+                f"the draft model cannot use {self.tp} ranks when the target uses {mode.processes}; "
                 "give it from 1 to as many as tp(size=N) has"
             )
 

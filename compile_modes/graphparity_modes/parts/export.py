@@ -3,7 +3,6 @@ from typing import TYPE_CHECKING
 
 from graphparity.errors import Unavailable, UsageError
 from graphparity.mode import Mode, Part, Stage, Traits
-from graphparity_modes.parts.tp import rank_count
 
 if TYPE_CHECKING:
     from graphparity.runner import RunSpec
@@ -25,7 +24,7 @@ class Export(Part):
         return Traits(costly_shapes=True)
 
     def refuse(self, mode: Mode) -> None:
-        if rank_count(mode) > 1:
+        if mode.processes > 1:
             raise UsageError(
                 "export and tp cannot be combined: an artifact cannot hold a live process group; "
                 "use tp+compile, or check them as two modes"

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from graphparity.errors import UsageError
-from graphparity.mode import Mode, Part, Stage
+from graphparity.mode import Part, Stage
 
 if TYPE_CHECKING:
     from graphparity.runner import RunSpec
@@ -29,6 +29,10 @@ class TensorParallel(Part):
     def __str__(self) -> str:
         return f"{self.name}(size={self.size})"
 
+    @property
+    def processes(self) -> int:
+        return self.size
+
     def preflight(self, spec: "RunSpec") -> None:
         from graphparity_modes.models.load import load_skeleton
         from graphparity_modes.parallel.group import require_ranks
@@ -41,11 +45,10 @@ class TensorParallel(Part):
         require_ranks(case.device, self.size)
 
     def apply(self, subject: Any, site: "Site") -> Any:
+        from graphparity_modes.parallel.agreement import agreed, counted
         from graphparity_modes.parallel.shard import shard
 
+        site.inside_capture.append(lambda step: counted(self, step, site))
+        site.outside_capture.append(lambda step: agreed(self, step, site))
         site.counts(self).update(shard(subject, self.size, site.device))
         return subject
-
-
-def rank_count(mode: Mode) -> int:
-    return next((part.size for part in mode.parts if isinstance(part, TensorParallel)), 1)

@@ -26,6 +26,8 @@ def progress(message: str) -> None:
 def detach() -> None:
     """In a process that a worker forked: only the worker itself speaks to the parent."""
     global _parent
+    if _parent is not None:
+        _parent.close()
     _parent = None
 
 

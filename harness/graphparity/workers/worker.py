@@ -8,12 +8,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
 from graphparity import registry
 from graphparity.engine import engine_of
-from graphparity.errors import CouldNotRun
+from graphparity.errors import CouldNotRun, UsageError
 from graphparity.runner import RunSpec
 from graphparity.workers.launch import fork_worker, import_path
 
@@ -23,6 +24,19 @@ _START_SECONDS = 300.0  # importing torch from a cold network disk
 _CLOSE_SECONDS = 30.0
 _OUTPUT_BYTES = 4000
 _BARE_PRELOAD = ("graphparity.runner",) if sys.platform == "linux" else ()  # elsewhere numpy may not fork
+# By default an idle OpenMP thread spins for milliseconds, and keeps a busy neighbour off its core.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "1000"}
+_SPIN_SETTINGS = {*_SHORT_SPIN, "OMP_WAIT_POLICY"}
+# A GPU's driver does not survive a fork. With this, asking whether there is one does not start it.
+_DRIVER_ASLEEP = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+# When this socket's other end closes, the workers of the thread that holds it are no longer wanted.
+recall: ContextVar[socket.socket | None] = ContextVar("recall", default=None)
+_forks_reach: dict[object, bool] = {}
+
+
+class Recalled(BaseException):
+    """Not a verdict on the side, so nothing may catch it and keep it as one."""
 
 
 def silent(message: str) -> None:
@@ -42,15 +56,15 @@ class Worker:
         preload: bool = True,
         progress: Progress = silent,
     ) -> None:
+        """With `preload`, it is forked with torch imported, where such a fork can use the device."""
+        forked = {**_forked_environment(device), **(env or {})}
+        preload = preload and sys.platform == "linux" and (device == "cpu" or _fork_reaches(device, forked))
+        env = forked if preload else env or {}
         self._name, self._timeout, self._progress = name, timeout, progress
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
         channel, their_channel = socket.socketpair()
         self._lifeline, their_lifeline = socket.socketpair()
         self._channel = Connection(channel.detach())
-        # An accelerator's driver does not survive a fork, so those workers import torch themselves,
-        # and forked ones are kept away from it.
-        preload = preload and device == "cpu" and sys.platform == "linux"
-        env = {"CUDA_VISIBLE_DEVICES": "", **(env or {})} if preload else env or {}
         with their_channel, their_lifeline:
             descriptors = [their_channel.fileno(), their_lifeline.fileno(), self._log.fileno()]
             fork_worker(descriptors, env, registry.PRELOAD if preload else _BARE_PRELOAD)
@@ -106,13 +120,16 @@ class Worker:
 
     def _receive(self, timeout: float) -> tuple[str, Any]:
         deadline = time.monotonic() + timeout
-        while not (ready := wait([self._channel, self._lifeline], min(timeout, 60))):
+        recalls = list(filter(None, [recall.get()]))
+        while not (ready := wait([self._channel, self._lifeline, *recalls], min(timeout, 60))):
             if time.monotonic() >= deadline:
                 raise CouldNotRun(
                     f"{self._name} timed out: it hung, or was silent for {timeout:g} s; "
                     "if it is only slow, raise the timeout",
                     self._output(),
                 )
+        if any(end in ready for end in recalls):
+            raise Recalled
         if self._channel not in ready:
             raise EOFError
         answer: tuple[str, Any] = self._channel.recv()
@@ -140,6 +157,26 @@ class Worker:
         crash = next((n for n, line in enumerate(lines) if line.startswith("Fatal Python error")), len(lines))
         kept = [line for line in lines[: crash + 7] if line.strip() and not line.startswith("Extension mod")]
         return "\n".join(kept)[-_OUTPUT_BYTES:]
+
+
+def _forked_environment(device: str) -> dict[str, str | None]:
+    if device == "cpu":  # kept away from every GPU
+        return {"CUDA_VISIBLE_DEVICES": "", **({} if _SPIN_SETTINGS & os.environ.keys() else _SHORT_SPIN)}
+    inherited = {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", *_SHORT_SPIN)}
+    return {**inherited, **_DRIVER_ASLEEP}
+
+
+def _fork_reaches(device: str, env: Mapping[str, str | None]) -> bool:
+    """Tried once, since any package that torch imports may have started the driver."""
+    key = (device, frozenset(env.items()))
+    if key not in _forks_reach:
+        try:
+            with Worker("the device's trial", timeout=_START_SECONDS, env=env) as worker:
+                worker.call(registry.DEVICE_TRIAL, device)
+            _forks_reach[key] = True
+        except (CouldNotRun, UsageError):
+            _forks_reach[key] = False
+    return _forks_reach[key]
 
 
 def worker_for(spec: RunSpec, name: str, progress: Progress = silent) -> Worker:

@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from checking import patch, reasons, small_check
+from graphparity.workers import worker
+from graphparity.workers.worker import Worker
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def test_a_hung_worker_times_out():
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_no_process_outlives_the_command(sent, tmp_path):
-    (tmp_path / "user_code.py").symlink_to(Path(__file__).parents[1] / "user_code.py")
+    (tmp_path / "user_code.py").symlink_to(Path(__file__).parents[2] / "user_code.py")
     command = subprocess.Popen(
         [
             sys.executable,
@@ -71,3 +73,16 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_device_that_a_fork_cannot_use_gets_workers_that_import_torch_themselves(monkeypatch):
+    def has_torch(device):
+        with Worker("a side", timeout=60, device=device, env={"CUDA_VISIBLE_DEVICES": ""}) as started:
+            return started.call("sys:modules.__contains__", "torch")
+
+    monkeypatch.setattr(worker, "_forks_reach", {})
+    monkeypatch.setattr(
+        worker, "_forked_environment", lambda device, own=worker._forked_environment: own("cpu")
+    )
+    assert has_torch("cpu:0")
+    assert not has_torch("meta")  # which cannot compute, in a fork or out of one

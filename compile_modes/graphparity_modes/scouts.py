@@ -1,0 +1,105 @@
+"""Compiles a run's next graphs on spare cores, while the candidate compiles this one.
+
+When Inductor's cache misses, the candidate forks. Each fork runs the graphs before its own uncompiled,
+compiles that one into Inductor's cache, and ends. The candidate still traces and runs everything itself, and
+finds the graph by Inductor's own key. A fork that fails or guesses wrong costs only time.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphparity.workers import serve
+from graphparity.workers.lanes import allowed_at_once
+from graphparity_modes import private
+from graphparity_modes.memory import free_bytes
+from graphparity_modes.site import Site
+
+_MOST_SCOUTS = 3  # the default workload has 6 graphs, and each scout traces all that come before its own
+_BYTES_PER_SCOUT = 2 * 2**30
+_PATIENCE = 2  # times as long as the candidate's own last graph took
+_HARD_PAUSE = 2  # omp_pause_hard
+
+Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
+
+
+class _Forked(BaseException):
+    """Takes a new scout out of Inductor, past every handler of errors."""
+
+
+def with_scouts(inductor: Backend, site: Site) -> Backend:
+    if not site.may_fork or site.device.type != "cpu" or sys.platform != "linux":
+        return inductor
+    # A fork shares the weights, but compiling may copy them.
+    each = _BYTES_PER_SCOUT + sum(weight.numel() * weight.element_size() for weight in site.weights)
+    cores = allowed_at_once(torch.get_num_threads())
+    scouts = min(_MOST_SCOUTS, cores - 1, (free_bytes(site.device) or 0) // each)
+    return _Scouting(inductor, scouts) if scouts > 0 else inductor
+
+
+class _Scouting:
+    def __init__(self, backend: Backend, scouts: int) -> None:
+        self._backend, self._scouts = backend, scouts
+        self._waiting: deque[int] = deque()  # the scout of each coming graph
+        self._to_skip: int | None = None  # in a scout: the graphs before its own
+        self._last_seconds = 0.0
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self._to_skip is not None:
+            return self._scout(graph, inputs)
+        if self._waiting:
+            _await(self._waiting.popleft(), _PATIENCE * self._last_seconds)
+        started = time.monotonic()
+        try:
+            with private.on_compile_cache_miss(self._send_scouts):
+                compiled = self._backend(graph, inputs)
+        except _Forked:
+            return graph.forward
+        self._last_seconds = max(self._last_seconds, time.monotonic() - started)
+        return compiled
+
+    def _send_scouts(self) -> None:
+        if self._waiting or not _stop_openmp_threads():
+            return
+        for graphs_before in range(self._scouts):
+            try:
+                process = os.fork()
+            except OSError:
+                return
+            if process == 0:
+                serve.detach()
+                private.forget_compile_threads()
+                self._to_skip = graphs_before
+                raise _Forked
+            self._waiting.append(process)
+
+    def _scout(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self._to_skip:
+            self._to_skip -= 1
+            return graph.forward
+        try:
+            self._backend(graph, inputs)
+        finally:
+            os._exit(0)
+
+
+def _await(process: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not os.waitpid(process, os.WNOHANG)[0]:
+        if time.monotonic() > deadline:
+            os.kill(process, signal.SIGKILL)
+        serve.heartbeat()
+        time.sleep(0.05)
+
+
+def _stop_openmp_threads() -> bool:
+    """A fork would wait for ever for the threads that it did not inherit. They start again when needed."""
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    return pause is not None and pause(_HARD_PAUSE) == 0

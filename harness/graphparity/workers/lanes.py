@@ -1,0 +1,55 @@
+"""Several sides at once, where cores and memory allow it."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from graphparity.case import Case
+from graphparity.errors import UsageError
+from graphparity.mode import Stage
+from graphparity.runner import Facts
+from graphparity.workers.worker import recall
+
+T = TypeVar("T")
+
+LANES_VARIABLE = "GRAPHPARITY_AT_ONCE"
+# The largest side is an oracle, which holds a float32 model and its float64 copy. The rest is for the
+# cache and activations, and a compiler's own memory does not depend on the weights.
+_BYTES_PER_WEIGHT = 16
+_BYTES_PER_SIDE = 2 * 2**30
+
+
+def lane_count(case: Case, facts: Facts) -> int:
+    """How many sides may run together. `facts` are the reference's."""
+    allowed = allowed_at_once(facts.provenance.get("threads", 1))
+    # An engine or a group of ranks takes the whole machine, and a GPU's kernels claim memory unforeseen.
+    greedy = any(mode.at(Stage.ENGINE) or mode.at(Stage.LAUNCH) for mode in (case.reference, *case.modes))
+    if greedy or case.device != "cpu" or facts.free_memory is None:
+        return 1
+    fitting = facts.free_memory // (_BYTES_PER_WEIGHT * facts.weight_count + _BYTES_PER_SIDE)
+    return max(1, min(fitting, allowed))
+
+
+def allowed_at_once(threads: int) -> int:
+    """torch's thread count stands for the cores, so that a run which was given fewer keeps to them."""
+    asked = os.environ.get(LANES_VARIABLE, "")
+    if asked and not (asked.isdecimal() and int(asked)):
+        raise UsageError(f"{LANES_VARIABLE} must be a whole number above 0, not {asked!r}")
+    return int(asked or threads)
+
+
+def side_by_side(jobs: Sequence[Callable[[], T]], lanes: int) -> list[T]:
+    """Start the jobs in order. An error in one, or Ctrl-C, stops the workers of all."""
+    if lanes == 1 or len(jobs) < 2:
+        return [job() for job in jobs]
+    ours, theirs = socket.socketpair()
+    with theirs, ThreadPoolExecutor(lanes, initializer=recall.set, initargs=(theirs,)) as pool, ours:
+        futures = [pool.submit(job) for job in jobs]
+        try:
+            for finished in wait(futures, return_when=FIRST_EXCEPTION).done:
+                finished.result()
+            return [future.result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,94 @@
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from checking import PROMPTS, patch
+from graphparity import UsageError, check
+from graphparity.api import make_case
+from graphparity.baseline import Baselines
+from graphparity.flow import run_case
+from graphparity.runner import Facts
+from graphparity.workers.lanes import LANES_VARIABLE, lane_count
+
+GIB = 2**30
+ROOMY = Facts(100, 100, weight_count=10**8, free_memory=64 * GIB, provenance={"threads": 4})
+SMALL = {"prompts": PROMPTS, "steps": 6}
+
+
+def meeting(name):
+    return f'patch("lane_doubles:{name}")'
+
+
+@pytest.fixture
+def two_lanes(monkeypatch, tmp_path):
+    monkeypatch.setattr("graphparity.flow.lane_count", lambda case, facts: 2)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "facts", "lanes"),
+    [
+        ({}, ROOMY, 4),
+        ({}, replace(ROOMY, free_memory=8 * GIB), 2),
+        ({}, replace(ROOMY, weight_count=7 * 10**9), 1),
+        ({}, replace(ROOMY, free_memory=None), 1),
+        ({"device": "cuda"}, ROOMY, 1),
+        ({"mode": ["graph", "tp"]}, ROOMY, 1),
+        ({"mode": "generate"}, ROOMY, 1),
+    ],
+)
+def test_sides_run_together_only_where_cores_and_memory_allow(options, facts, lanes):
+    assert lane_count(make_case("tiny:llama", **{"mode": "graph", **options}), facts) == lanes
+
+
+def test_the_user_can_set_how_many_run_at_once(monkeypatch):
+    case = make_case("tiny:llama", "graph")
+    monkeypatch.setenv(LANES_VARIABLE, "1")
+    assert lane_count(case, ROOMY) == 1
+    monkeypatch.setenv(LANES_VARIABLE, "0")
+    with pytest.raises(UsageError, match="above 0"):
+        lane_count(case, ROOMY)
+
+
+def test_candidates_that_wait_for_each_other_both_finish(two_lanes):
+    assert check("tiny:llama", [meeting("left"), meeting("right")], **SMALL).ok
+
+
+def test_running_together_changes_no_result_and_computes_one_reference(request):
+    modes = ["graph", patch("attention_scale"), patch("segfault"), 'compile(backend="eager")', "ngram"]
+
+    def run():
+        messages = []
+        result = check("tiny:llama", modes, progress=messages.append, **SMALL)
+        loads = [message.partition(":")[0] for message in messages if "loading" in message]
+        assert (loads.count("the reference (eager)"), loads.count("the oracle")) == (1, 1)
+        return [replace(each, seconds=0, output="") for each in result.checks]
+
+    alone = run()
+    request.getfixturevalue("two_lanes")
+    assert run() == alone
+    assert [each.verdict for each in alone[:4]] == ["pass", "mismatch", "unverified", "pass"]
+
+
+def test_a_candidate_that_finished_before_its_oracle_failed_is_no_pass(two_lanes):
+    result = check("user_code:random_model", "graph", **SMALL)
+    assert "the reference itself looks wrong" in result.checks[0].reasons[0]
+
+
+def test_an_error_in_one_side_stops_the_others_and_is_kept_as_no_verdict(two_lanes):
+    baselines = Baselines()
+    case = make_case("tiny:llama", [meeting("hangs"), meeting("refuses")], **SMALL)
+    with pytest.raises(UsageError, match="return a model alone"):
+        run_case(case, baselines=baselines)
+    assert not psutil.pid_exists(int(Path("hanging").read_text()))
+    assert run_case(make_case("tiny:llama", "graph", **SMALL), baselines=baselines).ok
+
+
+def test_one_side_has_ended_before_the_next_loads_when_both_do_not_fit(monkeypatch, tmp_path):
+    monkeypatch.setattr("graphparity.workers.lanes._BYTES_PER_SIDE", 2**60)
+    monkeypatch.setattr("graphparity.workers.lanes.allowed_at_once", lambda threads: 4)
+    monkeypatch.chdir(tmp_path)
+    assert check("lane_doubles:lonely_model", ["graph", "graph(sizes=[4])"], **SMALL).ok
+    assert len(Path("loaded").read_text().split()) == 4

@@ -1,0 +1,66 @@
+import os
+
+import pytest
+
+from checking import PROMPTS
+from graphparity.api import make_case
+from graphparity.runner import RunSpec
+from graphparity.workers.worker import Worker
+
+MODEL = "tiny:llama,layers=1"
+
+
+def compile_and_count(case, scouts_hang):
+    """In a worker. What Inductor's cache did for the candidate, and the tokens that came out."""
+    import time
+
+    import torch
+
+    from graphparity.workloads.build import build_workload
+    from graphparity_modes import scouts
+    from graphparity_modes.runner import ModelRunner
+
+    scouts._PATIENCE = 0 if scouts_hang else 100
+    if scouts_hang:
+        scouts._Scouting._scout = lambda *arguments: time.sleep(3600)
+    torch.set_num_threads(2)
+    runner = ModelRunner(RunSpec(case, case.modes[0]))
+    torch.ones(2**20).exp()  # starts OpenMP's threads, which a fork does not inherit
+    trace = runner.run(build_workload(case, case.modes[0].traits, runner.facts, runner.encode), None)
+    counts = torch._dynamo.utils.counters["aot_autograd"]
+    return counts["autograd_cache_miss"], counts["autograd_cache_hit"], trace.tokens.tolist(), os.getpid()
+
+
+@pytest.mark.slow
+def test_the_next_graph_is_compiled_ahead_and_a_scout_that_hangs_changes_nothing(tmp_path):
+    case = make_case(MODEL, "compile", prompts=PROMPTS, steps=3)
+
+    def run(scouts_hang):
+        env = {
+            "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / str(scouts_hang)),
+            "TORCHINDUCTOR_COMPILE_THREADS": "2",
+        }
+        with Worker("the candidate", timeout=600, env=env) as worker:
+            found = worker.call("modes.test_scouts:compile_and_count", case, scouts_hang)
+            assert worker.call("os:getpid") == found[-1]
+        return found[:-1]
+
+    (misses, hits, tokens), unaided = run(False), run(True)
+    assert (misses, hits) == (1, 1)
+    assert unaided == (2, 0, tokens)
+
+
+@pytest.mark.parametrize(
+    ("model", "mode", "forks"),
+    [
+        (MODEL, "compile+graph", True),
+        (MODEL, 'compile+patch("user_code:attention_scale")', False),
+        (MODEL, "compile+tp", False),
+        ("user_code:llama", "compile", False),
+    ],
+)
+def test_a_run_with_a_users_code_or_other_ranks_is_never_forked(model, mode, forks):
+    from graphparity_modes.runner import _runs_no_users_code
+
+    case = make_case(model, mode)
+    assert _runs_no_users_code(RunSpec(case, case.modes[0])) is forks
