@@ -1,0 +1,48 @@
+"""A command's wall time, and the peak memory of all its processes together."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_SAMPLE_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Measurement:
+    started: float  # by time.monotonic, which all processes share
+    seconds: float
+    peak_bytes: int
+
+
+def measure(command: Sequence[object], inductor_cache: Path, memory: bool = False) -> Measurement:
+    """Sampling memory takes time of its own, so it is off unless asked for."""
+    # Inductor keeps its precompiled headers in the temporary folder, whatever its cache's variable says.
+    (temporary := inductor_cache / "tmp").mkdir(parents=True, exist_ok=True)
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(inductor_cache), "TMPDIR": str(temporary)}
+    started, peak = time.monotonic(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log)
+        while memory and process.poll() is None:
+            peak = max(peak, _proportional_set_size(process.pid))
+            time.sleep(_SAMPLE_SECONDS)
+        if process.wait():
+            log.seek(0)
+            sys.exit(f"{log.read()[-3000:]}\n{command} exited with {process.returncode}")
+    return Measurement(started, time.monotonic() - started, peak)
+
+
+def _proportional_set_size(pid: int) -> int:
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for member in (root := psutil.Process(pid), *root.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += member.memory_full_info().pss
+    return total
