@@ -8,7 +8,6 @@ from graphparity.engine import engine_of
 from graphparity.gate.spread.need import Demand
 from graphparity.mode import Mode
 from graphparity_modes.parts.server import BehindHttp
-from graphparity_modes.parts.tp import rank_count
 from graphparity_modes.parts.vllm import Vllm
 
 # Each multiplies an engine's devices: as vLLM's keys, then as vLLM's and SGLang's flags.
@@ -22,7 +21,7 @@ _DEGREES = {
 def demand_of(mode: Mode) -> Demand:
     engine = engine_of(mode)
     if engine is None or engine.preloads:
-        return Demand(rank_count(mode))
+        return Demand(mode.processes)
     degrees: list[object] = []
     if isinstance(engine, Vllm):
         degrees = [engine.options.get(key) for key in _DEGREES]

@@ -37,6 +37,8 @@ CHAT_TEMPLATE = "graphparity_modes.models.chat:apply_template"
 SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
 DOCTOR = "graphparity_modes.doctor:examine"
 PREFLIGHT = "graphparity_modes.preflight:preflight"
+MODE_DEMAND = "graphparity_modes.demand:demand_of"
+GPU_COUNT = "graphparity_modes.demand:count_gpus"
 DEVICE_TRIAL = "graphparity_modes.preflight:try_device"
 
 OP_FLOW = "graphparity_modes.ops.flow:run_op_case"

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -36,10 +37,9 @@ def test_the_next_graph_is_compiled_ahead_and_a_scout_that_hangs_changes_nothing
     case = make_case(MODEL, "compile", prompts=PROMPTS, steps=3)
 
     def run(scouts_hang):
-        env = {
-            "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / str(scouts_hang)),
-            "TORCHINDUCTOR_COMPILE_THREADS": "2",
-        }
+        env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+        for graphs in ("aotautograd", "fxgraph"):  # the built kernels stay, to save time
+            shutil.rmtree(tmp_path / graphs, ignore_errors=True)
         with Worker("the candidate", timeout=600, env=env) as worker:
             found = worker.call("modes.test_scouts:compile_and_count", case, scouts_hang)
             assert worker.call("os:getpid") == found[-1]

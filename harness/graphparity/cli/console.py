@@ -1,6 +1,7 @@
 """Progress goes to standard error, so that standard output holds the result alone."""
 
 import argparse
+import math
 import shutil
 import sys
 import time
@@ -21,10 +22,9 @@ def add_quiet(parser: argparse.ArgumentParser) -> None:
 def show_progress(quiet: bool) -> Iterator[Progress]:
     """One changing line on a terminal. In a log, a line for each new activity, or every few seconds."""
     started, live = time.monotonic(), sys.stderr.isatty()
-    last_activity, last_time = "", started
+    last_shown: dict[str, float] = {}  # by activity, since sides that run together take turns to speak
 
     def show(message: str) -> None:
-        nonlocal last_activity, last_time
         now, activity = time.monotonic(), message.translate(dict.fromkeys(b"0123456789"))
         line = f"[{now - started:4.0f}s] {printable(message)}"
         if live:
@@ -34,9 +34,9 @@ def show_progress(quiet: bool) -> Iterator[Progress]:
                 file=sys.stderr,
                 flush=True,
             )
-        elif activity != last_activity or now - last_time > _LOG_INTERVAL:
-            print(line, file=sys.stderr, flush=True)
-            last_activity, last_time = activity, now
+        elif now - last_shown.get(activity, -math.inf) > _LOG_INTERVAL:
+            print(f"{line}\n", end="", file=sys.stderr, flush=True)  # one write, so that lines do not mix
+            last_shown[activity] = now
 
     try:
         yield silent if quiet else show

@@ -2,8 +2,10 @@
 
 import shlex
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 from graphparity.baseline import Baselines
 from graphparity.config.matrix import Entry
@@ -34,9 +36,7 @@ def run_entry(
         yield from _contained(entry.name, blank, partial(_live_op, entry))
     else:
         blank = partial(not_run, entry.case, entry.case.reference)
-        for mode in entry.case.modes:
-            live = partial(_live, entry, mode, baselines, progress)
-            yield from _contained(entry.name, partial(not_run, entry.case, mode), live)
+        yield from _live_modes(entry, baselines, progress)
     if target is not None:
         rows = _contained(entry.name, blank, lambda: golden_rows(check_golden(target, progress)))
         yield from (replace(row, golden=True) for row in rows)
@@ -46,9 +46,22 @@ def skipped_if_unavailable(row: Row) -> Row:
     return replace(row, status=Status.SKIPPED) if row.check.unavailable else row
 
 
-def _live(entry: Entry, mode: Mode, baselines: Baselines, progress: Progress) -> list[Row]:
-    result = run_case(replace(entry.case, modes=(mode,)), progress, baselines)
-    return rows_of(entry.name, result.checks, entry.known.get(str(mode)))
+def _live_modes(entry: Entry, baselines: Baselines, progress: Progress) -> list[Row]:
+    """All together, which is faster. If that raises, one by one, so that the error lands in its own row."""
+    if len(modes := entry.case.modes) > 1:
+        with suppress(Exception):
+            return _live(entry, modes, baselines, progress)
+    rows = []
+    for mode in modes:
+        live = partial(_live, entry, (mode,), baselines, progress)
+        rows += _contained(entry.name, partial(not_run, entry.case, mode), live)
+    return rows
+
+
+def _live(entry: Entry, modes: tuple[Mode, ...], baselines: Baselines, progress: Progress) -> list[Row]:
+    result = run_case(replace(entry.case, modes=modes), progress, baselines)
+    by_mode = groupby(result.checks, lambda check: check.mode)  # a twin follows its check
+    return [row for mode, checks in by_mode for row in rows_of(entry.name, [*checks], entry.known.get(mode))]
 
 
 def _live_op(entry: OpEntry) -> list[Row]:

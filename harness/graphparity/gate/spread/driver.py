@@ -13,9 +13,10 @@ import ray
 from graphparity.errors import CouldNotRun, first_line
 from graphparity.gate.rows import Row
 from graphparity.gate.spread.guest import run_on_node
-from graphparity.gate.spread.need import CPU, GPU, MODE_DEMAND, VISIBLE_GPUS, Need
+from graphparity.gate.spread.need import CPU, GPU, VISIBLE_GPUS, Need
 from graphparity.gate.spread.schedule import Ended, Event
 from graphparity.gate.task import Task
+from graphparity.registry import MODE_DEMAND
 
 Resources = dict[str, float]
 

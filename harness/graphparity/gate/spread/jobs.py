@@ -15,7 +15,6 @@ from graphparity.gate.spread import guest
 from graphparity.gate.spread.need import (
     CPU,
     GPU,
-    GPU_COUNT,
     THREADS,
     VISIBLE_GPUS,
     VISIBLE_ROCM_GPUS,
@@ -24,6 +23,7 @@ from graphparity.gate.spread.need import (
 )
 from graphparity.gate.spread.schedule import Ended, Event
 from graphparity.gate.task import Task
+from graphparity.registry import GPU_COUNT
 from graphparity.reports.text import plural
 from graphparity.workers.worker import Worker
 

@@ -7,9 +7,7 @@ from graphparity.config.matrix import Entry
 from graphparity.dotted import resolve
 from graphparity.engine import engine_of
 from graphparity.ops.entry import OpEntry
-
-MODE_DEMAND = "graphparity_modes.demand:demand_of"
-GPU_COUNT = "graphparity_modes.demand:count_gpus"
+from graphparity.registry import MODE_DEMAND
 
 CPU, GPU = "cpu", "cuda"
 # ROCm reads both, and prefers the second.
