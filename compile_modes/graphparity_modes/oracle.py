@@ -26,6 +26,8 @@ _POSITIONS_AT_ONCE = 32
 
 
 class OracleRunner(ModelHost):
+    exact = True
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec)
         torch.compiler.set_stance("force_eager")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -101,7 +102,7 @@ def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts
         notes=trace.notes,
         tally=comparison.tally,
         noise=tolerance.noise if isinstance(tolerance, Measured) else None,
-        provenance={"graphparity": __version__, **facts.provenance},
+        provenance={"graphparity": __version__, **facts.provenance, **_other_precisions(baseline)},
         workload=workload,
         workload_digest=workload.digest,
     )
@@ -141,6 +142,13 @@ def _blank(case: Case, mode: Mode) -> Check:
         case=alone,
         rerun=rerun_command(alone),
     )
+
+
+def _other_precisions(baseline: Baseline) -> dict[str, Any]:
+    """The switches of the reference and the oracle, on a device that has any."""
+    oracle = baseline.tolerance.oracle_provenance if isinstance(baseline.tolerance, Measured) else {}
+    sides = {"reference_precision": baseline.facts.provenance, "oracle_precision": oracle}
+    return {name: side["precision"] for name, side in sides.items() if "precision" in side}
 
 
 def _short_names(reference: Mode, candidate: Mode) -> tuple[str, str]:

@@ -31,20 +31,20 @@ def measure_tolerance(case: Case, unmeasured: "Baseline", progress: Progress) ->
     if facts.variants:
         return _by_variants(spec, unmeasured, facts.variants, progress)
     try:
-        anchor, oracle_dtype = _run_oracle(case, unmeasured, progress)
+        anchor, oracle = _run_oracle(case, unmeasured, progress)
     except (CouldNotRun, UsageError) as failure:
         if not facts.fallback_variants:
             raise
         measured = _by_variants(spec, unmeasured, facts.fallback_variants, progress)
         source = f"{measured.noise.source}; no oracle: {failure}"
         return replace(measured, noise=replace(measured.noise, source=source))
-    source = f"the reference against a {oracle_dtype} oracle"
+    source = f"the reference against a {oracle.provenance['dtype']} oracle"
     reference, precision = unmeasured.reference, facts.precision or case.dtype
     noise = measure_noise(anchor, [reference], reference.top_ids, precision, source)
-    return _plausible(Measured(anchor, noise, case.strict_prefill))
+    return _plausible(Measured(anchor, noise, case.strict_prefill, oracle.provenance))
 
 
-def _run_oracle(case: Case, unmeasured: "Baseline", progress: Progress) -> tuple[Trace, str]:
+def _run_oracle(case: Case, unmeasured: "Baseline", progress: Progress) -> tuple[Trace, Facts]:
     facts = unmeasured.facts
     if engine_of(case.reference) and facts.provenance.get("dtype") in DTYPES:
         case = replace(case, dtype=facts.provenance["dtype"])  # the weights as the engine rounded them
@@ -53,7 +53,7 @@ def _run_oracle(case: Case, unmeasured: "Baseline", progress: Progress) -> tuple
         if clash := vocabulary_clash(facts, oracle, (unmeasured.spelling, spelling_of(runner))):
             raise CouldNotRun(f"{case.model} is not the reference's model: {clash}")
         anchor: Trace = runner.ask("run", unmeasured.workload, unmeasured.reference.guide())
-    return anchor, oracle.provenance["dtype"]
+    return anchor, oracle
 
 
 def _by_variants(

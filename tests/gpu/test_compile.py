@@ -33,6 +33,12 @@ def test_inductor_s_kernels_pass_alone_and_inside_a_captured_graph(outcome):
     assert [check.evidence["compile"]["steps"] for check in outcome.checks] == [18, 18]
 
 
+@given(checking('generate(cache_implementation="static")', ONE_LAYER))
+def test_generate_replays_its_static_cache_s_graph(outcome):
+    assert outcome.ok, outcome
+    assert not ON_GPU or outcome.checks[0].evidence["compile"]["cuda_graphs"]["replayed"]
+
+
 @given(checking("compile", "tiny:gpt2", dtype="float16"))
 def test_inductor_s_kernels_pass_in_float16(outcome):
     assert outcome.ok, outcome

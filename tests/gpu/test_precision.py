@@ -19,6 +19,15 @@ def test_float32_is_float32_even_where_the_environment_asks_for_tf32(outcome):
 
 
 @unrehearsed
+@given(checking("graph", dtype="bfloat16"))
+def test_each_side_s_switches_are_recorded_and_the_oracle_s_are_all_off(outcome):
+    provenance = outcome.checks[0].provenance
+    assert provenance["precision"] == provenance["reference_precision"]
+    assert provenance["precision"]["bf16_reduced_precision_reduction"]
+    assert not any(value is True for value in provenance["oracle_precision"].values())
+
+
+@unrehearsed
 @given(partial(check, "tiny:llama", patch("turns_tf32_on"), device=DEVICE, effort="quick"))
 def test_a_patch_that_turns_tf32_on_is_a_mismatch_and_is_recorded(outcome):
     assert outcome.verdict == "mismatch", outcome

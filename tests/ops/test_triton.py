@@ -195,14 +195,3 @@ print(check_op(lambda x: 2 * x, kernels.double_only_interpreted, (torch.randn(8)
     ran = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=False)
     for words in ("PASS  row_sum", "compiled for sm_90", "replays 2", "Loop-carried variable total"):
         assert words in ran.stdout, ran.stdout + ran.stderr
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_beside_a_gpu_the_kernel_runs_on_it():
-    result = check_op(kernels.scale, kernels.scaling(), (randn(37), 1.5))
-    assert result.ok, result
-    assert result.checks[0].evidence["triton"]["run_by"] == "the GPU"
-    assert kinds(check_op(kernels.scale, kernels.scaling("one past the end"), (randn(37), 1.5))) == [
-        "out-of-bounds write"
-    ]

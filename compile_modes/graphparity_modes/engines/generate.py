@@ -69,6 +69,8 @@ class GenerateRunner(ModelHost):
             together = not self._part.speculates and reach <= self.facts.context
             for group in [rows] if together else [{number: row} for number, row in rows.items()]:
                 requests += self._generate(group, guide)
+        for look in self._site.last_looks:
+            look(self._site)
         account = self._account()
         return Trace.of(
             requests,
@@ -146,7 +148,7 @@ class GenerateRunner(ModelHost):
         def watched(**inputs: Any) -> Any:
             with self._site.step() as marks:
                 output = compiled(**inputs)
-            self._compiled_passes += bool(marks.ran)
+            self._compiled_passes += bool(marks.ran or marks.excused)  # a CUDA graph's warm-up is excused
             return output
 
         def get_compiled_call(config: object) -> Callable[..., Any]:

@@ -65,7 +65,7 @@ class ObservingRunner(ModelRunner):
             return nudge_embeddings(self.model)
 
         def nudge(module: Any, arguments: Any, embedded: Tensor) -> Tensor:
-            directions = (torch.arange(embedded.shape[-1]) % 2 * 2 - 1).to(embedded)
+            directions = (torch.arange(embedded.shape[-1], device=embedded.device) % 2 * 2 - 1).to(embedded)
             return torch.nextafter(embedded, directions * torch.inf)
 
         self.model.get_input_embeddings().register_forward_hook(nudge)

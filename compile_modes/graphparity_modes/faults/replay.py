@@ -38,11 +38,13 @@ def frozen_length(injection: Injection) -> None:
 def buffer_moves(injection: Injection) -> None:
     """A cache buffer is re-created for the largest batch yet, and the graphs keep the old one."""
     sizes: list[int] = []
+    old: list[Tensor] = []  # or on a GPU the graphs would write to memory that others have been given
 
     def grow(executor: Executor, feeds: Sequence[Feed]) -> None:
         keys = executor.cache.keys
         layer = next((layer for layer, store in enumerate(keys) if store is not None), None)
         if layer is not None and injection.fire(sizes and len(feeds) > max(sizes)):
+            old.append(keys[layer])
             keys[layer] = keys[layer].clone()
         sizes.append(len(feeds))
 

@@ -16,6 +16,7 @@ from graphparity.result import Check, Verdict
 from graphparity_modes import private
 from graphparity_modes.ops.arguments import dtype_name
 from graphparity_modes.ops.trial import Trial
+from graphparity_modes.precision import precision_now
 from graphparity_modes.triton_kernels.launches import GPU_TARGET
 
 
@@ -81,6 +82,7 @@ def _provenance(trial: Trial) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         **({"triton": import_module("triton").__version__} if trial.candidate.launches.kernels else {}),
+        **({"precision": precision_now()} if trial.device.type == "cuda" else {}),
         "inputs": str(trial.arguments),
         "seed": trial.case.options.seed,
     }

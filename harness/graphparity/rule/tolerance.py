@@ -1,6 +1,7 @@
 """Every constant that decides a verdict. docs/figures.md has the measurements behind them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from graphparity.case import Case
 from graphparity.result import Noise
@@ -55,6 +56,7 @@ class Measured:
     anchor: Trace  # the oracle on the reference's tokens and probes; failing that, the reference
     noise: Noise
     strict_prefill: bool = False
+    oracle_provenance: dict[str, Any] = field(default_factory=dict)
 
 
 Tolerance = Fixed | Measured

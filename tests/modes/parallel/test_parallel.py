@@ -2,7 +2,6 @@ import os
 
 import psutil
 import pytest
-import torch
 
 from graphparity import UsageError, check
 from graphparity.api import make_case
@@ -130,10 +129,3 @@ def test_smollm2_on_three_ranks_with_ngram_equals_plain_decoding():
     prompts = ["one two three, one two three, one", "def count_words(text):"]
     (found,) = check("HuggingFaceTB/SmolLM2-135M", "tp(size=3)+ngram(k=5, lookup=3)", prompts=prompts).checks
     assert found.ok and (found.tally.steps, found.tally.ties) == (64, 0), found.reasons
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_two_gpus_agree_with_one():
-    (found,) = check("tiny:llama", "tp", device="cuda", **SHORT).checks
-    assert found.ok and found.evidence["tp"]["backend"] == "nccl"

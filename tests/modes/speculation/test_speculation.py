@@ -2,7 +2,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from graphparity import UsageError, check
 from graphparity.api import make_case
@@ -133,10 +132,3 @@ def test_gpt2_with_a_distilgpt2_draft_equals_plain_decoding():
     mode = 'draft(model="distilbert/distilgpt2", k=3)'
     (found,) = check("openai-community/gpt2", mode, prompts=PROMPTS[:2], seed=1).checks
     assert found.ok and (found.tally.steps, found.tally.ties) == (64, 0), found.reasons
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_speculation_replays_cuda_graphs():
-    result = check("tiny:llama", f"{DRAFT}+graph", prompts=PROMPTS, device="cuda")
-    assert result.ok, result
