@@ -91,8 +91,9 @@ class OracleRunner(ModelHost):
 @contextmanager
 def _decoder_run_once(model: Any) -> Iterator[None]:
     """Later calls, which must have the same tokens, run only what follows it: the head and any capping."""
-    decoder, outputs = model.get_decoder() if hasattr(model, "get_decoder") else model, []
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
     forward = decoder.forward
+    outputs: list[Any] = []
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     has_head = head is None or any(module is head for module in decoder.modules())
 

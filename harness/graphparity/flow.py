@@ -55,7 +55,8 @@ def run_checks(case: Case, modes: Sequence[Mode], baselines: Baselines, progress
     lanes = min((lane_count(case, facts) for _, facts in references), default=1)
     oracles = [partial(baselines.measure, case, mode, progress) for mode, _ in references]
     candidates = [partial(_check, case, mode, baselines, progress) for mode in modes]
-    checks = [check for check in side_by_side([*oracles, *candidates], lanes) if check is not None]
+    jobs: list[Callable[[], Check | None]] = [*oracles, *candidates]
+    checks = [check for check in side_by_side(jobs, lanes) if check is not None]
     shared = max(0.0, time.monotonic() - started - sum(check.seconds for check in checks))
     return [replace(check, seconds=round(check.seconds + shared / len(checks), 2)) for check in checks]
 
