@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from graphparity import registry
@@ -37,7 +38,9 @@ def make_case(model: str | os.PathLike[str] | LLMTestCase, mode: str | Sequence[
         options = dataclasses.asdict(model) | given
         model = options.pop("model")
     if isinstance(path := options.get("prompts"), os.PathLike):
-        options.update(prompts=read_prompts(os.fspath(path)), prompt_file=os.fspath(path))
+        options["prompts"] = read_prompts(file := Path(path))
+        if file.is_file():  # the rerun command cannot read a pipe again
+            options["prompt_file"] = os.fspath(path)
     if "modes" in options:
         raise UsageError("unknown option 'modes'; pass one spec or a list of them as `mode`")
     return Case.build(model=model, modes=[mode] if isinstance(mode, str) else mode, **options)

@@ -2,16 +2,18 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from graphparity.engine import default_reference
 from graphparity.errors import UsageError
+from graphparity.limits import MAX_BATCH_SIZE, MAX_PROMPTS, MAX_STEPS, MAX_TOP_K, require_comparable_size
 from graphparity.mode import Mode
+from graphparity.prompt import Prompt as Prompt
+from graphparity.prompt import as_prompt, require_length
 from graphparity.schema import from_data
 
-Prompt = str | tuple[int, ...]
 Effort = Literal["quick", "default", "thorough"]
 
 FULL_PRECISION = "float32"
@@ -24,8 +26,12 @@ _DTYPE_ALIASES = {
     "fp16": "float16",
 }
 
-MAX_PROMPTS = 100_000
-_RANGES = {"steps": (1, 100_000), "batch_size": (1, 4096), "top_k": (1, 1000), "seed": (0, 2**63 - 1)}
+_RANGES = {
+    "steps": (1, MAX_STEPS),
+    "batch_size": (1, MAX_BATCH_SIZE),
+    "top_k": (1, MAX_TOP_K),
+    "seed": (0, 2**63 - 1),
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class LLMTestCase:
     """A model, the prompts to try it on and, optionally, the text that each should produce."""
 
     model: str
-    prompts: Sequence[str | Sequence[int]]
+    prompts: Sequence[str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]]
     golden_answers: Sequence[str] | None = None
     quantization: str | None = None
 
@@ -89,6 +95,11 @@ class Case:
             given["dtype"] = str(given["dtype"])
         if "device" in given:
             given["device"] = str(given["device"])
+        if isinstance(given.get("prompts"), list | tuple):
+            given["prompts"] = [
+                as_prompt(item, f"prompt {number}") if _has_fields(item) else item
+                for number, item in enumerate(given["prompts"], start=1)
+            ]
         if "reference" not in given and "modes" in given:
             given["modes"] = from_data(tuple[Mode, ...], given["modes"], "case.modes")
             given["reference"] = default_reference(given["modes"])
@@ -118,9 +129,16 @@ class Case:
             return
         if not 1 <= len(self.prompts) <= MAX_PROMPTS:
             raise UsageError(f"give from 1 to {MAX_PROMPTS} prompts, not {len(self.prompts)}")
+        require_comparable_size(len(self.prompts) * (self.steps or 1), self.top_k)
         for number, prompt in enumerate(self.prompts, start=1):
+            require_length(prompt, f"prompt {number}")
             if not prompt:
                 raise UsageError(f"prompt {number} is empty; give it at least one token, or remove it")
+
+
+def _has_fields(prompt: Any) -> bool:
+    """An object, or a list of messages."""
+    return isinstance(prompt[0] if isinstance(prompt, list | tuple) and prompt else prompt, Mapping)
 
 
 def _validate_answers(prompts: Sequence[object], answers: Sequence[str] | None) -> None:

@@ -3,12 +3,14 @@
 import ast
 import dataclasses
 import reprlib
+import sys
 import warnings
 from typing import Any
 
 from graphparity import registry
 from graphparity.dotted import resolve
 from graphparity.errors import Unavailable, UsageError, unknown
+from graphparity.limits import require_shallow
 from graphparity.mode import Mode, Part
 from graphparity.schema import from_data
 
@@ -86,6 +88,7 @@ def _literal(node: ast.expr, where: str) -> Any:
         value = ast.literal_eval(node)
     except (ValueError, TypeError, RecursionError):
         value = NotImplemented
+    require_shallow(value, where)
     if not _is_plain(value):
         raise UsageError(
             f'{where} must be a literal such as 4, True, "text" or [1,2]; '
@@ -99,6 +102,6 @@ def _is_plain(value: Any) -> bool:
         return all(map(_is_plain, [*value, *value.values()]))
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
-    if isinstance(value, float):
-        return abs(value) != float("inf")
-    return value is None or isinstance(value, int | str)
+    if isinstance(value, int | float):  # Python refuses to print the largest whole numbers
+        return abs(value) <= sys.float_info.max
+    return value is None or isinstance(value, str)

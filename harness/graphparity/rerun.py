@@ -5,6 +5,7 @@ import shlex
 
 from graphparity.case import Case
 from graphparity.engine import engine_of
+from graphparity.schema import to_data
 
 _FLAGS = ("dtype", "device", "quantization", "steps", "batch_size", "effort", "atol", "decode_atol", "top_k")
 _SWITCHES = {
@@ -27,7 +28,7 @@ def rerun_command(case: Case) -> str:
     if case.prompt_file:
         words += ["--prompts", case.prompt_file]
     elif case.prompts:
-        words += [f"--prompt-json={json.dumps(case.prompts)}"]
+        words += [f"--prompt-json={json.dumps(to_data(case.prompts))}"]
     if case.golden_answers:
         words += [f"--golden-answers={json.dumps(case.golden_answers)}"]
     unset = [word for name, value in case.env.items() if value is None for word in ("-u", name)]

@@ -10,6 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from graphparity.errors import UsageError, unknown
+from graphparity.limits import require_shallow
 
 T = TypeVar("T")
 
@@ -60,7 +61,10 @@ def from_data(kind: type[T], data: Any, where: str, *, ignore_unknown: bool = Fa
 
 def _convert(kind: Any, data: Any, where: str, lenient: bool) -> Any:
     origin, arguments = get_origin(kind) or kind, get_args(kind)
-    if kind is Any or (dataclasses.is_dataclass(kind) and type(data) is kind):
+    if kind is Any:
+        require_shallow(data, where)
+        return data
+    if dataclasses.is_dataclass(kind) and type(data) is kind:
         return data
     if origin in (Union, UnionType):
         for arm in arguments:
@@ -87,7 +91,10 @@ def _convert(kind: Any, data: Any, where: str, lenient: bool) -> Any:
             return {str(key): _convert(arguments[1], x, f"{where}.{key}", lenient) for key, x in data.items()}
     elif kind is float:
         if type(data) is int or isinstance(data, float) or data in ("nan", "inf", "-inf"):
-            return float(data)
+            try:
+                return float(data)
+            except OverflowError:
+                raise UsageError(f"{where} is too large for a float; correct it") from None
     elif isinstance(data, kind) and (kind is bool or not isinstance(data, bool)):
         return data
     raise _WrongType(f"{where} must be {_noun(kind)}, not {reprlib.repr(data)}")

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from graphparity import trace_schema
+from graphparity import checksum, trace_schema
 from graphparity.completions import bare_step
 from graphparity.errors import UsageError
-from graphparity.files import read_json
+from graphparity.files import read_json, require_readable_size, write_text
 from graphparity.recording import Recording
-from graphparity.reports.json_file import write_json
+from graphparity.reports.json_file import json_text
 from graphparity.rule.tolerance import Measured
-from graphparity.schema import from_data
+from graphparity.schema import from_data, to_data
 from graphparity.trace import Ints, Step, Trace
 from graphparity.trace import Path as StepPath
 from graphparity.trace_schema import FORMAT, SCHEMA, StoredStep, StoredTrace
@@ -53,7 +53,10 @@ def write_trace(path: str | Path, recording: Recording) -> None:
         "noise": measured and measured.noise,
         "requests": requests,
     }
-    write_json(path, data)
+    if measured:
+        data[checksum.KEY] = checksum.checksum_of(to_data(data))
+    require_readable_size(path, text := json_text(data))
+    write_text(path, text)
 
 
 def read_trace(path: str | Path) -> Recording:
@@ -95,12 +98,11 @@ def _read(path: str | Path) -> StoredTrace:
         )
     if type(data.get("schema")) is int and data["schema"] > SCHEMA:
         raise UsageError(f"{path} has schema {data['schema']}, newer than {SCHEMA}; upgrade graphparity")
-    try:
-        stored = from_data(StoredTrace, data, str(path), ignore_unknown=True)
-    except OverflowError:
-        raise UsageError(f"{path} holds a number too large for a float; record it again") from None
+    stored = from_data(StoredTrace, data, str(path), ignore_unknown=True)
     if flaw := next(trace_schema.flaws(stored), None):
         raise UsageError(f"{path}: {flaw}")
+    if checksum.is_altered(data):
+        raise UsageError(f"{path} is damaged: {checksum.ALTERED}; record it again")
     return stored
 
 

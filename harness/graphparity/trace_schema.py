@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphparity.limits import LARGEST_TOKEN_ID
 from graphparity.result import Noise
 from graphparity.rule.tolerance import PRECISIONS
 
 FORMAT = "graphparity-trace"
 SCHEMA = 1
-
-_LARGEST_ID = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def flaws(stored: StoredTrace) -> Iterator[str]:
     for number, request in enumerate(stored.requests):
         if not request.prompt or not request.steps:
             yield f"requests[{number}] needs at least one prompt token and one step"
-        if not all(0 <= token <= _LARGEST_ID for token in request.prompt):
+        if not all(0 <= token <= LARGEST_TOKEN_ID for token in request.prompt):
             yield f"requests[{number}].prompt holds a number that is no token id"
         if stored.noise and len(request.anchor or ()) != len(request.steps):
             yield f"requests[{number}] needs an anchor for each step, since the file has noise"
@@ -90,7 +89,7 @@ def flaws(stored: StoredTrace) -> Iterator[str]:
 
 def _step_flaws(step: StoredStep, first: StoredStep, tokens_only: bool) -> Iterator[str]:
     numbers = (step.token, step.fed or 0, step.vocab_nonfinite or 0, *step.top_ids, *(step.probe_ids or ()))
-    if not all(-1 <= number <= _LARGEST_ID for number in numbers):
+    if not all(-1 <= number <= LARGEST_TOKEN_ID for number in numbers):
         yield "holds a number that is no token id"
     if tokens_only:
         return

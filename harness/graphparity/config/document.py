@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from graphparity.errors import UsageError, unknown
 from graphparity.files import read_text
+from graphparity.limits import MAX_CONFIG_BYTES, MAX_NESTING, require_shallow, too_deep
 from graphparity.schema import from_data
 
 CONFIG_NAME = "graphparity.toml"
@@ -20,6 +21,10 @@ T = TypeVar("T")
 Keys = tuple[str | int, ...]
 
 _SECTION = ("tool", "graphparity")
+_KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*"""
+_STATEMENT = re.compile(rf"^[ \t]*(?:\[.*\][ \t]*(?:#.*)?$|{_KEY}[.=])", re.MULTILINE)
+# tomllib's time and memory grow with the square of a key's length.
+_DEEP_KEY = re.compile(rf"^[ \t\[]*(?:{_KEY}\.[ \t]*){{{MAX_NESTING}}}", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,17 @@ class Setting:
             return from_data(kind, self.value, self.name)
 
     def table(self, known: Iterable[str]) -> dict[str, "Setting"]:
-        settings, names = {key: self.child(key) for key in self.read(dict[str, Any])}, list(known)
-        for key, setting in settings.items():
-            if key not in names:
-                raise setting.error(str(unknown("key", key, names)))
+        """By each key's usual spelling: `Batch-Size` is `batch_size`."""
+        settings: dict[str, Setting] = {}
+        names = list(known)
+        for key in self.read(dict[str, Any]):
+            if (name := _usual(key)) not in names:
+                raise self.child(key).error(
+                    str(unknown("key", name, names)).replace(repr(name), repr(key), 1)
+                )
+            if name in settings:
+                raise self.child(key).error(f"{name} is given twice, in two spellings; keep one")
+            settings[name] = self.child(key)
         return settings
 
     def tables(self) -> list["Setting"]:
@@ -53,7 +65,7 @@ class Setting:
 
     @property
     def name(self) -> str:
-        return next((key for key in reversed(self.keys) if isinstance(key, str)), "the config")
+        return next((_usual(key) for key in reversed(self.keys) if isinstance(key, str)), "the config")
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -79,25 +91,57 @@ def find_config(start: Path) -> Path | None:
 
 
 def has_section(pyproject: Path) -> bool:
-    if not pyproject.is_file() or _SECTION[-1] not in (text := read_text(pyproject)):
+    if (
+        not pyproject.is_file()
+        or _SECTION[-1] not in (text := read_text(pyproject, MAX_CONFIG_BYTES)).lower()
+    ):
         return False
-    return _holds(_parse(pyproject, text), _SECTION)
+    return _section(Setting(_parse(pyproject, text), pyproject, text)) is not None
 
 
 def read_document(path: Path) -> Setting:
-    text = read_text(path)
+    text = read_text(path, MAX_CONFIG_BYTES)
     whole = Setting(_parse(path, text), path, text)
-    if _holds(whole.value, _SECTION):
-        return whole.child(_SECTION[0]).child(_SECTION[1])
+    if section := _section(whole):
+        return section
     if path.name == PYPROJECT:
         raise UsageError(f"{path} has no [tool.graphparity] table; add one, or run `graphparity init`")
     return whole
 
 
+def _usual(key: str) -> str:
+    return key.lower().replace("-", "_")
+
+
+def _section(whole: Setting) -> Setting | None:
+    found = [whole]
+    for name in _SECTION:
+        found = [
+            s.child(key) for s in found if isinstance(s.value, dict) for key in s.value if _usual(key) == name
+        ]
+    if len(found) > 1:
+        raise found[1].error("[tool.graphparity] is spelt in two ways; keep one")
+    return found[0] if found else None
+
+
 def _parse(path: Path, text: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):
+        raise too_deep(path)
+    data = _load(path, text)
+    require_shallow(data, path)
+    try:
+        repr(data)  # a hexadecimal number may be too long for any message to show
+    except ValueError:
+        raise UsageError(f"{path} holds a number of thousands of digits; correct it") from None
+    return data
+
+
+def _load(path: Path, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep(path) from None
+    except ValueError as error:
         found = re.search(r"\(at line (\d+),", str(error))
         line = int(found[1]) if found else text.rstrip().count("\n") + 1
         cause = str(error).rsplit(" (at ", 1)[0]
@@ -115,14 +159,14 @@ def _holds(data: Any, keys: Keys) -> bool:
 
 def _line_of(keys: Keys, text: str) -> int:
     """tomllib keeps no positions, so this asks it how much of the file it takes to define the key."""
-    lines = text.split("\n")
+    starts = [0, *(found.start() for found in _STATEMENT.finditer(text)), len(text)]
 
-    def defined_by(line: int) -> bool:
-        for end in range(line + 1, len(lines) + 1):  # on to the end of the statement
+    def defined_by(statement: int) -> bool:
+        for end in starts[statement + 1 :]:  # a line inside a string or a list may look like a statement
             try:
-                return _holds(tomllib.loads("\n".join(lines[:end])), keys)
+                return _holds(tomllib.loads(text[:end]), keys)
             except tomllib.TOMLDecodeError:
                 continue
         return True
 
-    return bisect_left(range(len(lines)), True, key=defined_by) + 1
+    return text.count("\n", 0, starts[bisect_left(range(len(starts) - 1), True, key=defined_by)]) + 1

@@ -10,6 +10,7 @@ from graphparity.config.document import Setting
 from graphparity.engine import require_plain_variables
 from graphparity.gate.known import KnownFailure
 from graphparity.golden.folder import slug
+from graphparity.limits import MAX_TABLE_CHECKS
 from graphparity.mode import Mode
 from graphparity.mode_spec import parse_mode
 from graphparity.workloads.prompt_file import read_prompts
@@ -44,6 +45,10 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
         raise setting.error('this case names no model; add one, such as model = "tiny:llama"')
     fallbacks = {"model": "", "mode": registry.DEFAULT_MODE, "dtype": Case.dtype}
     models, modes, dtypes = (_axis(axis, table) or [fallbacks[axis]] for axis in AXES)
+    if (count := len(models) * len(modes) * len(dtypes)) > MAX_TABLE_CHECKS:
+        raise setting.error(
+            f"this case makes {count:,} checks, over the limit of {MAX_TABLE_CHECKS:,}; split it"
+        )
     options = _options(table, defaults)
     cells: list[Cell] = list(product(models, modes, dtypes))
     excluded = {cell for rule in _rules(own, "exclude") for cell in _select(rule, rule.table(AXES), cells)}
@@ -51,9 +56,9 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
     known = _known_failures(_rules(own, "known_failure"), cells)
     group = own["name"].read(str).strip() if "name" in own else ""
     golden = table["golden"].read(bool) if "golden" in table else True
-    entries = []
+    entries, wanted = [], set(cells)
     for model, dtype in product(models, dtypes):
-        if kept := [mode for mode in modes if (model, mode, dtype) in cells]:
+        if kept := [mode for mode in modes if (model, mode, dtype) in wanted]:
             with setting.blamed():
                 case = Case.build(model=model, modes=kept, dtype=dtype, **options)
             # By the key, not by the count, so that a longer list renames no golden file.

@@ -53,6 +53,6 @@ def read_project(path: str | Path | None = None) -> Project:
                 raise table.error(f"two cases are called {entry.name!r}; give each a name of its own")
     root = Path(path).parent.resolve()
     folder = Path(top["golden_dir"].read(str) if "golden_dir" in top else DEFAULT_FOLDER)
-    if "golden_dir" in top and ("\0" in str(folder) or (root / folder).is_file()):
+    if "golden_dir" in top and ("\0" in str(folder) or os.path.isfile(root / folder)):  # noqa: PTH113 - Path raises on a long name
         raise top["golden_dir"].error(f"golden_dir must name a folder, not {str(folder)!r}")
     return Project(root, folder, "golden_dir" in top or (root / folder).is_dir(), tuple(entries.values()))

@@ -6,17 +6,18 @@ import re
 from pathlib import Path
 from typing import Any
 
+from graphparity import checksum
 from graphparity.errors import UsageError
-from graphparity.files import read_text, write_text
+from graphparity.files import LFS_POINTER, read_text, require_readable_size, write_text
 from graphparity.golden.folder import KIND
 from graphparity.golden.record import Golden, by_request
+from graphparity.limits import LARGEST_TOKEN_ID, MAX_NESTING, require_shallow
 from graphparity.rule.tolerance import PRECISIONS
 from graphparity.schema import from_data, to_data
 
 SCHEMA = 1
 
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
-_LFS_POINTER = "version https://git-lfs"
 _ORDER = ("name", "case", "weights", "provenance", "reference", "noise", "workload", "steps")
 # How many levels of each field get lines of their own.
 _DEPTHS = {"case": 1, "provenance": 1, "noise": 2, "workload": 4, "steps": 1}
@@ -43,12 +44,25 @@ def write_fields(path: Path, fields: dict[str, Any], depths: dict[str, int]) -> 
     if path.resolve().parent != path.parent.resolve():
         raise UsageError(f"{path} is a link that leaves the golden folder; remove it")
     fields = {"kind": KIND, "schema": SCHEMA, **fields}
+    fields[checksum.KEY] = checksum.checksum_of(fields)
     lines = (f' "{key}": {_laid_out(value, depths.get(key, 0), 1)}' for key, value in fields.items())
-    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    require_readable_size(path, text)
+    write_text(path, text)
 
 
 def read_fields(path: Path) -> dict[str, Any]:
     """Of a model's golden file or an op's."""
+    return _unaltered(path, _fields(path))
+
+
+def _unaltered(path: Path, data: dict[str, Any]) -> dict[str, Any]:
+    if checksum.is_altered(data):
+        raise Damaged(f"{path} is damaged: {checksum.ALTERED}")
+    return data
+
+
+def _fields(path: Path) -> dict[str, Any]:
     try:
         text = read_text(path)
     except UsageError as error:
@@ -64,14 +78,15 @@ def read_fields(path: Path) -> dict[str, Any]:
 
 
 def read_golden(path: Path) -> Golden:
-    data = read_fields(path)
+    data = _fields(path)
     try:
         golden = from_data(Golden, data, "golden", ignore_unknown=True)
         problem = _inconsistency(golden)
-    except (UsageError, OverflowError) as error:
+    except UsageError as error:
         problem = str(error)
     if problem:
         raise Damaged(f"{path} is damaged: {problem}")
+    _unaltered(path, data)  # last, since it cannot say what is wrong
     return golden
 
 
@@ -79,14 +94,16 @@ def _parse(path: Path, text: str) -> Any:
     if marker := _CONFLICT.search(text):
         line = text.count("\n", 0, marker.start()) + 1
         raise Damaged(f"{path}, line {line}: it holds merge-conflict markers")
-    if text.startswith(_LFS_POINTER):
+    if text.startswith(LFS_POINTER):
         raise Unreadable(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
     try:
-        return json.loads(text)
+        require_shallow(data := json.loads(text), path)
     except json.JSONDecodeError as error:
         raise Damaged(f"{path}, line {error.lineno}: it is truncated, or not JSON ({error.msg})") from None
     except (ValueError, RecursionError):
-        raise Damaged(f"{path} is damaged: its JSON is too deep or too large") from None
+        cause = f"it is nested over {MAX_NESTING} levels deep, or a number is too large"
+        raise Damaged(f"{path} is damaged: {cause}") from None
+    return data
 
 
 def _inconsistency(golden: Golden) -> str | None:
@@ -102,14 +119,17 @@ def _inconsistency(golden: Golden) -> str | None:
         and len(prompts) != len(requests)
     ):
         return f"it has {len(requests)} requests for {len(prompts)} prompts"
+    vocabulary = min(golden.reference.vocabulary, LARGEST_TOKEN_ID + 1)
     for step in steps:
         if not 0 < len(step.probes) == len(step.values) == len(steps[0].probes):
             return f"a step of request {step.request} lacks some of its probes or values"
-        if not all(0 <= token < golden.reference.vocabulary for token in (step.token, *step.probes)):
+        if not all(0 <= token < vocabulary for token in (step.token, *step.probes)):
             return f"a step of request {step.request} has a token id outside the vocabulary"
         numbers = (step.logprob, step.jump, step.logit_scale or 0.0, step.vocab_mean or 0.0)
         if not all(map(math.isfinite, numbers)) or not all(value < math.inf for value in step.values):
             return f"a step of request {step.request} holds NaN or infinity"
+        if step.jump < 0 or not 0 <= (step.vocab_nonfinite or 0) <= vocabulary:
+            return f"a step of request {step.request} has an impossible jump or count"
     return _unusable_noise(golden)
 
 

@@ -32,7 +32,10 @@ def orphans(folder: Path, names: Iterable[str]) -> list[Path]:
 
 
 def _ours(path: Path) -> bool:
-    if not path.is_file():
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return f'"{KIND}"'.encode() in file.read(_HEAD_BYTES).replace(b"\0", b"")
+    except OSError:  # another run has just removed it, or it is someone else's
         return False
-    with path.open("rb") as file:
-        return f'"{KIND}"'.encode() in file.read(_HEAD_BYTES).replace(b"\0", b"")

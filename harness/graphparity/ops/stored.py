@@ -1,5 +1,6 @@
 """An op's golden file: its inputs, and all that its reference did with them. docs/ops.md specifies it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from graphparity.ops.outcome import Array, Outcome, Value
 from graphparity.ops.tolerance import FixedTolerance, Format
 
 MAX_ELEMENTS = 100_000
+
+_ARRAYS = ("bool", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 
 Numbers = tuple[int | float, ...]  # flat; a boolean is 0 or 1
 
@@ -29,6 +32,8 @@ class StoredValue:
     unwritten: tuple[int, ...] = ()
 
     def shaped(self, numbers: Any, dtype: Any) -> Array:
+        if self.array not in _ARRAYS or min(self.shape, default=0) < 0:  # a dtype's name can claim any size
+            raise ValueError("a value's dtype or shape is none that an array can have")
         parts = (2,) if self.kind.startswith("complex") else ()
         return np.array(numbers, dtype).reshape((*self.shape, *parts))
 
@@ -46,6 +51,7 @@ class OpGolden:
 
     def expectation(self, fixed: FixedTolerance | None) -> Expectation:
         """Raises ValueError, TypeError or OverflowError if the fields do not fit together."""
+        _require_small(self.call)
         values, truth, undefined = {}, Truth(), {}
         for name, stored in self.values.items():
             data = None if stored.array is None else stored.shaped(stored.data, stored.array)
@@ -62,6 +68,17 @@ class OpGolden:
             raise ValueError("it has no values, or no precision")
         aliases = frozenset((one, other) for one, other in self.aliases)
         return Expectation(Outcome(values, aliases), fixed, lambda: truth, undefined, self.coarsest)
+
+
+def _require_small(call: Any) -> None:
+    """With a stride of 0, a few stored bytes can claim any shape."""
+    match call:
+        case {"tensor": [_, _, _, list(shape), _]}:
+            if not all(type(size) is int for size in shape) or math.prod(shape) > MAX_ELEMENTS:
+                raise ValueError(f"an input's shape is over the limit of {MAX_ELEMENTS} elements")
+        case dict() | list():
+            for item in call.values() if isinstance(call, dict) else call:
+                _require_small(item)
 
 
 def store_values(expectation: Expectation) -> dict[str, StoredValue]:

@@ -6,7 +6,7 @@ import json
 import os
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,11 @@ class References:
     @contextmanager
     def alone(self, key: str) -> Iterator[None]:
         """One worker at a time. The system frees the lock of one that dies."""
-        if self._folder is None:
-            yield
-            return
-        with (self._folder / f"{_digest(key)}.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with ExitStack() as stack:
+            if self._folder is not None:
+                with suppress(OSError):  # on a full disk, each worker does the work for itself
+                    lock = stack.enter_context((self._folder / f"{_digest(key)}.lock").open("a"))
+                    fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
 
@@ -58,9 +58,13 @@ def _through(path: Path, compute: Callable[[], Any]) -> Any:
     """Only this run's own workers write these pickles, in a folder that no other user can enter."""
     if path.exists():
         return pickle.loads(path.read_bytes())
-    value, draft = compute(), path.with_suffix(".draft")
-    draft.write_bytes(pickle.dumps(value))
-    draft.replace(path)
+    value, draft = compute(), path.with_suffix(f".{os.getpid()}.draft")
+    try:
+        draft.write_bytes(pickle.dumps(value))
+        draft.replace(path)
+    except OSError:  # sharing only saves time
+        with suppress(OSError):
+            draft.unlink()
     return value
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ class Scratch:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        self._made = self._made or tempfile.mkdtemp(prefix="graphparity-")
+        with suppress(OSError):  # a full disk must not stop a run that may not even use the plugin
+            self._made = self._made or tempfile.mkdtemp(prefix="graphparity-")
         node.workerinput[_KEY] = self._made
 
     def pytest_unconfigure(self) -> None:

@@ -17,6 +17,7 @@ class Summary:
         self._path = options.json_path(config)
         self._records: dict[str, list[dict[str, Any]]] = {}  # by test
         self._failed = False
+        self._unwritten = ""
 
     def pytest_sessionstart(self) -> None:
         if self._path:
@@ -36,17 +37,25 @@ class Summary:
             self._failed |= report.failed
             self._records.setdefault(report.nodeid, []).extend(json.loads(getattr(report, RECORDS)))
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._path:
+            from graphparity.errors import UsageError
             from graphparity.reports.json_file import write_json
             from graphparity.result import SCHEMA, Verdict
 
             checks = [{"name": test, **record["check"]} for test, record in self._in_order()]
             # A test that failed before its check ran leaves no check, and must not leave a pass.
             verdicts = [Verdict(check["verdict"]) for check in checks] + [Verdict.UNVERIFIED] * self._failed
-            write_json(self._path, {"schema": SCHEMA, "verdict": Verdict.worst(verdicts), "checks": checks})
+            result = {"schema": SCHEMA, "verdict": Verdict.worst(verdicts), "checks": checks}
+            try:
+                write_json(self._path, result)
+            except UsageError as error:
+                self._unwritten = f"--parity-json: {error}"
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._unwritten:
+            terminalreporter.line(self._unwritten, red=True)
         if records := self._in_order():
             from graphparity.reports.text import printable
 

@@ -11,7 +11,11 @@ from graphparity.schema import from_data, to_data
 
 
 def write_json(path: str | Path, value: Any) -> None:
-    write_text(path, json.dumps(to_data(value), allow_nan=False) + "\n")
+    write_text(path, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(to_data(value), allow_nan=False) + "\n"
 
 
 def read_result(path: str | Path) -> Result:

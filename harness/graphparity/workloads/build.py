@@ -4,10 +4,14 @@ import random
 from collections.abc import Callable, Sequence
 from itertools import chain, cycle, islice
 
+from graphparity import registry
 from graphparity.case import Case
 from graphparity.errors import UsageError
+from graphparity.limits import require_comparable_size
 from graphparity.mode import Traits
+from graphparity.prompt import Chat
 from graphparity.runner import Facts
+from graphparity.workers.worker import Worker
 from graphparity.workloads.shapes import Row, plan
 from graphparity.workloads.text import PASSAGES
 from graphparity.workloads.workload import Batch, Request, Workload
@@ -28,14 +32,14 @@ def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> 
         raise UsageError(
             f"{case.steps} steps do not fit {case.model}'s context of {facts.context}; use fewer"
         )
+    shapes = plan(case, traits, facts)
+    require_comparable_size(sum(row.steps for shape in shapes for row in shape.rows), case.top_k)
     text = _Text(encode, case.seed)
-    return Workload(
-        tuple(Batch(text.requests(shape.rows), shape.reload_weights) for shape in plan(case, traits, facts))
-    )
+    return Workload(tuple(Batch(text.requests(shape.rows), shape.reload_weights) for shape in shapes))
 
 
 def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
-    prompts = case.prompts or ()
+    prompts = _without_chats(case)
     encoded = iter(encode([prompt for prompt in prompts if isinstance(prompt, str)]))
     default_steps = DEFAULT_SPECULATIVE_STEPS if traits.draft_length else DEFAULT_STEPS
     answers = encode(case.golden_answers or ())
@@ -48,8 +52,20 @@ def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> W
         requests.append(
             Request(ids, min(max(case.steps or default_steps, needed), facts.context - len(ids) + 1))
         )
+    require_comparable_size(sum(request.steps for request in requests), case.top_k)
     size = case.batch_size or DEFAULT_BATCH_SIZE
     return Workload(tuple(Batch(tuple(requests[i : i + size])) for i in range(0, len(requests), size)))
+
+
+def _without_chats(case: Case) -> list[str | tuple[int, ...]]:
+    """Each chat as token ids: as text, a runner would give it a second beginning-of-sequence token."""
+    prompts = case.prompts or ()
+    encoded: list[list[int]] = []
+    if chats := {number: prompt for number, prompt in enumerate(prompts, 1) if isinstance(prompt, Chat)}:
+        with Worker("the chat template", timeout=case.timeout, device=case.device, env=case.env) as worker:
+            encoded = worker.call(registry.CHAT_TEMPLATE, case, chats)
+    each = iter(encoded)
+    return [tuple(next(each)) if isinstance(prompt, Chat) else prompt for prompt in prompts]
 
 
 def _require_fit(ids: tuple[int, ...], number: int, case: Case, facts: Facts) -> None:

@@ -1,55 +1,61 @@
-"""Prompt files: one prompt a line, a JSON list, JSON Lines or a table."""
+"""Prompt files: one prompt a line, JSON or a table. What could be read in two ways is refused."""
 
-import json
-import reprlib
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from graphparity.case import Prompt
 from graphparity.errors import UsageError
-from graphparity.files import read_text
-from graphparity.workloads.prompt_table import read_table
+from graphparity.files import LFS_POINTER, read_text
+from graphparity.limits import MAX_PROMPTS
+from graphparity.prompt import Prompt, as_prompt
+from graphparity.workloads.prompt_json import is_json, json_items
+from graphparity.workloads.prompt_table import is_plain_heading, table_items
 
-_PROMPT_FIELDS = ("prompt", "text", "prompt_token_ids", "input_ids")
+Item = tuple[int, Any]  # the number of its first line, and what stands there
+
+_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_NOT_READ = (
+    *(".yaml", ".yml", ".toml", ".xml", ".rtf"),  # their markup would pass for prompts
+    *(".xlsx", ".xls", ".ods", ".docx", ".parquet", ".arrow", ".npy", ".pkl", ".pt", ".gz", ".zst", ".zip"),
+)
+_CONFLICT = re.compile(r"^<{7} ", re.MULTILINE)
 
 
 def read_prompts(path: str | Path) -> tuple[Prompt, ...]:
-    text = read_text(path)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
-    if not lines:
-        raise UsageError(f"{path} is empty; write one prompt a line")
-    match Path(path).suffix.lower():
-        case ".json":
-            items = _parse(text, path, first_line=1)
-            if not isinstance(items, list):
-                raise UsageError(f"{path} must hold a JSON list of prompts")
-            return tuple(_prompt(item, f"{path}, item {n}") for n, item in enumerate(items, start=1))
-        case ".jsonl" | ".ndjson":
-            return tuple(_prompt(_parse(line, path, n), f"{path}, line {n}") for n, line in lines)
-        case ".csv" | ".tsv":
-            return read_table(text, path)
-    return tuple(line for _, line in lines)
+    if (suffix := Path(path).suffix.lower()) in _NOT_READ:
+        raise UsageError(f"{path}: {suffix} files are not read; save the prompts as text, JSON or CSV")
+    items = list(islice(_items(read_text(path), path, suffix), MAX_PROMPTS + 1))
+    if not items:
+        raise UsageError(f"{path} is empty of prompts; write at least one")
+    if len(items) > MAX_PROMPTS:
+        raise UsageError(f"{path} is over the limit of {MAX_PROMPTS:,} prompts; split it")
+    return tuple(as_prompt(item, f"{path}, line {line}") for line, item in items)
 
 
-def _parse(text: str, path: str | Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path}, line {first_line + error.lineno - 1}: not JSON ({error.msg})") from None
-    except (RecursionError, ValueError):
-        raise UsageError(f"{path}, line {first_line}: the JSON is too deep or too large") from None
+def _items(text: str, path: str | Path, suffix: str) -> Iterator[Item]:
+    if text.startswith(LFS_POINTER):
+        raise UsageError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    if suffix in _TABLES:
+        return table_items(text, path)
+    if suffix in _JSON or is_json(text):
+        return json_items(text, path)
+    return _lines(text, path)
 
 
-def _prompt(item: Any, where: str) -> Prompt:
-    if isinstance(item, dict):
-        found = [value for key, value in item.items() if key.strip().lower() in _PROMPT_FIELDS]
-        if len(found) != 1:
-            raise UsageError(f"{where}: give exactly one of the fields {', '.join(_PROMPT_FIELDS)}")
-        item = found[0]
-    if item in ("", []):
-        raise UsageError(f"{where}: the prompt is empty; give it at least one token, or remove it")
-    if isinstance(item, str):
-        return item
-    if isinstance(item, list) and all(type(token) is int for token in item):
-        return tuple(item)
-    raise UsageError(f"{where}: a prompt is text or a list of token ids, not {reprlib.repr(item)}")
+def _lines(text: str, path: str | Path) -> Iterator[Item]:
+    """Only a newline ends a line: a form feed or U+2028 is part of the prompt."""
+    if (marker := _CONFLICT.search(text)) and "\n>>>>>>> " in text:
+        number = text.count("\n", 0, marker.start()) + 1
+        raise UsageError(f"{path}, line {number}: it holds merge-conflict markers; finish the merge")
+    lines = ((n, line.removesuffix("\n")) for n, line in enumerate(io.StringIO(text), 1) if line.strip())
+    for number, line in islice(lines, 1):
+        if is_plain_heading(line):
+            raise UsageError(
+                f"{path}, line {number}: this looks like a table's heading; "
+                "name the file .csv or .tsv, or remove the line"
+            )
+        yield number, line
+    yield from lines

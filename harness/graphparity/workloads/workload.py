@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from graphparity.errors import UsageError
+from graphparity.limits import LARGEST_TOKEN_ID, MAX_STEPS
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Request:
     def __post_init__(self) -> None:
         if not self.prompt or self.steps < 1:
             raise UsageError("a request needs at least one prompt token and one step")
+        if self.steps > MAX_STEPS:
+            raise UsageError(f"a request is over the limit of {MAX_STEPS:,} steps; use fewer")
+        if not 0 <= min(self.prompt) <= max(self.prompt) <= LARGEST_TOKEN_ID:
+            raise UsageError("a request's prompt holds a number that is no token id; correct it")
 
     @property
     def positions(self) -> int:

@@ -73,7 +73,10 @@ def _update(
         return reports
     for path in project.orphans():
         if not arguments.dry_run:
-            (project.root / path).unlink()
+            try:
+                (project.root / path).unlink(missing_ok=True)  # another run may have got there first
+            except OSError as error:
+                raise UsageError(f"cannot remove the orphan {path}: {error.strerror}") from None
         print(printable(f"{'would remove' if arguments.dry_run else 'removed'} the orphan {path}"))
     return reports
 

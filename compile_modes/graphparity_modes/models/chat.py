@@ -1,0 +1,82 @@
+"""Chats to token ids, through the model's own template. Every runner is then given the ids."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from graphparity.case import Case
+from graphparity.dotted import is_reference
+from graphparity.errors import UsageError, first_line
+from graphparity.prompt import Chat
+from graphparity.workers.serve import heartbeat
+from graphparity_modes.models.tiny import TINY_PREFIX
+
+_INSTEAD = "give the prompts as text or token ids"
+_MAY_BE_REWRITTEN = ("assistant", "tool")  # templates drop old reasoning, and quote tools' answers
+
+
+def apply_template(case: Case, chats: Mapping[int, Chat]) -> list[list[int]]:
+    """`chats` are keyed by their prompts' numbers."""
+    tokenizer = _tokenizer(case)
+    if not getattr(tokenizer, "chat_template", None):
+        raise UsageError(
+            f"prompt {min(chats)} is a chat, but {case.model} has no chat template; "
+            f"use its instruct version, or {_INSTEAD}"
+        )
+    encoded = []
+    for number, chat in chats.items():
+        heartbeat()
+        try:
+            lost = _first_left_out(tokenizer, chat)
+            # The template writes the special tokens itself, and this call adds no others.
+            encoded.append(list(_apply(tokenizer, chat, tokenize=True)))
+        except Exception as error:  # a template may raise anything
+            raise UsageError(
+                f"the chat template of {case.model} refuses prompt {number} ({first_line(error)}); correct it"
+            ) from None
+        if lost is not None:
+            raise UsageError(
+                f"the chat template of {case.model} leaves out message {lost + 1} of prompt {number}, "
+                f"whose role is {chat.messages[lost]['role']!r}; give it a role that the template knows"
+            )
+    return encoded
+
+
+def _tokenizer(case: Case) -> Any:
+    if case.model.startswith(TINY_PREFIX):
+        return None
+    if is_reference(case.model) and not Path(case.model).exists():  # only its call gives a factory's
+        import torch
+
+        from graphparity_modes.models.load import load_model
+
+        return load_model(case.model, case.dtype, torch.device("cpu"), case.trust_remote_code)[1]
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            case.model, trust_remote_code=case.trust_remote_code
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise UsageError(
+            f"a chat needs the tokenizer of {case.model}, which does not load ({first_line(error)[:160]}); "
+            f"name the model's hub id or folder, or {_INSTEAD}"
+        ) from None
+
+
+def _apply(tokenizer: Any, chat: Chat, *, tokenize: bool) -> Any:
+    given = chat.chat_template_kwargs
+    options = {"add_generation_prompt": not given.get("continue_final_message"), **given}
+    return tokenizer.apply_chat_template(list(chat.messages), tokenize=tokenize, return_dict=False, **options)
+
+
+def _first_left_out(tokenizer: Any, chat: Chat) -> int | None:
+    """Many templates pass over a role that they do not know. Such a message's words change nothing."""
+    text = _apply(tokenizer, chat, tokenize=False)
+    for place, message in enumerate(chat.messages):
+        if message["role"] not in _MAY_BE_REWRITTEN and message["content"]:
+            other = message | {"content": f"x{message['content']}x"}
+            messages = (*chat.messages[:place], other, *chat.messages[place + 1 :])
+            if _apply(tokenizer, Chat(messages, chat.chat_template_kwargs), tokenize=False) == text:
+                return place
+    return None
