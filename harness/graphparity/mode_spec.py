@@ -99,9 +99,11 @@ def _literal(node: ast.expr, where: str) -> Any:
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(map(_is_plain, [*value, *value.values()]))
+        return tuple not in map(type, value) and all(map(_is_plain, [*value, *value.values()]))
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     if isinstance(value, int | float):  # Python refuses to print the largest whole numbers
         return abs(value) <= sys.float_info.max
-    return value is None or isinstance(value, str)
+    if isinstance(value, str):  # half of a character could not be parsed back from a result
+        return not any("\ud800" <= character <= "\udfff" for character in value)
+    return value is None

@@ -35,6 +35,9 @@ def test_a_mode_has_one_canonical_spelling(spec, canonical):
         "patch",
         "eager(1)",
         "(" * 999,
+        r'draft(model="\ud800")',
+        'compile(options={"a": {(1, 2): 3}})',
+        pytest.param(f"ngram(k=0x{'f' * 4000})", id="a number too long to print"),
     ],
 )
 def test_a_wrong_spec_is_a_usage_error(spec):

@@ -1,16 +1,17 @@
 """Chats to token ids, through the model's own template. Every runner is then given the ids."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from graphparity.case import Case
-from graphparity.dotted import is_reference
 from graphparity.errors import UsageError, first_line
 from graphparity.prompt import Chat
 from graphparity.workers.serve import heartbeat
+from graphparity_modes.models.hub import use_cache_if_offline
+from graphparity_modes.models.load import is_factory, load_model
 from graphparity_modes.models.tiny import TINY_PREFIX
 
 _INSTEAD = "give the prompts as text or token ids"
@@ -47,12 +48,9 @@ def apply_template(case: Case, chats: Mapping[int, Chat]) -> list[list[int]]:
 def _tokenizer(case: Case) -> Any:
     if case.model.startswith(TINY_PREFIX):
         return None
-    if is_reference(case.model) and not Path(case.model).exists():  # only its call gives a factory's
-        import torch
-
-        from graphparity_modes.models.load import load_model
-
+    if is_factory(case.model):  # only calling it gives its tokenizer
         return load_model(case.model, case.dtype, torch.device("cpu"), case.trust_remote_code)[1]
+    use_cache_if_offline(case.model)
     try:
         return transformers.AutoTokenizer.from_pretrained(
             case.model, trust_remote_code=case.trust_remote_code

@@ -35,7 +35,11 @@ class StoredValue:
         if self.array not in _ARRAYS or min(self.shape, default=0) < 0:  # a dtype's name can claim any size
             raise ValueError("a value's dtype or shape is none that an array can have")
         parts = (2,) if self.kind.startswith("complex") else ()
-        return np.array(numbers, dtype).reshape((*self.shape, *parts))
+        try:
+            with np.errstate(over="raise"):
+                return np.array(numbers, dtype).reshape((*self.shape, *parts))
+        except FloatingPointError:
+            raise ValueError(f"a value is too large for {self.array}") from None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from graphparity.limits import MAX_FILE_BYTES
 _HEADINGS = ("prompt", "prompts", "text")
 _SEPARATORS = ",;\t"
 _DECLARATION = re.compile(r'\s*"?sep=([^"\n])', re.IGNORECASE)  # Excel's
+_QUOTED_AFTER_SPACE = re.compile(r' +".*"')
 _MOST_TITLE_LINES = 100
 
 Record = tuple[int, list[str]]  # its first line's number, and its cells
@@ -35,6 +36,10 @@ def table_items(text: str, path: str | Path) -> Iterator[tuple[int, str]]:
     lines = io.StringIO(text)
     opening = list(islice(lines, _MOST_TITLE_LINES))
     number, heading = _find_heading(opening, path)
+    if any(line.startswith("```") for line in opening[:number]):  # the closing one would pass for a prompt
+        raise UsageError(
+            f"{path}, line {number}: the table is inside a Markdown fence; remove both ``` lines"
+        )
     if len(heading.columns) > 1:
         raise UsageError(f"{path}, line {number}: two columns could hold the prompts; rename one")
     lines.seek(sum(map(len, opening[:number])))
@@ -107,6 +112,8 @@ def _cell(cells: list[str], heading: _Heading, where: str) -> str:
     prompt = cells[column]
     if not prompt.strip():
         raise UsageError(f"{where}: the prompt is empty; write one, or remove the row")
+    if _QUOTED_AFTER_SPACE.fullmatch(prompt):
+        raise UsageError(f"{where}: a space before the quote makes it part of the prompt; remove the space")
     repeated = prompt.strip().lower() in ("prompt", names[column])
     if repeated or (len(names) == 1 and prompt != "text" and is_plain_heading(prompt)):
         raise UsageError(f"{where}: this looks like a second heading; keep one")

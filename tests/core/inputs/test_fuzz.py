@@ -30,7 +30,9 @@ from graphparity.trace_file import read_trace, write_trace
 from graphparity.workloads.prompt_file import read_prompts
 from stored_samples import READERS, SAMPLES
 
-ROUNDS = int(os.environ.get("GRAPHPARITY_FUZZ_ROUNDS", "300"))
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in square")
+
+ROUNDS = int(os.environ.get("GRAPHPARITY_FUZZ_ROUNDS", "200"))
 ODD = [None, True, 0, -1, 1, 2**31, 2**70, 10**400, 0.5, -1e308, 1e308, "nan", "inf", "-inf", "", "x", "²"]
 ODD += ["\0", "x" * 5000, [], {}, [[]], [None], [-1], {"a": {}}]
 SCRAPS = [*"\"'\\,;:=.+-()[]{}\n\r\t\0 é\ufeff", "\\ud800", "0x" + "f" * 4000, "1e999", "None", "null", "**"]

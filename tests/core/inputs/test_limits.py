@@ -148,6 +148,7 @@ def test_a_cases_name_cannot_write_outside_the_golden_folder(tmp_path, monkeypat
         ("op-golden.json", '"array": "int64"', '"array": "U500000000"', "dtype or shape"),
         ("op-golden.json", '"array": "int64"', '"array": "object"', "dtype or shape"),
         ("op-golden.json", r'"shape": \[2\]', '"shape": [1000000,1000000]', "cannot reshape"),
+        ("op-golden.json", "0.8576311,", "1e308,", "too large for float32"),
         ("golden.json", '"steps":2,', '"steps":1000000000,', "over the limit of 100,000 steps"),
         ("golden.json", r"t.:\[7,8\]", 't":[7,-8]', "no token id"),
         ("golden.json", '"vocab_nonfinite":0', f'"vocab_nonfinite":{2**70}', "impossible"),

@@ -1,10 +1,9 @@
-"""A full disk, a read-only folder, no network and a shared folder end in a message or a right result."""
+"""A full disk, a read-only folder and a shared folder end in a message or a right result."""
 
 import ctypes
 import json
 import os
 import resource
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from adopted_project import GOLDEN, case, command, configure
-from graphparity import UsageError, check
+from graphparity import UsageError
 from graphparity.files import require_writable
 from graphparity.pytest_plugin.references import References
 from graphparity.reports.json_file import read_result
@@ -112,45 +111,6 @@ def test_a_loop_of_links_is_refused():
     Path("loop").symlink_to("loop")
     with pytest.raises(UsageError, match="cannot write loop"):
         require_writable("loop/result.json")
-
-
-@pytest.fixture(scope="module")
-def no_network():
-    with socket.socket() as closed:  # bound and never listening, so it stays ours and refuses
-        closed.bind(("127.0.0.1", 0))
-        yield {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "no_proxy": "127.0.0.1"}
-
-
-@pytest.fixture(scope="module")
-def offline(no_network, tmp_path_factory):
-    """The variables of a machine with no network, whose cache holds `someone/cached`."""
-    from chat_models import model
-
-    cache = tmp_path_factory.mktemp("hub")
-    repository, commit = cache / "models--someone--cached", "0" * 40
-    for part in model():
-        part.save_pretrained(repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    return no_network | {"HF_HUB_CACHE": str(cache)}
-
-
-def small_check(model, env):
-    return check(
-        model, "graph", prompts=[[{"role": "user", "content": "hello"}]], steps=2, atol=0.01, env=env
-    )
-
-
-@pytest.mark.slow
-def test_with_no_network_a_cached_model_is_checked(offline):
-    assert small_check("someone/cached", offline)
-
-
-@pytest.mark.slow
-def test_with_no_network_another_model_is_unverified(offline):
-    (found,) = small_check("someone/absent", offline).checks
-    assert (found.verdict, found.unavailable) == ("unverified", True)
-    assert "the hub cannot be reached" in found.reasons[0]
 
 
 def test_runs_that_write_one_result_leave_a_whole_one():

@@ -120,6 +120,8 @@ def test_a_prompt_is_read_whole_and_as_written(read, name, text, prompts):
         ("p.csv", "id,prompt\n1,a\nid,prompt\n2,b", "line 3: this looks like a second heading"),
         ("p.csv", "Prompts\nof today\nid;prompt\n1;a", "line 3: this looks like a second heading"),
         ("p.csv", "question,type\nWhy,text\nWho,image", "no column headed"),
+        ("p.csv", "```csv\nprompt\na\n```", "line 2: the table is inside a Markdown fence"),
+        ("p.csv", 'id,prompt\n1, "a"', "line 2: a space before the quote"),
         ("p.csv", "prompt,text\na,b", "line 1: two columns"),
         ("p.csv", "prompt\n", "empty"),
     ],

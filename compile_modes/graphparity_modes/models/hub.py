@@ -1,0 +1,39 @@
+"""With no network, the hub's client retries for 23 s on each file that it lacks, even an optional one."""
+
+from functools import cache
+from pathlib import Path
+
+from huggingface_hub import constants, get_session, try_to_load_from_cache
+
+from graphparity.errors import Unavailable
+
+_PROBE_SECONDS = 5
+_ATTEMPTS = 2  # one dropped connection is no outage
+# By name, since the hub's HTTP library differs with its version.
+_NO_CONNECTION = ("ConnectError", "ConnectTimeout", "ConnectionError", "ProxyError")
+
+
+def use_cache_if_offline(name: str) -> None:
+    """Call it before reading a model. It changes this worker alone."""
+    if Path(name).exists() or not _is_cut_off():
+        return
+    constants.HF_HUB_OFFLINE = True
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # it is no hub id, and loading it says so
+        return
+    if not isinstance(cached, str):
+        raise Unavailable(f"{name} is not cached, and the hub cannot be reached; connect, or give a folder")
+
+
+@cache
+def _is_cut_off() -> bool:
+    """Any answer counts as a network, and so does a slow one. Under HF_HUB_OFFLINE nothing is sent."""
+    for _ in range(_ATTEMPTS):
+        try:
+            get_session().head(constants.ENDPOINT, timeout=_PROBE_SECONDS)
+        except Exception as error:
+            if type(error).__name__ in _NO_CONNECTION:
+                continue
+        return False
+    return True
