@@ -1,26 +1,149 @@
+"""The rules of docs/architecture.md, read off the source."""
+
 import ast
+import re
 import subprocess
 import sys
+from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pytest
 
+from graphparity import registry
+
 ROOT = Path(__file__).parents[2]
+CORE, MODES = ROOT / "harness" / "graphparity", ROOT / "compile_modes" / "graphparity_modes"
 HEAVY = {"torch", "transformers", "triton", "vllm"}
 
+USES = {"audit", "cli", "config", "explain", "gate", "golden", "ops", "pytest_plugin", "scorers"}
+RUNNING = {"api", "baseline", "flow", "recorder", "twin", "workers"}
+# What each noun of the flow may not import: data moves one way.
+DOWNSTREAM = {
+    "case": {"workloads", "trace", "rule", "result", "reports", *RUNNING, *USES},
+    "mode": {"case", "workloads", "trace", "rule", "result", "reports", *RUNNING, *USES},
+    "workloads": {"rule", "reports", *USES, "api", "baseline", "flow"},
+    "trace": {"rule", "result", "reports", *RUNNING, *USES},
+    "workers": {"rule", "result", "reports", "api", "baseline", "flow", *USES},
+    "rule": {"files", "reports", *RUNNING, *USES},
+    "baseline": {"api", "flow", "reports", *USES},
+    "flow": {"api", "reports", *USES},
+    "result": {"rule", *RUNNING, *USES},
+    "reports": {"rule", "cli", "config", "pytest_plugin", *RUNNING},
+}
+# They take what users bring from an engine, in that engine's own words.
+ADAPTERS = {"registry.py", "request_outputs.py", "cli/server_flags.py"}
 
-def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+
+@cache
+def trees(*roots):
+    return {path: ast.parse(path.read_text()) for root in roots for path in sorted(root.rglob("*.py"))}
+
+
+def imports(nodes):
+    for node in nodes:
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield (node.module or "").partition(".")[0]
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def packages(nodes):
+    return {name.partition(".")[0] for name in imports(nodes)}
+
+
+def texts(tree):
+    """Its strings, less the docstrings."""
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and node not in docstrings)
+    return [node.value for node in constants if isinstance(node.value, str)]
+
+
+def module_name(path):
+    root = CORE if path.is_relative_to(CORE) else MODES
+    return ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
 def test_the_core_imports_neither_the_modes_nor_torch():
-    files = list((ROOT / "harness").rglob("*.py"))
-    assert len(files) > 20
-    assert [str(f) for f in files if {*HEAVY, "graphparity_modes"} & set(imported_packages(f))] == []
+    assert len(trees(CORE)) > 20
+    banned = {*HEAVY, "graphparity_modes"}
+    assert [path for path, tree in trees(CORE).items() if banned & packages(ast.walk(tree))] == []
+
+
+def test_a_part_imports_no_torch_while_a_spec_is_parsed():
+    program = f"import sys; sys.modules.update(dict.fromkeys({sorted(HEAVY)}))\n"
+    program += "".join(f"import {module_name(path)}\n" for path in trees(MODES / "parts"))
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("noun", DOWNSTREAM)
+def test_data_moves_one_way(noun):
+    own = [
+        tree
+        for path, tree in trees(CORE).items()
+        if f"{module_name(path)}.".startswith(f"graphparity.{noun}.")
+    ]
+    names = {name for tree in own for name in imports(ast.walk(tree)) if name.startswith("graphparity.")}
+    assert own
+    assert [name for name in names if name.split(".")[1] in DOWNSTREAM[noun]] == []
+
+
+def test_only_the_command_line_prints_or_imports_the_command_line():
+    for path, tree in trees(CORE).items():
+        if not path.is_relative_to(CORE / "cli") and path.name != "__main__.py":
+            assert not any(name.startswith("graphparity.cli") for name in imports(ast.walk(tree))), path
+            assert "print" not in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}, path
+
+
+def test_the_core_names_no_mode_and_no_engine():
+    parts = "|".join(registry.PARTS)
+    naming = re.compile(rf"^({parts})$|\b({parts})\(|(?i:vllm|sglang|llama\.?cpp)")
+    named = [
+        (str(path.relative_to(CORE)), text)
+        for path, tree in trees(CORE).items()
+        for text in filter(naming.search, texts(tree))
+    ]
+    assert [found for found in named if found[0] not in ADAPTERS] == []
+
+
+def test_each_dotted_string_in_the_source_names_something():
+    modules = {module_name(path): tree for path, tree in trees(CORE, MODES).items()}
+    dotted = [
+        t for tree in modules.values() for t in texts(tree) if re.fullmatch(r"graphparity[\w.]+:\w+", t)
+    ]
+    assert len(dotted) > 20
+    for module, _, name in (text.partition(":") for text in dotted):
+        assert name in {getattr(node, "name", None) for node in modules[module].body}, f"{module}:{name}"
+
+
+def test_no_function_or_class_is_dead():
+    """One with a decorator that registers it, and a hook, are called by another name."""
+    source = trees(CORE, MODES)
+    uses = Counter(word for path in source for word in re.findall(r"\w+", path.read_text()))
+    dead = [
+        f"{module_name(path)}:{node.name}"
+        for path, tree in source.items()
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        and uses[node.name] == 1
+        and not node.name.startswith("pytest_")
+        and not re.search(r"fault|harmless|register", " ".join(map(ast.unparse, node.decorator_list)))
+    ]
+    assert dead == []
+
+
+def test_each_file_has_one_job():
+    for path in trees(CORE, MODES):
+        assert path.stem not in ("utils", "helpers", "common"), path
+        assert len(path.read_text().splitlines()) <= 400, path
+
+
+@pytest.mark.parametrize(("tests", "source"), [("core", CORE), ("modes", MODES)])
+def test_each_folder_of_tests_has_its_folder_of_source(tests, source):
+    root = ROOT / "tests" / tests
+    folders = {path.parent.relative_to(root) for path in root.rglob("test_*.py")}
+    folders -= {Path("inputs")}  # bad input, tried on every reader at once
+    assert [folder for folder in folders if not (source / folder).is_dir()] == []
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["check", "--help"], ["modes"]])
