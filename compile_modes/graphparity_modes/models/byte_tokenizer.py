@@ -11,7 +11,7 @@ _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 class ByteTokenizer:
     vocabulary: int
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         return [byte % self.vocabulary for byte in text.encode("utf-8", "replace")]
 
     def decode(self, tokens: Sequence[int]) -> str:
