@@ -97,7 +97,7 @@ def test_only_the_command_line_prints_or_imports_the_command_line():
 
 def test_the_core_names_no_mode_and_no_engine():
     parts = "|".join(registry.PARTS)
-    naming = re.compile(rf"^({parts})$|\b({parts})\(|(?i:vllm|sglang|llama\.?cpp)")
+    naming = re.compile(rf"^({parts})$|\b({parts})\(|graphparity_modes|(?i:vllm|sglang|llama\.?cpp)")
     named = [
         (str(path.relative_to(CORE)), text)
         for path, tree in trees(CORE).items()
