@@ -58,12 +58,12 @@ class Baselines:
 
     def run_references(
         self, case: Case, modes: Sequence[Mode], progress: Progress
-    ) -> list[tuple[Mode, Facts]]:
-        """For each distinct reference that ran: one mode that it serves, and what it says of the model."""
+    ) -> list[tuple[Mode, Baseline]]:
+        """Each distinct reference that ran, unmeasured, with one of the modes that it serves."""
         ran = []
         for mode in {_key(case, mode): mode for mode in modes}.values():
             with suppress(CouldNotRun):  # kept, for each of its modes to report
-                ran.append((mode, self.unmeasured(case, mode, progress).facts))
+                ran.append((mode, self.unmeasured(case, mode, progress)))
         return ran
 
     def measure(self, case: Case, mode: Mode, progress: Progress) -> None:

@@ -52,7 +52,7 @@ def run_checks(case: Case, modes: Sequence[Mode], baselines: Baselines, progress
     """The references run first and alone. The oracles and the candidates need only their tokens."""
     started = time.monotonic()
     references = baselines.run_references(case, modes, progress)
-    lanes = min((lane_count(case, facts) for _, facts in references), default=1)
+    lanes = min((lane_count(case, ran.facts, ran.workload) for _, ran in references), default=1)
     oracles = [partial(baselines.measure, case, mode, progress) for mode, _ in references]
     candidates = [partial(_check, case, mode, baselines, progress) for mode in modes]
     jobs: list[Callable[[], Check | None]] = [*oracles, *candidates]

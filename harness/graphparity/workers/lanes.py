@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from math import isqrt
 from typing import TypeVar
 
 from graphparity.case import Case
@@ -11,25 +12,27 @@ from graphparity.errors import UsageError
 from graphparity.mode import Stage
 from graphparity.runner import Facts
 from graphparity.workers.worker import recall
+from graphparity.workloads.workload import Workload
 
 T = TypeVar("T")
 
 LANES_VARIABLE = "GRAPHPARITY_AT_ONCE"
-# The largest side is an oracle, which holds a float32 model and its float64 copy. The rest is for the
-# cache and activations, and a compiler's own memory does not depend on the weights.
+# The largest side is an oracle, with a float32 model and its float64 copy: 12 bytes a weight. A position's
+# keys and values take about the square root of the weight count, times 4 (SmolLM2) to 13 (Llama 2 7B).
 _BYTES_PER_WEIGHT = 16
-_BYTES_PER_SIDE = 2 * 2**30
+_BYTES_PER_SIDE = 2 * 2**30  # for a compiler
 
 
-def lane_count(case: Case, facts: Facts) -> int:
+def lane_count(case: Case, facts: Facts, workload: Workload) -> int:
     """How many sides may run together. `facts` are the reference's."""
     allowed = allowed_at_once(facts.provenance.get("threads", 1))
     # An engine or a group of ranks takes the whole machine, and a GPU's kernels claim memory unforeseen.
     greedy = any(mode.at(Stage.ENGINE) or mode.at(Stage.LAUNCH) for mode in (case.reference, *case.modes))
     if greedy or case.device != "cpu" or facts.free_memory is None:
         return 1
-    fitting = facts.free_memory // (_BYTES_PER_WEIGHT * facts.weight_count + _BYTES_PER_SIDE)
-    return max(1, min(fitting, allowed))
+    positions = max(len(b.requests) * max(r.positions for r in b.requests) for b in workload.batches)
+    each = _BYTES_PER_SIDE + _BYTES_PER_WEIGHT * (facts.weight_count + positions * isqrt(facts.weight_count))
+    return max(1, min(facts.free_memory // each, allowed))
 
 
 def allowed_at_once(threads: int) -> int:

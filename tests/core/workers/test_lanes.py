@@ -11,10 +11,15 @@ from graphparity.baseline import Baselines
 from graphparity.flow import run_case
 from graphparity.runner import Facts
 from graphparity.workers.lanes import LANES_VARIABLE, lane_count
+from graphparity.workloads.workload import Batch, Request, Workload
 
 GIB = 2**30
 ROOMY = Facts(100, 100, weight_count=10**8, free_memory=64 * GIB, provenance={"threads": 4})
 SMALL = {"prompts": PROMPTS, "steps": 6}
+
+
+def workload_of(rows, steps):
+    return Workload((Batch((Request((1,), steps),) * rows),))
 
 
 def meeting(name):
@@ -23,7 +28,7 @@ def meeting(name):
 
 @pytest.fixture
 def two_lanes(monkeypatch, tmp_path):
-    monkeypatch.setattr("graphparity.flow.lane_count", lambda case, facts: 2)
+    monkeypatch.setattr("graphparity.flow.lane_count", lambda *arguments: 2)
     monkeypatch.chdir(tmp_path)
 
 
@@ -31,7 +36,7 @@ def two_lanes(monkeypatch, tmp_path):
     ("options", "facts", "lanes"),
     [
         ({}, ROOMY, 4),
-        ({}, replace(ROOMY, free_memory=8 * GIB), 2),
+        ({}, replace(ROOMY, free_memory=12 * GIB), 2),
         ({}, replace(ROOMY, weight_count=7 * 10**9), 1),
         ({}, replace(ROOMY, free_memory=None), 1),
         ({"device": "cuda"}, ROOMY, 1),
@@ -40,16 +45,23 @@ def two_lanes(monkeypatch, tmp_path):
     ],
 )
 def test_sides_run_together_only_where_cores_and_memory_allow(options, facts, lanes):
-    assert lane_count(make_case("tiny:llama", **{"mode": "graph", **options}), facts) == lanes
+    assert (
+        lane_count(make_case("tiny:llama", **{"mode": "graph", **options}), facts, workload_of(8, 1000))
+        == lanes
+    )
+
+
+def test_a_large_batch_leaves_room_for_fewer_sides():
+    assert lane_count(make_case("tiny:llama", "graph"), ROOMY, workload_of(256, 2000)) == 1
 
 
 def test_the_user_can_set_how_many_run_at_once(monkeypatch):
     case = make_case("tiny:llama", "graph")
     monkeypatch.setenv(LANES_VARIABLE, "1")
-    assert lane_count(case, ROOMY) == 1
+    assert lane_count(case, ROOMY, workload_of(1, 1)) == 1
     monkeypatch.setenv(LANES_VARIABLE, "0")
     with pytest.raises(UsageError, match="above 0"):
-        lane_count(case, ROOMY)
+        lane_count(case, ROOMY, workload_of(1, 1))
 
 
 def test_candidates_that_wait_for_each_other_both_finish(two_lanes):
