@@ -1,8 +1,12 @@
 """A tiny model with a real tokenizer, which adds its own first token, and a chat template."""
 
+import time
+
 import tokenizers
+import torch
 import transformers
 
+from graphparity_modes.models.load import load_model
 from graphparity_modes.models.tiny import build_tiny
 
 WORDS = ["<s>", "?", "system", "user", "assistant", "tools", "be", "brief", "hello", "there"]
@@ -22,3 +26,11 @@ def model():
         tokenizer_object=words, bos_token="<s>", chat_template=TEMPLATE
     )
     return build_tiny("tiny:llama,layers=1"), tokenizer
+
+
+def waits_while_loading(name):
+    """In a worker of its own."""
+    waits = []
+    time.sleep = waits.append
+    load_model(name, "float32", torch.device("cpu"), False)
+    return waits

@@ -11,6 +11,7 @@ import transformers
 from graphparity.dotted import is_reference, resolve, resolve_function
 from graphparity.errors import CouldNotRun, Unavailable, UsageError, first_line
 from graphparity_modes.models.byte_tokenizer import ByteTokenizer
+from graphparity_modes.models.hub import use_cache_if_offline
 from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
 
 _MODEL_FORMS = "give a hub id, a folder, tiny:ARCH or package.module:factory"
@@ -73,6 +74,7 @@ def _from_factory(name: str) -> tuple[Any, Any]:
 def _reading(name: str) -> Iterator[None]:
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UsageError(f"unknown model {name!r}: there is no such folder; {_MODEL_FORMS}")
+    use_cache_if_offline(name)
     try:
         yield
     except ImportError as error:
