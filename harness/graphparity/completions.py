@@ -43,6 +43,8 @@ def trace_of(completions: Sequence[Completion], top_k: int, speculates: bool, pa
         )
     if not speculates:
         raise CouldNotRun(problem)
+    if any(math.isnan(value) for each in completions for top in each.tops for value in top.values()):
+        raise CouldNotRun(f"{problem}, and others are NaN, which comparing tokens alone would hide")
     requests = [[bare_step(token, path) for token in each.tokens] for each in completions]
     return Trace.of(requests, tokens_only=True, notes=(TOKENS_ONLY,))
 

@@ -15,9 +15,7 @@ from graphparity.engine import engine_of
 from graphparity.engine_check import as_run, engine_contrast, require_comparable
 from graphparity.errors import CouldNotRun, Unavailable
 from graphparity.mode import Mode
-from graphparity.preflight import preflight as preflight
 from graphparity.preflight import preflight_all
-from graphparity.preflight import preflight_side as preflight_side
 from graphparity.rerun import rerun_command
 from graphparity.result import Check, Result, Verdict
 from graphparity.rule.compare import compare
@@ -119,9 +117,7 @@ def judge(case: Case, mode: Mode, baseline: Baseline, trace: Trace, facts: Facts
         check = replace(check, reasons=check.reasons + lack, notes=check.notes + shown.notes, steps=steps)
     if "dtype" in facts.provenance and engine_of(mode):
         check = replace(check, dtype=facts.provenance["dtype"])
-    if check.findings:  # a mismatch needs no evidence
-        return replace(check, verdict=Verdict.MISMATCH)
-    return check if check.reasons else replace(check, verdict=Verdict.PASS)
+    return replace(check, verdict=Verdict.of(check.findings, check.reasons))
 
 
 def not_run(case: Case, mode: Mode, failure: CouldNotRun) -> Check:

@@ -43,6 +43,8 @@ def part_class(name: str) -> type[Part]:
         raise UsageError(f"the mode {name!r} cannot be loaded: {error}") from None
     if not (isinstance(found, type) and issubclass(found, Part)):
         raise UsageError(f"the mode {name!r} is registered as {known[name]}, which is not a Part subclass")
+    if not (hasattr(found, "name") and hasattr(found, "stage")):
+        raise UsageError(f"the mode {name!r} is {known[name]}, which must set name = {name!r} and a stage")
     return found
 
 

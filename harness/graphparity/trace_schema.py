@@ -7,7 +7,7 @@ from typing import Any
 
 from graphparity.limits import LARGEST_TOKEN_ID
 from graphparity.result import Noise
-from graphparity.rule.tolerance import PRECISIONS
+from graphparity.rule.noise import flaw_of
 
 FORMAT = "graphparity-trace"
 SCHEMA = 1
@@ -80,11 +80,8 @@ def flaws(stored: StoredTrace) -> Iterator[str]:
     fed = {step.fed is not None for request in stored.requests for step in request.steps[:-1]}
     if len(fed) > 1:
         yield "only some steps have `fed`; a forced trace gives it for all but each request's last"
-    if noise := stored.noise:
-        levels = [value for level in noise.levels.values() for value in (level.rms, level.worst)]
-        named = noise.precision in PRECISIONS and {"spread", "largest"} <= noise.levels.keys()
-        if not named or not all(0 <= value < math.inf for value in levels):
-            yield "its noise is not one that `graphparity record` measured; record it again"
+    if stored.noise and flaw_of(stored.noise):
+        yield "its noise is not one that `graphparity record` measured; record it again"
 
 
 def _step_flaws(step: StoredStep, first: StoredStep, tokens_only: bool) -> Iterator[str]:

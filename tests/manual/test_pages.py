@@ -21,6 +21,7 @@ AT_LEAST = {
     "parallel.md": 1,
     "quantization.md": 2,
     "speculation.md": 4,
+    "trace-format.md": 3,
 }
 
 

@@ -11,8 +11,9 @@ from graphparity.baseline import run_baseline
 from graphparity.case import Case
 from graphparity.engine import default_reference
 from graphparity.errors import CouldNotRun, ParityError, UsageError
-from graphparity.flow import not_run, preflight, run_candidate
+from graphparity.flow import not_run, run_candidate
 from graphparity.mode import Mode
+from graphparity.preflight import preflight
 from graphparity.reports.text import printable
 from graphparity.result import Check, Result
 from graphparity.schema import from_data, to_data

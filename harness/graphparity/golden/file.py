@@ -12,7 +12,7 @@ from graphparity.files import LFS_POINTER, read_text, require_readable_size, wri
 from graphparity.golden.folder import KIND
 from graphparity.golden.record import Golden, by_request
 from graphparity.limits import LARGEST_TOKEN_ID, MAX_NESTING, require_shallow
-from graphparity.rule.tolerance import PRECISIONS
+from graphparity.rule.noise import flaw_of
 from graphparity.schema import from_data, to_data
 
 SCHEMA = 1
@@ -130,16 +130,9 @@ def _inconsistency(golden: Golden) -> str | None:
             return f"a step of request {step.request} holds NaN or infinity"
         if step.jump < 0 or not 0 <= (step.vocab_nonfinite or 0) <= vocabulary:
             return f"a step of request {step.request} has an impossible jump or count"
-    return _unusable_noise(golden)
-
-
-def _unusable_noise(golden: Golden) -> str | None:
-    if (noise := golden.noise) is None:
+    if golden.noise is None:
         return None if golden.case.get("tolerance") == "fixed" else "it lacks its noise"
-    if noise.precision not in PRECISIONS or not {"spread", "largest"} <= noise.levels.keys():
-        return "its noise is incomplete"
-    sizes = [size for level in noise.levels.values() for size in (level.rms, level.worst)]
-    return None if all(0 <= size < math.inf for size in sizes) else "its noise is negative or not finite"
+    return flaw_of(golden.noise)
 
 
 def _laid_out(value: Any, depth: int, indent: int) -> str:

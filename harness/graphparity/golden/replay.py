@@ -8,11 +8,12 @@ from graphparity.answers import check_answers
 from graphparity.engine import engine_of
 from graphparity.engine_check import require_comparable
 from graphparity.errors import CouldNotRun
-from graphparity.flow import judge, preflight
+from graphparity.flow import judge
 from graphparity.golden.change import changed_provenance
 from graphparity.golden.record import Golden, as_baseline
 from graphparity.golden.target import Target
 from graphparity.mode import Mode, Part, Stage
+from graphparity.preflight import preflight
 from graphparity.result import Check, Coverage
 from graphparity.rule.compare import unfit_reference
 from graphparity.runner import Facts, RunSpec

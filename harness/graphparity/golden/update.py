@@ -5,7 +5,6 @@ from dataclasses import replace
 from graphparity.baseline import run_baseline
 from graphparity.case import Case
 from graphparity.errors import CouldNotRun, UsageError
-from graphparity.flow import preflight
 from graphparity.golden.change import changed_numbers, changed_provenance
 from graphparity.golden.check import Once, every_time, replay_reference
 from graphparity.golden.file import Damaged, read_golden, write_golden
@@ -15,6 +14,7 @@ from graphparity.golden.target import OpTarget, Outcome, Report, Target
 from graphparity.golden.weights import weigh
 from graphparity.mode import Traits
 from graphparity.ops.golden import update_op_golden
+from graphparity.preflight import preflight
 from graphparity.reports.text import plural
 from graphparity.result import Check
 from graphparity.workers.worker import Progress, silent
@@ -87,12 +87,7 @@ def _measure(target: Target, workload: Workload | None, progress: Progress) -> G
 
 def _all_traits(case: Case) -> Traits:
     """One file serves every mode, so its workload aims at the edges of them all."""
-    each = [aim(mode.traits) for mode in case.modes]
-    return Traits(
-        buckets=tuple(sorted({size for traits in each for size in traits.buckets})),
-        draft_length=max(traits.draft_length for traits in each),
-        costly_shapes=any(traits.costly_shapes for traits in each),
-    )
+    return Traits.merged([aim(mode.traits) for mode in case.modes])
 
 
 def _refusal(checks: tuple[Check, ...]) -> str:

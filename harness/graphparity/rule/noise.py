@@ -24,7 +24,8 @@ class Limit:
 
 
 def rms(values: Floats) -> float:
-    return float(np.sqrt(np.mean(np.square(values)))) if len(values) else 0.0
+    with np.errstate(over="ignore"):
+        return float(np.sqrt(np.mean(np.square(values)))) if len(values) else 0.0
 
 
 def gap(left: Floats, right: Floats) -> Floats:
@@ -87,6 +88,14 @@ def measure_noise(
         if all(name in d for d in each)
     }
     return Noise(source, precision, len(rows), levels)
+
+
+def flaw_of(stored: Noise) -> str | None:
+    """Why noise that was read from a file cannot set limits."""
+    if stored.precision not in PRECISIONS or not {"spread", "largest"} <= stored.levels.keys():
+        return "its noise is incomplete"
+    sizes = [size for level in stored.levels.values() for size in (level.rms, level.worst)]
+    return None if all(0 <= size < np.inf for size in sizes) else "its noise is negative or not finite"
 
 
 def implausible(noise: Noise) -> str | None:

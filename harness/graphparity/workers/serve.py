@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import invalidate_caches
 from multiprocessing.connection import Connection
 from typing import Any
@@ -62,5 +62,6 @@ def serve(channel: int) -> None:
             except (UsageError, CouldNotRun) as error:
                 parent.send(("error", error))
             except BaseException as error:  # user code may even call sys.exit
-                traceback.print_exc(limit=-6)
+                with suppress(OSError):  # the log's disk may be full
+                    traceback.print_exc(limit=-6)
                 parent.send(("raised", first_line(error)))

@@ -9,3 +9,9 @@ def test_a_broken_third_party_mode_is_named_and_hides_no_other(tmp_path, monkeyp
     assert main(["modes"]) == 0
     printed = capsys.readouterr().out
     assert "it cannot be loaded: RuntimeError: no driver" in printed and "graph(sizes=" in printed
+
+
+def test_a_third_party_mode_without_a_stage_is_told_so(monkeypatch, capsys):
+    monkeypatch.setattr(registry, "known_parts", lambda: {"bare": "graphparity.mode:Part"})
+    assert main(["check", "--mode", "bare"]) == 2
+    assert "must set name = 'bare' and a stage" in capsys.readouterr().err

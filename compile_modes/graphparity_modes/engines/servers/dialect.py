@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from graphparity.completions import Completion
-from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.errors import CouldNotRun, Unavailable, UsageError, first_line
 from graphparity.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.engines.driving import PREFILLED, Account, Ask
@@ -90,10 +90,13 @@ class Dialect(ABC):
         try:
             import transformers
 
+            from graphparity_modes.models.hub import use_cache_if_offline
+
+            use_cache_if_offline(case.model)
             return transformers.AutoTokenizer.from_pretrained(
                 case.model, trust_remote_code=case.trust_remote_code
             )
-        except (ImportError, OSError, ValueError) as error:
+        except (ImportError, OSError, ValueError, Unavailable) as error:
             raise UsageError(
                 f"the server has no tokenizer, and {case.model}'s does not load ({first_line(error)[:120]}); "
                 "give the prompts as token ids"

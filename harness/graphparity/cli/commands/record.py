@@ -11,9 +11,9 @@ from graphparity.cli.console import add_quiet, show_progress
 from graphparity.cli.server_flags import SERVER_FLAGS, modes_from
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.files import require_writable
-from graphparity.flow import preflight_side
 from graphparity.mode import Mode
 from graphparity.mode_spec import parse_mode
+from graphparity.preflight import preflight_side
 from graphparity.recorder import record_free, record_guided
 from graphparity.recording import ELSEWHERE, Recording
 from graphparity.reports.text import plural, printable

@@ -8,7 +8,7 @@ import pytest
 from graphparity import Verdict, check
 from graphparity.ops import check_op
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples" / "kernels"
 OPTIONS = {"max_draft_tokens": 3, "drop_first_token": True, "prefill_elsewhere": False}
 

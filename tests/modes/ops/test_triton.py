@@ -185,7 +185,7 @@ def test_kernels_defined_under_triton_interpret_are_compiled_and_replayed_as_wel
 import sys, torch, triton.language as tl, op_kernels as kernels
 from graphparity.ops import check_op
 print(check_op(kernels.row_sum, kernels.summing(tl.float32), (torch.randn(2, 70),)))
-sys.path.append({str(Path(__file__).parents[2] / "examples" / "kernels")!r})
+sys.path.append({str(Path(__file__).parents[3] / "examples" / "kernels")!r})
 import draft_preprocess as draft
 options = dict(max_draft_tokens=3, drop_first_token=True, prefill_elsewhere=False)
 assert check_op(draft.preprocess, draft.fused_preprocess, draft.make_inputs(), options).ok
