@@ -68,6 +68,8 @@ def names_of(keys: Iterable[Any]) -> set[str]:
 def _from_object(item: Mapping[Any, Any]) -> Prompt:
     # Tables that were saved as JSON fill the columns that a row does not use with null.
     given = [(str(key).strip().lower(), value) for key, value in item.items() if value is not None]
+    if any(key in FIELDS and key != "messages" for key, _ in given):  # datasets keep the chat beside its text
+        given = [(key, value) for key, value in given if key != "messages"]
     found, fields = [key for key, _ in given if key in FIELDS], dict(given)
     if len(found) == 1:
         return _from_value(fields[found[0]], fields)

@@ -12,7 +12,7 @@ from graphparity.files import LFS_POINTER, read_text
 from graphparity.limits import MAX_PROMPTS
 from graphparity.prompt import Prompt, as_prompt
 from graphparity.workloads.prompt_json import is_json, json_items
-from graphparity.workloads.prompt_table import is_plain_heading, table_items
+from graphparity.workloads.prompt_table import begins_a_table, table_items
 
 Item = tuple[int, Any]  # the number of its first line, and what stands there
 
@@ -51,11 +51,11 @@ def _lines(text: str, path: str | Path) -> Iterator[Item]:
         number = text.count("\n", 0, marker.start()) + 1
         raise UsageError(f"{path}, line {number}: it holds merge-conflict markers; finish the merge")
     lines = ((n, line.removesuffix("\n")) for n, line in enumerate(io.StringIO(text), 1) if line.strip())
-    for number, line in islice(lines, 1):
-        if is_plain_heading(line):
-            raise UsageError(
-                f"{path}, line {number}: this looks like a table's heading; "
-                "name the file .csv or .tsv, or remove the line"
-            )
-        yield number, line
+    first = list(islice(lines, 2))
+    if len(first) == 2 and begins_a_table(first[0][1], first[1][1]):
+        raise UsageError(
+            f"{path}, line {first[0][0]}: this looks like a table's heading; "
+            "name the file .csv or .tsv, or remove the line"
+        )
+    yield from first
     yield from lines

@@ -17,13 +17,16 @@ Value = tuple[int, Any]  # where it begins, and what it is
 _NEXT = re.compile(r"\S")
 _NEXT_ITEM = re.compile(r"[^\s,]")
 _END_OF_LINE = re.compile(r"[^\S\n]*(\n|$)")
-_OPENING = re.compile(rf'[\[{{]\s*\n\s*["{{\[]|\[?\s*\{{.*"({"|".join(FIELDS)}|role)"\s*:', re.IGNORECASE)
+_BRACKET_ALONE = re.compile(r'\s*[\[{]\s*\n\s*["{\[]')
+_LINE_WITH_NO_OBJECT = re.compile(r"^[^\S\n]*[^\s{]", re.MULTILINE)
+_HOLDERS = {*FIELDS, "prompts", "body"}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(made := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise UsageError(f"the key {key!r} stands twice in one object; keep one")
+        for key, times in Counter(key for key, _ in pairs).items():
+            if times > 1 and key.lower() in {*_HOLDERS, "role", "content"}:
+                raise UsageError(f"the key {key!r} stands twice in one object; keep one")
     return made
 
 
@@ -31,13 +34,23 @@ _decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
 
 
 def is_json(text: str) -> bool:
-    """For a file whose name does not say so. A prompt that only begins like JSON stays text."""
-    if _OPENING.match(text.lstrip()):
+    """For a file whose name does not say so. Prompts that only look like JSON stay text."""
+    if _BRACKET_ALONE.match(text):
         return True
+    values: list[Any] = []
     try:
-        return all(isinstance(value, list | dict) for _, value in islice(_documents(text, ""), MAX_PROMPTS))
-    except UsageError:
-        return False
+        values.extend(value for _, value in islice(_documents(text, ""), MAX_PROMPTS))
+    except UsageError:  # JSON Lines with a damaged line are still that
+        return bool(values) and all(map(_holds_a_prompt, values)) and not _LINE_WITH_NO_OBJECT.search(text)
+    if len(values) == 1 and isinstance(values[0], list):
+        return not all(isinstance(item, int | float) for item in values[0])
+    return all(map(_holds_a_prompt, values))
+
+
+def _holds_a_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and is_message(value[0])
+    return isinstance(value, dict) and not _HOLDERS.isdisjoint(names_of(value))
 
 
 def json_items(text: str, path: str | Path) -> Iterator[tuple[int, Any]]:

@@ -9,12 +9,13 @@ from itertools import islice
 from pathlib import Path
 
 from graphparity.errors import UsageError
-from graphparity.limits import MAX_FILE_BYTES
+from graphparity.limits import MAX_FILE_BYTES, MAX_PROMPTS
 
 _HEADINGS = ("prompt", "prompts", "text")
 _SEPARATORS = ",;\t"
 _DECLARATION = re.compile(r'\s*"?sep=([^"\n])', re.IGNORECASE)  # Excel's
-_QUOTED_AFTER_SPACE = re.compile(r' +".*"')
+_NAME = re.compile(r"(?!\d+$)[^\s?!]*( [^\s?!]+)?")  # of a column: one or two words, and no number
+_KINDS = ("type", "kind", "format", "modality")  # columns in which "text" is a value
 _MOST_TITLE_LINES = 100
 
 Record = tuple[int, list[str]]  # its first line's number, and its cells
@@ -24,11 +25,15 @@ Record = tuple[int, list[str]]  # its first line's number, and its cells
 class _Heading:
     names: list[str]
     separator: str
-    padded: bool  # a space follows its separators, so those in the rows are no part of the prompts
 
     @property
     def columns(self) -> list[int]:
         return [column for column, name in enumerate(self.names) if name in _HEADINGS]
+
+    @property
+    def is_plain(self) -> bool:
+        """Nothing but short names, so that a sentence with ", text," in it is none."""
+        return all(map(_NAME.fullmatch, self.names))
 
 
 def table_items(text: str, path: str | Path) -> Iterator[tuple[int, str]]:
@@ -43,14 +48,18 @@ def table_items(text: str, path: str | Path) -> Iterator[tuple[int, str]]:
     if len(heading.columns) > 1:
         raise UsageError(f"{path}, line {number}: two columns could hold the prompts; rename one")
     lines.seek(sum(map(len, opening[:number])))
-    for line, cells in _records(lines, heading, number, path):
-        yield line, _cell(cells, heading, f"{path}, line {line}")
+    records, width = list(islice(_records(lines, heading, number, path), MAX_PROMPTS + 1)), len(heading.names)
+    # Some programs end every row with a separator. In one row alone, it may be the end of a prompt.
+    trailing = min(width, len(records)) > 1 and all(cells[width:] == [""] for _, cells in records)
+    for line, cells in records:
+        yield line, _cell(cells[:width] if trailing else cells, heading, f"{path}, line {line}")
 
 
-def is_plain_heading(line: str) -> bool:
-    """Nothing but short names, so that a sentence with ", text," in it is none."""
+def begins_a_table(line: str, next_line: str) -> bool:
     heading = _heading(line, _SEPARATORS)
-    return heading is not None and all(len(name.split()) <= 2 for name in heading.names)
+    if heading is None or not heading.is_plain or heading.names == ["text"]:
+        return False
+    return len(heading.names) in (1, len(_cells(next_line, heading.separator)))
 
 
 def _find_heading(lines: list[str], path: str | Path) -> tuple[int, _Heading]:
@@ -61,21 +70,27 @@ def _find_heading(lines: list[str], path: str | Path) -> tuple[int, _Heading]:
     for place, heading in enumerate(headings):
         if heading is None:
             continue
-        named = list(filter(None, heading.names))
-        if named == ["prompts"] and any(headings[place + 1 : place + 2]):
+        below = [line for _, line in filled[place + 1 : place + 3]]
+        if list(filter(None, heading.names)) == ["prompts"] and len(below) == 2 and begins_a_table(*below):
             continue  # a title
-        above = _cells(filled[place - 1][1], heading.separator) if place else []
-        if "text" in named and 1 < len(named) == len(list(filter(None, above))):
-            break  # a row with the word in it, under other headings
+        if place and _is_a_row(heading, _cells(filled[place - 1][1], heading.separator)):
+            break
         return filled[place][0], heading
     raise UsageError(f"{path} has no column headed 'prompt' or 'text'; add that heading")
+
+
+def _is_a_row(heading: _Heading, above: list[str]) -> bool:
+    """One that holds the word "text", under other headings."""
+    if "text" not in heading.names or not 1 < len(heading.names) == len(list(filter(None, above))):
+        return False
+    return not heading.is_plain or above[heading.names.index("text")].endswith(_KINDS)
 
 
 def _heading(line: str, separators: str) -> _Heading | None:
     if not any(word in line.lower() for word in _HEADINGS):
         return None
     for separator in sorted(separators, key=line.count, reverse=True):
-        heading = _Heading(_cells(line, separator), separator, f"{separator} " in line)
+        heading = _Heading(_cells(line, separator), separator)
         if heading.columns:
             return heading
     return None
@@ -88,7 +103,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _records(lines: Iterator[str], heading: _Heading, before: int, path: str | Path) -> Iterator[Record]:
-    reader = csv.reader(lines, delimiter=heading.separator, skipinitialspace=heading.padded, strict=True)
+    reader = csv.reader(lines, delimiter=heading.separator, skipinitialspace=True, strict=True)
     while True:
         line = before + reader.line_num + 1
         try:
@@ -112,9 +127,7 @@ def _cell(cells: list[str], heading: _Heading, where: str) -> str:
     prompt = cells[column]
     if not prompt.strip():
         raise UsageError(f"{where}: the prompt is empty; write one, or remove the row")
-    if _QUOTED_AFTER_SPACE.fullmatch(prompt):
-        raise UsageError(f"{where}: a space before the quote makes it part of the prompt; remove the space")
     repeated = prompt.strip().lower() in ("prompt", names[column])
-    if repeated or (len(names) == 1 and prompt != "text" and is_plain_heading(prompt)):
+    if repeated or (len(names) == 1 and begins_a_table(prompt, prompt)):
         raise UsageError(f"{where}: this looks like a second heading; keep one")
     return prompt
