@@ -4,21 +4,25 @@ from pathlib import Path
 from typing import Any
 
 from graphparity.errors import UsageError
-from graphparity.files import read_json
 from graphparity.gate.rows import Row, Status
-from graphparity.result import SCHEMA, Check, Result
-from graphparity.schema import from_data
+from graphparity.reports.json_file import read_with_fields, write_json
+from graphparity.result import Check
 
 
 def read_stored(path: str | Path) -> tuple[dict[str, Any], list[Row]]:
     """The file's fields and its rows. A result that is not the gate's has rows with no case name."""
-    data = read_json(path, "write it again with --json")
-    if not isinstance(data, dict) or type(data.get("schema")) is not int:
-        raise UsageError(f"{path} is not a graphparity result; write one with --json")
-    if data["schema"] > SCHEMA:
-        raise UsageError(f"{path} has schema {data['schema']}, newer than {SCHEMA}; upgrade graphparity")
-    checks = from_data(Result, data, str(path), ignore_unknown=True).checks
-    return data, [_row(check, fields) for check, fields in zip(checks, data["checks"], strict=True)]
+    result, data = read_with_fields(path)
+    return data, [_row(check, fields) for check, fields in zip(result.checks, data["checks"], strict=True)]
+
+
+def mark_unfinished(path: str | Path) -> None:
+    """If an earlier shard's result lies here, no merge may take it for that of a run which then fails."""
+    try:
+        data = read_with_fields(path)[1] if Path(path).is_file() else {}
+    except (UsageError, OSError):  # a merge refuses it too
+        return
+    if isinstance(shard := data.get("shard"), dict):
+        write_json(path, data | {"shard": shard | {"rows": None}})
 
 
 def _row(check: Check, fields: dict[str, Any]) -> Row:

@@ -19,9 +19,14 @@ def json_text(value: Any) -> str:
 
 
 def read_result(path: str | Path) -> Result:
+    return read_with_fields(path)[0]
+
+
+def read_with_fields(path: str | Path) -> tuple[Result, dict[str, Any]]:
+    """The fields include those that only the gate writes."""
     data = read_json(path, "write it again with --json")
     if not isinstance(data, dict) or type(data.get("schema")) is not int:
         raise UsageError(f"{path} is not a graphparity result; write one with --json")
     if data["schema"] > SCHEMA:
         raise UsageError(f"{path} has schema {data['schema']}, newer than {SCHEMA}; upgrade graphparity")
-    return from_data(Result, data, str(path), ignore_unknown=True)
+    return from_data(Result, data, str(path), ignore_unknown=True), data

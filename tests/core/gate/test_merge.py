@@ -116,6 +116,16 @@ def test_an_interrupted_shard_does_not_leave_its_last_pass_behind(run, by_name, 
     assert (ran.code, "2.json was cut short" in ran.out) == (3, True)
 
 
+def test_shards_that_stop_at_a_broken_config_do_not_merge_to_their_last_pass(run, by_name, shards):
+    by_name("good1", "good2")
+    assert shards(2) == [0, 0]
+    checks = load("1.json")["checks"]
+    Path("graphparity.toml").write_text("[[case")
+    assert shards(2) == [2, 2]
+    assert run("merge", "1.json", "2.json").code == 3
+    assert load("1.json")["checks"] == checks
+
+
 @pytest.mark.parametrize(
     ("damage", "code"),
     [

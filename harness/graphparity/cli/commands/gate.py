@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from graphparity.baseline import Baselines
 from graphparity.cli.console import show_progress
@@ -23,8 +22,8 @@ from graphparity.gate.spread.cluster import AUTO, Cluster
 from graphparity.gate.spread.jobs import Jobs
 from graphparity.gate.spread.need import need_of
 from graphparity.gate.spread.schedule import run_spread
+from graphparity.gate.stored import mark_unfinished
 from graphparity.gate.task import Task
-from graphparity.reports.json_file import write_json
 from graphparity.reports.text import printable
 
 _NO_GOLDENS = "no golden file was checked; `graphparity golden update` writes them"
@@ -42,6 +41,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.shard and arguments.json:
+        mark_unfinished(arguments.json)
     project = project_from(arguments)
     before = prepare_reports(arguments)
     tasks, shard = _tasks(project, arguments), None
@@ -50,8 +51,6 @@ def run(arguments: argparse.Namespace) -> int:
         with chdir(project.root):
             shard = plan_shard(index, count, tasks, arguments.skip_unavailable)
         tasks = [task for task in tasks if shard.cases[task.name] == index]
-        if arguments.json and Path(arguments.json).is_file():  # or a killed shard would leave its last pass
-            write_json(arguments.json, GateResult((), shard=shard))
     with chdir(project.root), _running(tasks, arguments) as cases:
         rows = tuple(_printed(cases, arguments.skip_unavailable))
     shard = replace(shard, rows=dict(Counter(row.name for row in rows))) if shard else None
