@@ -1,6 +1,7 @@
 """Patches, back ends and factories as users write them, right and wrong. Workers import this file."""
 
 import ctypes
+import functools
 import operator
 import os
 import signal
@@ -23,6 +24,19 @@ def llama():
 def precompiled_llama():
     model = llama()
     model.forward = torch.compile(model.forward, backend=swap_silu_for_relu)
+    return model
+
+
+def llama_that_only_counts_logits():
+    """As models written for an older transformers do."""
+    model = llama()
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def counting(*args, logits_to_keep=0, **kwargs):
+        return forward(*args, logits_to_keep=int(logits_to_keep), **kwargs)
+
+    model.forward = counting
     return model
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 from unittest import mock
 
@@ -37,6 +38,16 @@ class OracleRunner(ModelHost):
             self.model.to(self.device)
         self._accepted = forward_parameters(self.model)
         widen(self.model, self._dtype, self.device)
+
+    @cached_property
+    def _takes_positions(self) -> bool:
+        """A model's own code may read `logits_to_keep` only as a count, or pass over it."""
+        tokens = torch.arange(3, device=self.device)
+        try:
+            logits = self.model(input_ids=tokens[None], use_cache=False, logits_to_keep=tokens[:2]).logits
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return False
+        return bool(logits.shape[1] == 2)
 
     def describe(self) -> Facts:
         dtype = str(self._dtype).removeprefix("torch.")
@@ -80,12 +91,12 @@ class OracleRunner(ModelHost):
             yield from logits.split(_POSITIONS_AT_ONCE)
             return
         wanted = torch.arange(tokens.shape[1] - count, tokens.shape[1], device=self.device)
-        pieces = [count] if count <= _POSITIONS_AT_ONCE else wanted.split(_POSITIONS_AT_ONCE)
+        in_pieces = count > _POSITIONS_AT_ONCE and self._takes_positions
         with _decoder_run_once(self.model):
-            for piece in pieces:
+            for piece in wanted.split(_POSITIONS_AT_ONCE) if in_pieces else [count]:
                 with routing:
                     logits = self.model(input_ids=tokens, use_cache=False, logits_to_keep=piece).logits[0]
-                yield logits[-count:]
+                yield from logits[-count:].split(_POSITIONS_AT_ONCE)
 
 
 @contextmanager
