@@ -43,6 +43,7 @@ class ModelRunner(ModelHost):
         mode = self.spec.mode
         self.site = Site(self.device)
         self.site.may_fork = _runs_no_users_code(self.spec)
+        self.site.sides = 1 + len(self.spec.case.modes)
         self.forced = False
         if self.quantized:
             self.site.all_counts["quantization"] = self.quantized

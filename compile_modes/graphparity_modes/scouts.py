@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from graphparity.workers import serve
-from graphparity.workers.lanes import allowed_at_once
+from graphparity.workers.lanes import allowed_at_once, own_share
 from graphparity_modes import private
 from graphparity_modes.memory import free_bytes
 from graphparity_modes.site import Site
@@ -25,6 +25,7 @@ from graphparity_modes.site import Site
 _MOST_SCOUTS = 3  # the default workload has 6 graphs, and each scout traces all that come before its own
 _BYTES_PER_SCOUT = 2 * 2**30
 _PATIENCE = 2  # times as long as the candidate's own last graph took
+_SEARCH_SECONDS = 60  # there may be no next graph, and then a scout only takes a core
 _HARD_PAUSE = 2  # omp_pause_hard
 
 Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -37,16 +38,21 @@ class _Forked(BaseException):
 def with_scouts(inductor: Backend, site: Site) -> Backend:
     if not site.may_fork or site.device.type != "cpu" or sys.platform != "linux":
         return inductor
-    # A fork shares the weights, but compiling may copy them.
-    each = _BYTES_PER_SCOUT + sum(weight.numel() * weight.element_size() for weight in site.weights)
-    cores = allowed_at_once(torch.get_num_threads())
-    scouts = min(_MOST_SCOUTS, cores - 1, (free_bytes(site.device) or 0) // each)
-    return _Scouting(inductor, scouts) if scouts > 0 else inductor
+    return _Scouting(inductor, site) if allowed_at_once(torch.get_num_threads()) > 1 else inductor
+
+
+def scout_count(site: Site, inputs: list[Any]) -> int:
+    """A scout writes its own copy of the KV cache, and compiling may copy the weights."""
+    tensors = {id(each): each for each in (*site.weights, *inputs) if isinstance(each, torch.Tensor)}
+    each = _BYTES_PER_SCOUT + sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    threads = torch.get_num_threads()
+    spare = own_share(free_bytes(site.device) or 0, threads) // site.sides
+    return min(_MOST_SCOUTS, allowed_at_once(threads) - 1, spare // each)
 
 
 class _Scouting:
-    def __init__(self, backend: Backend, scouts: int) -> None:
-        self._backend, self._scouts = backend, scouts
+    def __init__(self, backend: Backend, site: Site) -> None:
+        self._backend, self._site = backend, site
         self._waiting: deque[int] = deque()  # the scout of each coming graph
         self._to_skip: int | None = None  # in a scout: the graphs before its own
         self._last_seconds = 0.0
@@ -58,24 +64,27 @@ class _Scouting:
             _await(self._waiting.popleft(), _PATIENCE * self._last_seconds)
         started = time.monotonic()
         try:
-            with private.on_compile_cache_miss(self._send_scouts):
+            with private.on_compile_cache_miss(lambda: self._send_scouts(inputs)):
                 compiled = self._backend(graph, inputs)
         except _Forked:
             return graph.forward
         self._last_seconds = max(self._last_seconds, time.monotonic() - started)
         return compiled
 
-    def _send_scouts(self) -> None:
-        if self._waiting or not _stop_openmp_threads():
+    def _send_scouts(self, inputs: list[Any]) -> None:
+        if self._waiting or not (count := scout_count(self._site, inputs)) or not _stop_openmp_threads():
             return
-        for graphs_before in range(self._scouts):
+        for graphs_before in range(count):
             try:
                 process = os.fork()
             except OSError:
                 return
             if process == 0:
                 serve.detach()
+                _silence()
                 private.forget_compile_threads()
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(_SEARCH_SECONDS)
                 self._to_skip = graphs_before
                 raise _Forked
             self._waiting.append(process)
@@ -83,7 +92,9 @@ class _Scouting:
     def _scout(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self._to_skip:
             self._to_skip -= 1
+            signal.alarm(_SEARCH_SECONDS)
             return graph.forward
+        signal.alarm(0)
         try:
             self._backend(graph, inputs)
         finally:
@@ -91,12 +102,18 @@ class _Scouting:
 
 
 def _await(process: int, seconds: float) -> None:
+    """A late scout is left alive: its lock keeps the candidate from loading a half-written kernel."""
     deadline = time.monotonic() + seconds
-    while not os.waitpid(process, os.WNOHANG)[0]:
-        if time.monotonic() > deadline:
-            os.kill(process, signal.SIGKILL)
+    while not os.waitpid(process, os.WNOHANG)[0] and time.monotonic() < deadline:
         serve.heartbeat()
         time.sleep(0.05)
+
+
+def _silence() -> None:
+    """The worker's output is shown when it fails, and a scout's would mislead."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(nowhere, stream)
 
 
 def _stop_openmp_threads() -> bool:

@@ -36,6 +36,7 @@ class Site:
         self.inside_capture: list[Callable[[TensorFunction], TensorFunction]] = []
         self.outside_capture: list[Callable[[TensorFunction], TensorFunction]] = []
         self.may_fork = False  # running a step again in a copy of this process would change nothing outside
+        self.sides = 1  # how many may be running at once, this one included
         self.marks = Marks()
         self.all_counts: dict[str, dict[str, Any]] = {}
         self.doubts: list[str] = []

@@ -118,7 +118,7 @@ class Mode:
 
     @property
     def processes(self) -> int:
-        return max((part.processes for part in self.parts), default=1)
+        return max((part.processes for part in self.at(Stage.LAUNCH)), default=1)
 
     @property
     def runner(self) -> str:

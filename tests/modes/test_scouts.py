@@ -22,6 +22,7 @@ def compile_and_count(case, scouts_hang):
     from graphparity_modes.runner import ModelRunner
 
     scouts._PATIENCE = 0 if scouts_hang else 100
+    scouts.own_share = lambda free, threads: 2**40
     if scouts_hang:
         scouts._Scouting._scout = lambda *arguments: time.sleep(3600)
     torch.set_num_threads(2)
@@ -48,6 +49,21 @@ def test_the_next_graph_is_compiled_ahead_and_a_scout_that_hangs_changes_nothing
     (misses, hits, tokens), unaided = run(False), run(True)
     assert (misses, hits) == (1, 1)
     assert unaided == (2, 0, tokens)
+
+
+@pytest.mark.parametrize(("sides", "cache_gib", "count"), [(1, 0, 3), (4, 0, 2), (1, 6, 2), (4, 6, 0)])
+def test_scouts_leave_room_for_the_other_sides_and_count_the_kv_cache(monkeypatch, sides, cache_gib, count):
+    import torch
+
+    from graphparity_modes import scouts
+    from graphparity_modes.site import Site
+
+    monkeypatch.setattr(scouts, "own_share", lambda free, threads: 16 * 2**30)
+    monkeypatch.setenv("GRAPHPARITY_AT_ONCE", "8")
+    site = Site(torch.device("cpu"))
+    site.sides = sides
+    cache = torch.empty(cache_gib * 2**30, dtype=torch.uint8, device="meta")
+    assert scouts.scout_count(site, [cache, 7]) == count
 
 
 @pytest.mark.parametrize(

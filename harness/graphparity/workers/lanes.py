@@ -25,14 +25,14 @@ _BYTES_PER_SIDE = 2 * 2**30  # for a compiler
 
 def lane_count(case: Case, facts: Facts, workload: Workload) -> int:
     """How many sides may run together. `facts` are the reference's."""
-    allowed = allowed_at_once(facts.provenance.get("threads", 1))
+    allowed = allowed_at_once(threads := facts.provenance.get("threads", 1))
     # An engine or a group of ranks takes the whole machine, and a GPU's kernels claim memory unforeseen.
     greedy = any(mode.at(Stage.ENGINE) or mode.at(Stage.LAUNCH) for mode in (case.reference, *case.modes))
     if greedy or case.device != "cpu" or facts.free_memory is None:
         return 1
     positions = max(len(b.requests) * max(r.positions for r in b.requests) for b in workload.batches)
     each = _BYTES_PER_SIDE + _BYTES_PER_WEIGHT * (facts.weight_count + positions * isqrt(facts.weight_count))
-    return max(1, min(facts.free_memory // each, allowed))
+    return max(1, min(own_share(facts.free_memory, threads) // each, allowed))
 
 
 def allowed_at_once(threads: int) -> int:
@@ -41,6 +41,17 @@ def allowed_at_once(threads: int) -> int:
     if asked and not (asked.isdecimal() and int(asked)):
         raise UsageError(f"{LANES_VARIABLE} must be a whole number above 0, not {asked!r}")
     return int(asked or threads)
+
+
+def own_share(free_bytes: int, threads: int) -> int:
+    """Other jobs and pytest workers see the same free memory. A job has its share of the threads."""
+    testers = os.environ.get("PYTEST_XDIST_WORKER_COUNT", "")
+    jobs = core_count() // threads if "OMP_NUM_THREADS" in os.environ else 1
+    return free_bytes // max(1, jobs, int(testers) if testers.isdecimal() else 1)
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def side_by_side(jobs: Sequence[Callable[[], T]], lanes: int) -> list[T]:

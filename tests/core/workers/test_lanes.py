@@ -22,6 +22,12 @@ def workload_of(rows, steps):
     return Workload((Batch((Request((1,), steps),) * rows),))
 
 
+@pytest.fixture(autouse=True)
+def whole_machine(monkeypatch):
+    for name in ("PYTEST_XDIST_WORKER_COUNT", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+
+
 def meeting(name):
     return f'patch("lane_doubles:{name}")'
 
@@ -53,6 +59,13 @@ def test_sides_run_together_only_where_cores_and_memory_allow(options, facts, la
 
 def test_a_large_batch_leaves_room_for_fewer_sides():
     assert lane_count(make_case("tiny:llama", "graph"), ROOMY, workload_of(256, 2000)) == 1
+
+
+@pytest.mark.parametrize(("name", "value"), [("PYTEST_XDIST_WORKER_COUNT", "8"), ("OMP_NUM_THREADS", "4")])
+def test_eight_jobs_or_pytest_workers_do_not_each_count_on_all_the_memory(monkeypatch, name, value):
+    monkeypatch.setattr("graphparity.workers.lanes.core_count", lambda: 32)
+    monkeypatch.setenv(name, value)
+    assert lane_count(make_case("tiny:llama", "graph"), ROOMY, workload_of(1, 1)) == 2
 
 
 def test_the_user_can_set_how_many_run_at_once(monkeypatch):

@@ -25,6 +25,7 @@ from graphparity.gate.spread.schedule import Ended, Event
 from graphparity.gate.task import Task
 from graphparity.registry import GPU_COUNT
 from graphparity.reports.text import plural
+from graphparity.workers.lanes import core_count
 from graphparity.workers.worker import Worker
 
 _COUNTING_SECONDS = 300.0
@@ -54,7 +55,7 @@ class Jobs:
             warn(f"a case that chooses its own GPU, as with {GPU}:0, runs while no other case has one")
         for kind in sorted({need.kind for need in needs} - {CPU, GPU}):
             warn(f"--jobs cannot divide {kind} devices, so the cases that use them take turns")
-        if (busy := max(1, min(count, len(needs)))) > (cores := _cores()):
+        if (busy := max(1, min(count, len(needs)))) > (cores := core_count()):
             warn(f"{busy} jobs share {plural(cores, 'core')}; fewer may be faster")
         self._threads = {
             name: str(max(1, (thread_count(os.environ.get(name)) or cores) // busy))
@@ -123,7 +124,3 @@ def _gpu_ids(variable: str) -> list[str]:
     count, inherited = count_gpus(), os.environ.get(variable)
     ids = map(str, range(count)) if inherited is None else map(str.strip, inherited.split(",")[:count])
     return list(dict.fromkeys(ids))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
