@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from graphparity.workers.serve import progress
 from graphparity_modes import fallbacks, private
 from graphparity_modes.compiled_replays import SKIPPED, replays_for
 from graphparity_modes.parts.compile import Compile
-from graphparity_modes.scouts import with_scouts
+from graphparity_modes.scouts import readying_compiler, with_scouts
 from graphparity_modes.site import Site, TensorFunction
 
 # Graph breaks around a few custom ops are normal. A step whose graphs read fewer of the model's weight
@@ -44,8 +45,9 @@ class CompiledFunction:
     def __init__(self, part: Compile, function: TensorFunction, site: Site) -> None:
         self._part, self._site = part, site
         self._backend = find_backend(part, site.device.type)
+        self._around_next_call: AbstractContextManager[None] = nullcontext()
         if part.backend == "inductor":
-            self._backend = with_scouts(self._backend, site)
+            self._backend, self._around_next_call = with_scouts(self._backend, site), readying_compiler(site)
         self._weights = {id(weight) for weight in site.weights}
         self._graph_calls = 0
         self._weights_read: set[int] = set()
@@ -62,10 +64,11 @@ class CompiledFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._graph_calls, self._weights_read = 0, set()
+        around, self._around_next_call = self._around_next_call, nullcontext()
         collecting = gc.isenabled()
         gc.disable()  # tracing makes millions of objects that live on, and collecting them frees nothing
         try:
-            with fallbacks.doubting_suppressed_errors(self._site):
+            with around, fallbacks.doubting_suppressed_errors(self._site):
                 output = self._replays.call(self._compiled, args, kwargs)
         finally:
             if collecting:

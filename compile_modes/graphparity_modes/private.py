@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import pathlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -127,6 +128,20 @@ def cpp_compiler_works() -> bool:
     except (exc.InvalidCxxCompiler, OSError):
         return False
     return True
+
+
+def has_compiled_before() -> bool:
+    """By Inductor's cache folder, which outlives a process."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return pathlib.Path(cache_dir(), "fxgraph").is_dir()
+
+
+def ready_cpp_compiler() -> None:
+    """Leave in Inductor's cache what every kernel needs first: trial builds, and a precompiled header."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    CppPythonBindingsCodeCache.load_pybinding_async([], "")  # builds no kernel until its result is asked for
 
 
 @contextlib.contextmanager

@@ -3,6 +3,8 @@
 When Inductor's cache misses, the candidate forks. Each fork runs the graphs before its own uncompiled,
 compiles that one into Inductor's cache, and ends. The candidate still traces and runs everything itself, and
 finds the graph by Inductor's own key. A fork that fails or guesses wrong costs only time.
+
+With an empty cache, one more fork readies the C++ compiler while the candidate traces its first graph.
 """
 
 import ctypes
@@ -11,7 +13,8 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,9 +39,29 @@ class _Forked(BaseException):
 
 
 def with_scouts(inductor: Backend, site: Site) -> Backend:
-    if not site.may_fork or site.device.type != "cpu" or sys.platform != "linux":
-        return inductor
-    return _Scouting(inductor, site) if allowed_at_once(torch.get_num_threads()) > 1 else inductor
+    return _Scouting(inductor, site) if _may_scout(site) else inductor
+
+
+@contextmanager
+def readying_compiler(site: Site) -> Iterator[None]:
+    """Waits for its fork even after an error: a killed one leaves half a file, which Inductor trusts."""
+    parent = os.getpid()
+    process = _fork() if _may_scout(site) and not private.has_compiled_before() else None
+    if process == 0:
+        try:
+            private.ready_cpp_compiler()
+        finally:
+            os._exit(0)
+    try:
+        yield
+    finally:
+        if process and os.getpid() == parent:  # a scout comes through here too
+            os.waitpid(process, 0)
+
+
+def _may_scout(site: Site) -> bool:
+    possible = site.may_fork and site.device.type == "cpu" and sys.platform == "linux"
+    return possible and allowed_at_once(torch.get_num_threads()) > 1
 
 
 def scout_count(site: Site, inputs: list[Any]) -> int:
@@ -75,14 +98,9 @@ class _Scouting:
         if self._waiting or not (count := scout_count(self._site, inputs)) or not _stop_openmp_threads():
             return
         for graphs_before in range(count):
-            try:
-                process = os.fork()
-            except OSError:
+            if (process := _fork()) is None:
                 return
             if process == 0:
-                serve.detach()
-                _silence()
-                private.forget_compile_threads()
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(_SEARCH_SECONDS)
                 self._to_skip = graphs_before
@@ -109,11 +127,18 @@ def _await(process: int, seconds: float) -> None:
         time.sleep(0.05)
 
 
-def _silence() -> None:
-    """The worker's output is shown when it fails, and a scout's would mislead."""
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    for stream in (1, 2):
-        os.dup2(nowhere, stream)
+def _fork() -> int | None:
+    try:
+        process = os.fork()
+    except OSError:
+        return None
+    if process == 0:
+        serve.detach()
+        private.forget_compile_threads()
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        for stream in (1, 2):  # the worker's output is shown when it fails, and a fork's would mislead
+            os.dup2(nowhere, stream)
+    return process
 
 
 def _stop_openmp_threads() -> bool:

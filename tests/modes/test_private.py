@@ -130,6 +130,21 @@ def test_a_missing_cpp_compiler_is_noticed():
         assert not private.cpp_compiler_works()
 
 
+def test_the_cpp_compiler_is_readied_with_no_kernel_built_and_a_first_graph_is_noticed(monkeypatch, tmp_path):
+    from torch._inductor import codecache
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    headers, precompile = [], codecache._precompile_header
+    monkeypatch.setattr(
+        codecache, "_precompile_header", lambda *a, **k: headers.append(precompile(*a, **k)) or headers[-1]
+    )
+    private.ready_cpp_compiler()
+    assert not private.has_compiled_before() and not list(tmp_path.rglob("*.main.so"))
+    torch.compile(lambda x: x.cos() + 3)(X)
+    assert private.has_compiled_before() and list(tmp_path.rglob("*.main.so"))
+    assert len(headers) == 2 and headers[0] == headers[1]
+
+
 def test_the_recompile_limit_is_raised_unless_the_user_set_it():
     def limit_after(setting):
         delattr(torch._dynamo.config, "recompile_limit")  # back to never having been set
