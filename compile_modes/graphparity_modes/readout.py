@@ -29,12 +29,9 @@ def read_steps(
     means = (logprobs.where(finite, 0).sum(dim=-1) / finite.sum(dim=-1)).tolist()
     others = (~finite).sum(dim=-1).tolist()
     scales = wide.gather(1, top.indices[:, :1])[:, 0].abs().tolist()
-    ids, values = top.indices.cpu().numpy(), top.values.cpu().numpy()
-    probed = (
-        None
-        if probes is None
-        else logprobs.gather(1, torch.tensor(probes, device=logits.device)).cpu().numpy()
-    )
+    # Lists, since a small tensor that is kept splits the heap's room for logits, and each step takes more.
+    ids, values = top.indices.tolist(), top.values.tolist()
+    probed = None if probes is None else logprobs.gather(1, torch.tensor(probes, device=wide.device)).tolist()
     return [
         Step(
             token=token,
