@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,9 +11,11 @@ from graphparity.errors import Unavailable, UsageError, first_line, unknown
 from graphparity.workers.serve import progress
 from graphparity_modes import fallbacks, private
 from graphparity_modes.compiled_replays import SKIPPED, replays_for
+from graphparity_modes.head_start import HeadStart
 from graphparity_modes.parts.compile import Compile
-from graphparity_modes.scouts import readying_compiler, with_scouts
+from graphparity_modes.scouts import with_scouts
 from graphparity_modes.site import Site, TensorFunction
+from graphparity_modes.spare_cores import has_spare_core
 
 # Graph breaks around a few custom ops are normal. A step whose graphs read fewer of the model's weight
 # tensors than this ran the model eagerly, whatever was compiled around it.
@@ -45,9 +46,10 @@ class CompiledFunction:
     def __init__(self, part: Compile, function: TensorFunction, site: Site) -> None:
         self._part, self._site = part, site
         self._backend = find_backend(part, site.device.type)
-        self._around_next_call: AbstractContextManager[None] = nullcontext()
-        if part.backend == "inductor":
-            self._backend, self._around_next_call = with_scouts(self._backend, site), readying_compiler(site)
+        if inductor := part.backend == "inductor":
+            self._backend = with_scouts(self._backend, site)
+        # Options may choose another C++ compiler, and they hold only inside the back end.
+        self._head_start = HeadStart(inductor and not part.options and has_spare_core(site))
         self._weights = {id(weight) for weight in site.weights}
         self._graph_calls = 0
         self._weights_read: set[int] = set()
@@ -64,11 +66,10 @@ class CompiledFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._graph_calls, self._weights_read = 0, set()
-        around, self._around_next_call = self._around_next_call, nullcontext()
         collecting = gc.isenabled()
         gc.disable()  # tracing makes millions of objects that live on, and collecting them frees nothing
         try:
-            with around, fallbacks.doubting_suppressed_errors(self._site):
+            with self._head_start.around_call(), fallbacks.doubting_suppressed_errors(self._site):
                 output = self._replays.call(self._compiled, args, kwargs)
         finally:
             if collecting:
@@ -81,6 +82,7 @@ class CompiledFunction:
         progress(f"compiling graph {counts['graphs'] + 1}")
         # With Inductor's freezing on, weights are attributes of the graph and not its inputs.
         held = {id(weight) for weight in graph.parameters()}
+        self._head_start.before_inductor()
         try:
             compiled = self._backend(graph, inputs)
         except Exception as error:

@@ -137,6 +137,19 @@ def has_compiled_before() -> bool:
     return pathlib.Path(cache_dir(), "fxgraph").is_dir()
 
 
+def machine_survey() -> Callable[[], None]:
+    """What Inductor finds out once in each process. Its modules are imported now, so a thread can run it."""
+    import torch.utils._filelock
+    import torch.utils.cpp_extension  # noqa: F401
+    from torch._inductor import codecache, cpu_vec_isa
+
+    def survey() -> None:
+        cpu_vec_isa.valid_vec_isa_list()
+        codecache.triton_key()  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+
+    return survey
+
+
 def ready_cpp_compiler() -> None:
     """Leave in Inductor's cache what every kernel needs first: trial builds, and a precompiled header."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache

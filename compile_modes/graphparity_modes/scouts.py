@@ -3,18 +3,14 @@
 When Inductor's cache misses, the candidate forks. Each fork runs the graphs before its own uncompiled,
 compiles that one into Inductor's cache, and ends. The candidate still traces and runs everything itself, and
 finds the graph by Inductor's own key. A fork that fails or guesses wrong costs only time.
-
-With an empty cache, one more fork readies the C++ compiler while the candidate traces its first graph.
 """
 
 import ctypes
 import os
 import signal
-import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +20,7 @@ from graphparity.workers.lanes import allowed_at_once, own_share
 from graphparity_modes import private
 from graphparity_modes.memory import free_bytes
 from graphparity_modes.site import Site
+from graphparity_modes.spare_cores import fork_quietly, has_spare_core
 
 _MOST_SCOUTS = 3  # the default workload has 6 graphs, and each scout traces all that come before its own
 _BYTES_PER_SCOUT = 2 * 2**30
@@ -39,29 +36,7 @@ class _Forked(BaseException):
 
 
 def with_scouts(inductor: Backend, site: Site) -> Backend:
-    return _Scouting(inductor, site) if _may_scout(site) else inductor
-
-
-@contextmanager
-def readying_compiler(site: Site) -> Iterator[None]:
-    """Waits for its fork even after an error: a killed one leaves half a file, which Inductor trusts."""
-    parent = os.getpid()
-    process = _fork() if _may_scout(site) and not private.has_compiled_before() else None
-    if process == 0:
-        try:
-            private.ready_cpp_compiler()
-        finally:
-            os._exit(0)
-    try:
-        yield
-    finally:
-        if process and os.getpid() == parent:  # a scout comes through here too
-            os.waitpid(process, 0)
-
-
-def _may_scout(site: Site) -> bool:
-    possible = site.may_fork and site.device.type == "cpu" and sys.platform == "linux"
-    return possible and allowed_at_once(torch.get_num_threads()) > 1
+    return _Scouting(inductor, site) if has_spare_core(site) else inductor
 
 
 def scout_count(site: Site, inputs: list[Any]) -> int:
@@ -98,7 +73,7 @@ class _Scouting:
         if self._waiting or not (count := scout_count(self._site, inputs)) or not _stop_openmp_threads():
             return
         for graphs_before in range(count):
-            if (process := _fork()) is None:
+            if (process := fork_quietly()) is None:
                 return
             if process == 0:
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -125,20 +100,6 @@ def _await(process: int, seconds: float) -> None:
     while not os.waitpid(process, os.WNOHANG)[0] and time.monotonic() < deadline:
         serve.heartbeat()
         time.sleep(0.05)
-
-
-def _fork() -> int | None:
-    try:
-        process = os.fork()
-    except OSError:
-        return None
-    if process == 0:
-        serve.detach()
-        private.forget_compile_threads()
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        for stream in (1, 2):  # the worker's output is shown when it fails, and a fork's would mislead
-            os.dup2(nowhere, stream)
-    return process
 
 
 def _stop_openmp_threads() -> bool:

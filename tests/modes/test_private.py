@@ -138,6 +138,7 @@ def test_the_cpp_compiler_is_readied_with_no_kernel_built_and_a_first_graph_is_n
     monkeypatch.setattr(
         codecache, "_precompile_header", lambda *a, **k: headers.append(precompile(*a, **k)) or headers[-1]
     )
+    private.machine_survey()()
     private.ready_cpp_compiler()
     assert not private.has_compiled_before() and not list(tmp_path.rglob("*.main.so"))
     torch.compile(lambda x: x.cos() + 3)(X)

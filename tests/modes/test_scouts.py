@@ -51,31 +51,6 @@ def test_the_next_graph_is_compiled_ahead_and_a_scout_that_hangs_changes_nothing
     assert unaided == (2, 0, tokens)
 
 
-def fail_while_readying(mark, compiled_before):
-    """In a worker. Whether the fork's work was whole by the time that the error came out."""
-    import time
-
-    import torch
-
-    from graphparity_modes import private, scouts
-    from graphparity_modes.site import Site
-
-    private.has_compiled_before = lambda: compiled_before
-    private.ready_cpp_compiler = lambda: time.sleep(0.5) or mark.touch()
-    site = Site(torch.device("cpu"))
-    site.may_fork = True
-    with pytest.raises(ZeroDivisionError), scouts.readying_compiler(site):
-        raise ZeroDivisionError
-    return mark.exists()
-
-
-@pytest.mark.parametrize("compiled_before", [False, True])
-def test_the_compiler_is_readied_only_for_an_empty_cache_and_never_cut_short(tmp_path, compiled_before):
-    with Worker("the candidate", timeout=60, env={"GRAPHPARITY_AT_ONCE": "2"}) as worker:
-        readied = worker.call("modes.test_scouts:fail_while_readying", tmp_path / "mark", compiled_before)
-    assert readied is not compiled_before
-
-
 @pytest.mark.parametrize(("sides", "cache_gib", "count"), [(1, 0, 3), (4, 0, 2), (1, 6, 2), (4, 6, 0)])
 def test_scouts_leave_room_for_the_other_sides_and_count_the_kv_cache(monkeypatch, sides, cache_gib, count):
     import torch
