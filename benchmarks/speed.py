@@ -3,7 +3,7 @@
     python benchmarks/speed.py BASELINE.py PROMPTS.txt [--only ROW ...]
 
 BASELINE.py is run as `python BASELINE.py MODEL PROMPTS.txt`. It compares 3 tokens of each prompt between
-eager and torch.compile, and exits 0. Leave the machine idle: all rows take about half an hour on 2 cores.
+eager and torch.compile, and exits 0. Leave the machine idle: all rows take about 45 minutes on 2 cores.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import json
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from stopwatch import Measurement, measure
@@ -56,17 +57,27 @@ class Bench:
         checks = json.loads((self.scratch / "result.json").read_text())["checks"]
         return sum(check["tally"]["steps"] for check in checks)
 
+    def in_turns(self, name: str, cache: Callable[[], Path]) -> list[float]:
+        """The baseline's own job, done by each in turn, since a machine's speed drifts. Returns its times."""
+        pairs = [
+            (self.check(*self.own_job, cache=cache()).seconds, self.baseline(cache()).seconds)
+            for _ in range(self.repeats)
+        ]
+        ours, theirs = map(list, zip(*pairs, strict=True))
+        print("  pairs:", ", ".join(f"{mine:.1f}/{other:.1f}" for mine, other in pairs))
+        show_ratio(name, statistics.median(ours), statistics.median(theirs))
+        return theirs
+
     def cold(self) -> None:
-        theirs = self.baseline(self.scratch / "their-cold").seconds
-        show_ratio("cold caches", self.check(*self.own_job, cache=self.scratch / "cold").seconds, theirs)
+        def empty() -> Path:
+            return Path(tempfile.mkdtemp(dir=self.scratch))
+
+        self.in_turns("cold caches", empty)
 
     def warm(self) -> None:
         self.baseline()  # these two only fill the cache
         self.check(*self.own_job)
-        pairs = [(self.check(*self.own_job).seconds, self.baseline().seconds) for _ in range(self.repeats)]
-        ours, self._baseline_seconds = map(list, zip(*pairs, strict=True))
-        print("  pairs:", ", ".join(f"{mine:.1f}/{theirs:.1f}" for mine, theirs in pairs))
-        show_ratio("warm cache", statistics.median(ours), statistics.median(self._baseline_seconds))
+        self._baseline_seconds = self.in_turns("warm cache", lambda: self.cache)
         peaks = self.check(*self.own_job, memory=True), self.baseline(memory=True)
         show_ratio("peak memory", *(run.peak_bytes / MIB for run in peaks), unit="MiB")
         self.outside_the_model(*self.own_job)
@@ -113,7 +124,7 @@ def main() -> None:
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--repeats", type=int, default=3, help="pairs of warm runs")
+    parser.add_argument("--repeats", type=int, default=3, help="pairs of runs of the baseline's own job")
     parser.add_argument("--cache", type=Path, help="keep the warm Inductor cache here")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
