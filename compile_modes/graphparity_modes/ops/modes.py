@@ -1,7 +1,7 @@
 """A mode as a candidate: its parts, applied to the reference."""
 
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from graphparity.errors import UsageError
@@ -38,9 +38,30 @@ class ModeFunction:
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps graphs, and counts them toward its limit, on a code object. This one is new."""
+    """Dynamo keeps graphs, and counts them toward its limit, on a code object. This one is new.
+
+    It is a copy where it can be. A wrapper can reorder the graph's inputs, and a miscompile can hang on that.
+    """
+    if isinstance(function, MethodType) and _can_be_copied(function.__func__):
+        return MethodType(_copy(function.__func__), function.__self__)
+    if _can_be_copied(function):
+        return _copy(function)
 
     def op(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return FunctionType(op.__code__.replace(), op.__globals__, closure=op.__closure__)
+    return _copy(op)
+
+
+def _can_be_copied(function: Any) -> bool:
+    """torch knows its own functions, and those that it has marked, by their identity."""
+    if not isinstance(function, FunctionType) or set(vars(function)) - {"__wrapped__"}:
+        return False
+    return function.__globals__.get("__name__", "").partition(".")[0] != "torch"
+
+
+def _copy(function: Any) -> FunctionType:
+    code, defaults = function.__code__.replace(), function.__defaults__
+    copy = FunctionType(code, function.__globals__, function.__name__, defaults, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -76,6 +76,27 @@ def test_each_real_inductor_fault_is_caught_and_its_kind_named(name):
     assert (result.findings[0].kind, result.findings[0].tensor) == MISCOMPILES[name], result
 
 
+class Scaler:
+    def swap(self, first, second, scale=2, *, shift=1):
+        return second * scale - first + shift
+
+
+GRAPHS = []
+
+
+def notes_the_graph(graph, inputs):
+    GRAPHS.append(graph.code)
+    return graph
+
+
+@pytest.mark.parametrize("function", [lambda *args: args[1].sin() - args[0], Scaler().swap])
+def test_the_back_end_gets_the_graph_that_torch_compile_would_give_it(function):
+    GRAPHS.clear()
+    assert check_op(function, 'compile(backend="op_backends:notes_the_graph")', (X, X + 1)).ok
+    torch.compile(function, backend=notes_the_graph)(X, X + 1)
+    assert len(GRAPHS) > 1 and len(set(GRAPHS)) == 1
+
+
 def test_a_function_that_inductor_gets_right_is_not_taken_for_a_miscompile():
     assert not is_miscompiled(SimpleNamespace(fn=lambda x: x.T, make_inputs=lambda: (X.clone(),)))
 
