@@ -141,11 +141,13 @@ def machine_survey() -> Callable[[], None]:
     """What Inductor finds out once in each process. Its modules are imported now, so a thread can run it."""
     import torch.utils._filelock
     import torch.utils.cpp_extension  # noqa: F401
-    from torch._inductor import codecache, cpu_vec_isa
+    from torch._inductor import codecache, cpu_vec_isa  # noqa: F401
+    from torch._inductor.runtime import triton_compat
 
     def survey() -> None:
         cpu_vec_isa.valid_vec_isa_list()
-        codecache.triton_key()  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+        if triton_compat.HAS_TRITON:
+            triton_compat.triton_key()
 
     return survey
 

@@ -45,7 +45,8 @@ def rows_reversed(injection: Injection) -> None:
 def unfused_attention(injection: Injection) -> None:
     """Attention is a matmul, a softmax and a matmul, in place of the fused kernel."""
     config = injection.model.config
-    if config._attn_implementation != "eager":
+    # transformers 5.17's fused kernel drops the cap on scores, so there the two really are different models.
+    if config._attn_implementation != "eager" and not getattr(config, "attn_logit_softcapping", None):
         injection.model.set_attn_implementation("eager")
         injection.fire(config._attn_implementation == "eager")
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -115,7 +116,9 @@ def _prefill(target: Target, proposals: Sequence[Proposal]) -> None:
 def _shifted(step: Step, by: float) -> Step:
     columns = ("token_logprob", "top_logprobs", "probe_logprobs", "vocab_mean")
     values = {name: getattr(step, name) for name in columns}
-    return replace(step, **{name: value + by for name, value in values.items() if value is not None})
+    return replace(
+        step, **{name: np.add(value, by).tolist() for name, value in values.items() if value is not None}
+    )
 
 
 def _probability_findings(scorer: str, request: int, probs: Tensor, logprobs: Tensor) -> list[Finding]:
