@@ -57,7 +57,7 @@ def _can_be_copied(function: Any) -> bool:
     """torch knows its own functions, and those that it has marked, by their identity."""
     if not isinstance(function, FunctionType) or set(vars(function)) - {"__wrapped__"}:
         return False
-    return function.__globals__.get("__name__", "").partition(".")[0] != "torch"
+    return str(function.__globals__.get("__name__")).partition(".")[0] != "torch"
 
 
 def _copy(function: Any) -> FunctionType:
