@@ -10,7 +10,7 @@ import argparse
 import sys
 
 from graphparity import Result, check
-from graphparity.result import Check
+from graphparity.base.check import Check
 
 ARCHITECTURES = {
     "llama": "grouped-query attention",

@@ -8,11 +8,11 @@ The twin of the bfloat16 audit is the float32 audit, so what that one caught is 
 import argparse
 from dataclasses import replace
 
-from graphparity.api import make_case
 from graphparity.audit.outcome import Outcome
 from graphparity.audit.trials import run_audit
+from graphparity.base.text import render_check
+from graphparity.flow.api import make_case
 from graphparity.reports.audit_text import render_audit
-from graphparity.reports.text import render_check
 from graphparity_modes.faults.library import catalogue
 
 

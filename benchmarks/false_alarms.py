@@ -11,20 +11,19 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from architectures import ARCHITECTURES
 
 from graphparity import SHORT_PROMPTS, Verdict
-from graphparity.api import make_case
 from graphparity.audit.trials import with_change
-from graphparity.baseline import Baselines
-from graphparity.case import DTYPES
-from graphparity.flow import run_check
-from graphparity.mode import Mode
-from graphparity.mode_spec import parse_mode
-from graphparity.reports.text import render_check
-from graphparity.result import Check
-from graphparity.workers.worker import silent
+from graphparity.base.case import DTYPES
+from graphparity.base.check import Check
+from graphparity.base.mode import Mode, parse_mode
+from graphparity.base.text import render_check
+from graphparity.flow.api import make_case
+from graphparity.flow.memo import Memo
+from graphparity.flow.run import run_case
 from graphparity_modes.faults.library import catalogue
 
 EXPERTS = ("mixtral", "gpt_oss", "deepseek_v3")
@@ -44,10 +43,10 @@ def harmless_checks(seed: int, device: str = "cpu") -> Iterator[Check]:
     model = f"tiny:{architecture},seed={seed}"
     case = make_case(model, "graph", dtype=DTYPES[seed % 3], device=device, seed=seed, **workload)
     changes = [with_change(Mode(), name) for name, change in catalogue().items() if change.harmless]
-    baselines = Baselines()
+    memo = Memo()
     captured = [parse_mode("graph")] if is_capturable(architecture, case.dtype, device) else []
     for mode in (*captured, *changes):
-        check = run_check(case, mode, baselines, silent)
+        (check,) = run_case(replace(case, modes=(mode,), twin=False), memo=memo).checks
         if check.evidence.get("inject", {}).get("fired") != 0:
             yield check
 

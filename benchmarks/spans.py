@@ -25,9 +25,9 @@ def timed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def watch_workers() -> None:
-    from graphparity_modes import oracle
-    from graphparity_modes.executor import Executor
-    from graphparity_modes.models import host
+    from graphparity_modes.inprocess import host
+    from graphparity_modes.inprocess.executor import Executor
+    from graphparity_modes.oracle import runner as oracle
 
     host.load_model, widen = timed(host.load_model), timed(oracle.widen)
     for method in ("__init__", "prefill", "decode"):
@@ -41,7 +41,7 @@ def watch_workers() -> None:
 
 
 if __name__ == "__main__":
-    from graphparity import registry
+    from graphparity.base import registry
     from graphparity.cli.main import main
 
     os.environ[LOG_VARIABLE] = sys.argv[1]

@@ -1,19 +1,19 @@
 """One small check that most tests share, with its reference computed once."""
 
-from graphparity.api import make_case
-from graphparity.baseline import Baselines
-from graphparity.flow import run_case
+from graphparity.flow.api import make_case
+from graphparity.flow.memo import Memo
+from graphparity.flow.run import run_case
 
 # 7, 3 and 5 tokens under a tiny model, which reads bytes.
 PROMPTS = ["The sea", "def", "Seven"]
 TRACED = 'compile(backend="eager")'
 
-BASELINES = Baselines()
+MEMO = Memo()
 
 
 def small_check(mode, model="tiny:llama", **options):
     case = make_case(model, mode, **{"prompts": PROMPTS, "steps": 6, **options})
-    return run_case(case, baselines=BASELINES)
+    return run_case(case, memo=MEMO)
 
 
 def patch(name):

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from graphparity_modes.precision import exact_precision, precision_now
+from graphparity_modes.machine.precision import exact_precision, precision_now
 
 
 def coarse_by_the_older_interface():

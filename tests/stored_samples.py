@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from graphparity.gate.earlier import read_rows
+from graphparity.gate.stored import read_stored
 from graphparity.golden.file import read_golden
-from graphparity.ops.golden import _read as read_op_golden
-from graphparity.trace_file import read_trace
+from graphparity.ops.golden import OpTarget
+from graphparity.traces.file import read_trace
 
 SAMPLES = Path(__file__).parent / "core" / "inputs" / "samples"
 READERS = {
     "golden.json": read_golden,
-    "op-golden.json": read_op_golden,
+    "op-golden.json": lambda path: OpTarget("op", path, "", "", None).read(),
     "reference.json": read_trace,
-    "result.json": read_rows,
+    "result.json": read_stored,
 }

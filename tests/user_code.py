@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from transformers.models.llama import modeling_llama
 
-from graphparity_modes import readout
+from graphparity_modes.inprocess import readout
 from graphparity_modes.models.tiny import build_tiny
 
 
@@ -277,3 +277,7 @@ def folds_scales_and_breaks_layer_2(model):
     last.input_layernorm.weight.fill_(1)
     last.mlp.down_proj.weight.mul_(1.05)
     return Wrapper(model)
+
+
+def tell_the_secret(model):
+    raise RuntimeError(f"it is {os.environ['AWS_SECRET_ACCESS_KEY']}")

@@ -1,71 +1,7 @@
-"""The plain loop: one prefill for a batch, then one token a row until every row has ended."""
+"""Public: the base class of a loop of one's own."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from graphparity_modes.inprocess.executor import Executor, Layout
+from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.inprocess.step import Feed
 
-from torch import Tensor
-
-from graphparity.trace import Guide, Path, Step
-from graphparity.workloads.workload import Request
-from graphparity_modes import readout
-from graphparity_modes.executor import Executor, Feed, Layout
-from graphparity_modes.models.host import ModelHost
-
-
-@dataclass
-class Row:
-    """A request while it runs."""
-
-    number: int
-    request: Request
-    slot: int
-    generated: list[int] = field(default_factory=list)  # what follows the prompt: emitted, or forced
-    steps: list[Step] = field(default_factory=list)
-
-    @property
-    def ended(self) -> bool:
-        return self.request.ends_with(self.generated)
-
-    @property
-    def tokens(self) -> list[int]:
-        return [*self.request.prompt, *self.generated]
-
-    def feed(self, *proposed: int) -> Feed:
-        """The newest token, which is not in the cache yet, and any proposed after it."""
-        return Feed(
-            [self.generated[-1], *proposed], len(self.request.prompt) + len(self.generated) - 1, self.slot
-        )
-
-
-class PlainLoop:
-    forces = True
-    decode_width = 1
-
-    def __init__(self, guide: Guide | None, top_k: int) -> None:
-        self.guide, self.top_k = guide, top_k
-
-    def begin(self, host: ModelHost, layout: Layout) -> None:
-        """Before the first batch."""
-
-    def finish(self) -> None:
-        """After the last batch."""
-
-    def run_batch(self, executor: Executor, rows: Sequence[Row]) -> None:
-        logits, path = executor.prefill([Feed(row.request.prompt, 0, row.slot) for row in rows])
-        self.emit(rows, logits, readout.sample(logits), path)
-        while running := [row for row in rows if not row.ended]:
-            self.decode(executor, running)
-
-    def decode(self, executor: Executor, rows: Sequence[Row]) -> None:
-        logits, path = executor.decode([row.feed() for row in rows])
-        self.emit(rows, logits[:, 0], readout.sample(logits[:, 0]), path)
-
-    def emit(self, rows: Sequence[Row], logits: Tensor, tokens: Sequence[int], path: Path) -> None:
-        """Record one step for each row, and give the row its next token."""
-        guide = self.guide
-        guided = [guide.row(row.number, len(row.steps)) for row in rows] if guide else []
-        steps = readout.read_steps(logits, tokens, self.top_k, guide.probes[guided] if guide else None, path)
-        following = guide.tokens[guided].tolist() if guide and self.forces else tokens
-        for row, step, token in zip(rows, steps, following, strict=True):
-            row.steps.append(step)
-            row.generated.append(token)
+__all__ = ["Executor", "Feed", "Layout", "PlainLoop", "Row"]

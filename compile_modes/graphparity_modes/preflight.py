@@ -1,12 +1,25 @@
-"""What can be refused before any weights load."""
+"""What can be refused before any weights load. `graphparity doctor` asks the same of each ability."""
 
+import shutil
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
-from graphparity.errors import Unavailable, UsageError
-from graphparity.mode import Stage
-from graphparity.runner import RunSpec
+from graphparity.base.case import Case
+from graphparity.base.errors import Unavailable, UsageError
+from graphparity.base.part import Stage
+from graphparity.base.runner import RunSpec
+from graphparity_modes.machine.devices import require_device, require_versions
 
-OLDEST = {"torch": (2, 11), "transformers": (5, 17)}
+_MODES = ("compile", "graph", "export", "export(aot=True)", "ngram", "tp(size=2)")
+_PACKAGES = {
+    "torch": "torch",
+    "transformers": "transformers",
+    "torchao": "graphparity[quantization]",
+    "triton": "graphparity[triton]",
+    "hypothesis": "graphparity[ops]",
+    "vllm": "vllm",
+}
 
 
 def preflight(spec: RunSpec) -> None:
@@ -21,37 +34,34 @@ def preflight(spec: RunSpec) -> None:
         part.preflight(spec)
 
 
-def require_versions() -> None:
-    for package, oldest in OLDEST.items():
+def examine(device: str) -> list[tuple[str, bool, str]]:
+    """For each ability: its name, whether it is there, and its version or the reason why not."""
+    probes: dict[str, Callable[[], str]] = {name: partial(_package, name) for name in _PACKAGES}
+    probes["llama-server"] = _llama_server
+    probes |= {f"{mode} on {device}": partial(_mode, mode, device) for mode in _MODES}
+    rows = []
+    for name, probe in probes.items():
         try:
-            found = version(package)
-        except PackageNotFoundError:
-            found = None
-        if found is None or tuple(map(int, found.split(".")[:2])) < oldest:
-            needed = f"{package} {oldest[0]}.{oldest[1]} or later"
-            raise Unavailable(f"in-process modes need {needed}, and found {found or 'none'}; install it")
+            rows.append((name, True, probe()))
+        except (Unavailable, UsageError) as lack:
+            rows.append((name, False, str(lack)))
+    return rows
 
 
-def require_device(name: str) -> None:
-    import torch
-
+def _package(name: str) -> str:
     try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise UsageError(
-            f"unknown device {name!r}; use cpu, cuda, cuda:1 or another that torch names"
-        ) from None
-    if device.type == "cpu":
-        return
-    backend = getattr(torch, device.type, None)
-    if not (backend and backend.is_available() and (device.index or 0) < backend.device_count()):
-        raise Unavailable(f"this machine has no {name} device that torch {torch.__version__} can use")
+        return version(name)
+    except PackageNotFoundError:
+        raise Unavailable(f"install {_PACKAGES[name]}") from None
 
 
-def try_device(name: str) -> None:
-    """Raise if this process cannot use a device that a new one perhaps could."""
-    import torch
+def _llama_server() -> str:
+    if not (program := shutil.which("llama-server")):
+        raise Unavailable("install llama.cpp, and put llama-server on the PATH")
+    return program
 
-    if name.startswith("cuda") and not torch.backends.cuda.is_built():
-        return
-    torch.ones(1, device=name).add(1).item()
+
+def _mode(mode: str, device: str) -> str:
+    case = Case.build(model="tiny:llama", modes=[mode], device=device)
+    preflight(RunSpec(case, case.modes[0]))
+    return ""

@@ -5,12 +5,12 @@ from functools import partial
 
 import pytest
 
-from checking import BASELINES
+from checking import MEMO
 from gpu.suite import DEVICE, MARKS, ROOT, given
-from graphparity.api import make_case
 from graphparity.audit.trials import run_audit
+from graphparity.base.text import render_check
+from graphparity.flow.api import make_case
 from graphparity.reports.audit_text import render_audit
-from graphparity.reports.text import render_check
 from graphparity_modes.faults.library import catalogue
 
 pytestmark = MARKS
@@ -26,7 +26,7 @@ HALF_ONLY = [name for name, change in catalogue().items() if change.half_only]
 
 def auditing(names, **options):
     case = make_case("tiny:llama", "graph", device=DEVICE, **options)
-    return partial(run_audit, case, names, baselines=BASELINES)
+    return partial(run_audit, case, names, memo=MEMO)
 
 
 @given(

@@ -6,7 +6,7 @@ import torch
 
 from gpu.suite import DEVICE, MARKS, ON_GPU, checking, given, patch, unrehearsed
 from graphparity import check
-from graphparity_modes.precision import exact_precision
+from graphparity_modes.machine.precision import exact_precision
 
 pytestmark = MARKS
 

@@ -8,11 +8,11 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
+from graphparity.base.check import Verdict
+from graphparity.base.mode import parse_mode
 from graphparity.cli.case_flags import case_from
 from graphparity.cli.commands import record
 from graphparity.cli.main import build_parser, parse_arguments
-from graphparity.mode_spec import parse_mode
-from graphparity.result import Verdict
 from manual.pages import ROOT, source_words, text_under
 
 _PLACEHOLDER = re.compile(r"[A-Z][A-Z_]*(\.\w+)?|\[(--|[A-Z]).*|.*\.\.\.\]?|<.*>")

@@ -3,11 +3,12 @@
 import re
 from importlib.util import find_spec
 
-from graphparity.case import Case
-from graphparity.dotted import is_reference
-from graphparity.mode import Mode, Stage
-from graphparity_modes.parts.compile import Compile
-from graphparity_modes.parts.export import Export
+from graphparity.base.case import Case
+from graphparity.base.dotted import is_reference
+from graphparity.base.mode import Mode
+from graphparity.base.part import Stage
+from graphparity_modes.compile.part import Compile
+from graphparity_modes.export.part import Export
 
 _OUTSIDE = re.compile(r"://|\b(server|vllm|llamacpp|cuda|ray)\b")
 

@@ -12,10 +12,10 @@ from importlib import invalidate_caches
 from itertools import pairwise
 from pathlib import Path
 
-from graphparity import registry
+from graphparity.base import registry
 from graphparity.cli.main import main
+from graphparity.config.op_entry import OpEntry
 from graphparity.config.project import read_project
-from graphparity.ops.entry import OpEntry
 from manual import commands, costs, mentions, python_blocks
 from manual.pages import ROOT, blocks, spans, text_under
 

@@ -9,13 +9,13 @@ from importlib import import_module
 
 import graphparity
 import graphparity.ops
-from graphparity import registry
-from graphparity.api import make_case
-from graphparity.case import Case
-from graphparity.dotted import resolve
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.dotted import resolve
+from graphparity.base.result import Result
+from graphparity.flow.api import make_case
 from graphparity.ops.case import OpOptions, function_mode
 from graphparity.pytest_plugin.fixture import Parity
-from graphparity.result import Result
 from graphparity.scorers.compare import OPTIONS as SCORER_OPTIONS
 from manual.pages import source_words
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from graphparity import registry
+from graphparity.base import registry
 from manual.following import Reader
 from manual.pages import PAGES
 

@@ -1,4 +1,4 @@
-"""`project/` is a user's project as release e2926fc left it: its code, its config and the files that it wrote."""
+"""What release e2926fc wrote, and a program written against it, still work."""
 
 import json
 import os

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from graphparity.completions import Completion, trace_of
-from graphparity.errors import CouldNotRun, UsageError
-from graphparity.runner import RunSpec
-from graphparity.trace import Features, Guide, Path, Trace
+from graphparity.base.completions import Completion, trace_of
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.runner import RunSpec
+from graphparity.base.trace import Features, Guide, Path, Trace
+from graphparity.base.workload import Request, Workload
 from graphparity.workers.serve import heartbeat, progress
-from graphparity.workloads.workload import Request, Workload
 
 # Harmless changes to a reference, to measure its noise by. The first needs an engine that can be forced.
 ALONE = "one request at a time"

@@ -1,31 +1,33 @@
 """Asks torch's own compiler bisector which of Inductor's passes or lowerings is at fault."""
 
+from collections.abc import Callable
 from itertools import count
 
 import torch
 
-from graphparity.baseline import Baseline
-from graphparity.mode import Stage
-from graphparity.rule.compare import compare
-from graphparity.runner import RunSpec
+from graphparity.base.part import Stage
+from graphparity.base.runner import RunSpec
+from graphparity.base.trace import Guide, Trace
+from graphparity.base.workload import Workload
 from graphparity.workers.serve import progress
-from graphparity_modes import private
-from graphparity_modes.parts.compile import Compile
-from graphparity_modes.runner import ModelRunner
+from graphparity_modes.compile.part import Compile
+from graphparity_modes.inprocess.runner import ModelRunner
+from graphparity_modes.machine import private
 
 
-def bisect_inductor(spec: RunSpec, baseline: Baseline) -> str | None:
+def bisect_inductor(
+    spec: RunSpec, workload: Workload, guide: Guide, fails: Callable[[Trace], bool]
+) -> str | None:
     part = next(part for part in spec.mode.parts if isinstance(part, Compile))
     if part.backend != "inductor" or spec.mode.at(Stage.LAUNCH):
         return None
     attempts = count(1)
-    with ModelRunner(spec) as runner:
+    with (runner := ModelRunner(spec)):
 
         def agrees() -> bool:
             progress(f"attempt {next(attempts)}")
             torch.compiler.reset()
-            trace = runner.run(baseline.workload, baseline.reference.guide())
-            return not compare(baseline.workload, baseline.reference, trace, baseline.tolerance).findings
+            return not fails(runner.run(workload, guide))
 
         # The bisector calls torch.compile's back ends itself, with no options.
         with private.inductor_settings(part.mode, part.options):

@@ -1,4 +1,4 @@
-"""The in-process runner, with eyes inside the model."""
+"""The runners with which `explain` looks for a fault's place in the model."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,25 +10,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphparity.base.mode import Mode
+from graphparity.base.part import Stage
+from graphparity.base.runner import RunSpec
+from graphparity.base.trace import Guide
+from graphparity.base.workload import Workload
 from graphparity.explain.departure import Observation, Point, Seen
-from graphparity.mode import Mode, Stage
-from graphparity.trace import Guide, Trace
-from graphparity.workloads.workload import Workload
-from graphparity_modes.executor import Executor, Feed, Layout
 from graphparity_modes.explain.taps import Taps
+from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
+from graphparity_modes.inprocess.runner import ModelRunner
+from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.models.layers import decoder_layers, unwrapped
 from graphparity_modes.quantization.variants import nudge_embeddings
-from graphparity_modes.runner import ModelRunner
+
+
+class PartlyCompiledRunner(ModelRunner):
+    """Applies the mode's step part to the `compiled` layers, each on its own, and runs the rest eagerly."""
+
+    def __init__(self, compiled: Sequence[str], spec: RunSpec) -> None:
+        super().__init__(spec)
+        layers = decoder_layers(unwrapped(self.model))
+        for part in spec.mode.at(Stage.STEP):
+            for name in compiled:
+                layers[name].forward = part.apply(layers[name].forward, self.site)
+        self.spec = replace(spec, mode=Mode(tuple(p for p in spec.mode.parts if p.stage is not Stage.STEP)))
 
 
 class ObservingRunner(ModelRunner):
-    _taps: Taps | None = None
+    """Watches the layers and what surrounds them, or else everything inside one `layer`."""
 
-    def observe(self, workload: Workload, guide: Guide, layer: str | None, nudge: bool) -> Observation:
-        """Watch the layers and what surrounds them, or else everything inside one layer."""
-        self._layers = decoder_layers(unwrapped(self.model))
+    def __init__(self, layer: str | None, nudge: bool, spec: RunSpec) -> None:
+        super().__init__(spec)
+        self._layer, self._layers = layer, decoder_layers(unwrapped(self.model))
         if nudge:
             self._nudge()
+
+    def run(self, workload: Workload, guide: Guide | None) -> Observation:
+        layer = self._layer
         modules = self._outline() if layer is None else dict(self._layers[layer].named_modules(prefix=layer))
         traits = self.spec.mode.traits
         rows = max([*traits.buckets, *(len(batch.requests) for batch in workload.batches)])
@@ -39,24 +57,14 @@ class ObservingRunner(ModelRunner):
         self._cached_layers = [name for name in self._layers if layer in (None, name)]
         self._seen: dict[Point, dict[tuple[int, int], Tensor]] = defaultdict(dict)
         self._batches = (numbers for numbers, _ in workload.numbered())
-        trace = self.run(workload, guide)
+        trace = super().run(workload, guide)
         points = {point: _gather(self._seen[point]) for point in self._order() if self._seen[point]}
-        return Observation(trace, points, tuple(self._layers))
+        return Observation(**vars(trace), points=points, layers=tuple(self._layers))
 
-    def run_partly(self, workload: Workload, guide: Guide, compiled: Sequence[str]) -> Trace:
-        """Apply the mode's step part to these layers, each on its own, and run the rest eagerly."""
-        mode, layers = self.spec.mode, decoder_layers(unwrapped(self.model))
-        for part in mode.at(Stage.STEP):
-            for name in compiled:
-                layers[name].forward = part.apply(layers[name].forward, self.site)
-        self.spec = replace(self.spec, mode=Mode(tuple(p for p in mode.parts if p.stage is not Stage.STEP)))
-        return self.run(workload, guide)
-
-    def make_executor(self, layout: Layout, decode_width: int) -> Executor:
-        executor = super().make_executor(layout, decode_width)
-        if self._taps:
-            executor.prefill = partial(self._watched, executor, executor.prefill, None)  # type: ignore[method-assign]
-            executor.decode = partial(self._watched, executor, executor.decode, decode_width)  # type: ignore[method-assign]
+    def make_executor(self, layout: Layout, decode_width: int, *wraps: Wrap) -> Executor:
+        executor = super().make_executor(layout, decode_width, *wraps)
+        executor.prefill = partial(self._watched, executor, executor.prefill, None)  # type: ignore[method-assign]
+        executor.decode = partial(self._watched, executor, executor.decode, decode_width)  # type: ignore[method-assign]
         return executor
 
     def _nudge(self) -> None:
@@ -81,7 +89,6 @@ class ObservingRunner(ModelRunner):
 
     def _order(self) -> list[Point]:
         """A layer's cache entries come just before its output."""
-        assert self._taps
         order = list(self._taps.buffers)
         for name in self._cached_layers:
             if (output := Point(name, "output")) in order:
@@ -91,7 +98,6 @@ class ObservingRunner(ModelRunner):
     def _watched(
         self, executor: Executor, run: Callable[..., Any], width: int | None, feeds: Sequence[Feed]
     ) -> Any:
-        assert self._taps
         output, is_prefill = run(feeds), width is None
         if is_prefill:
             self._requests = dict(zip((feed.slot for feed in feeds), next(self._batches), strict=True))

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from graphparity.mode import Mode
-from graphparity_modes.parts.compile import Compile
+from graphparity.base.mode import Mode
+from graphparity_modes.compile.part import Compile
 
 _STAGES = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd"}
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from graphparity.explain.departure import Point
-from graphparity_modes import private
-from graphparity_modes.step import prepare_step, step_inputs
+from graphparity_modes.inprocess.step import Feed, prepare_step, step_inputs
+from graphparity_modes.machine import private
 
 # Primes, so that a dimension of either size can only be the batch or the tokens.
 _ROWS, _TOKENS = 5, 7
@@ -54,7 +54,7 @@ def _survey(model: Any, modules: Mapping[str, Any], device: torch.device) -> lis
     points = [point for name in modules for point in (Point(name, "input"), Point(name, "output"))]
     handles = [_hook(modules[point.module], point, partial(note, point)) for point in points]
     with torch.compiler.set_stance("force_eager"):
-        step(*step_inputs([[0] * _TOKENS] * _ROWS, [0] * _ROWS, [0] * _ROWS, _TOKENS, device), _TOKENS, False)
+        step(*step_inputs([Feed([0] * _TOKENS, 0, 0)] * _ROWS, device), _TOKENS, False)
     for handle in handles:
         handle.remove()
     times = Counter(point for point, _ in passed)

@@ -1,1 +1,1 @@
-"""torch.export and AOTInductor around a tensor function."""
+"""The `export` mode: torch.export and AOTInductor around the step function."""

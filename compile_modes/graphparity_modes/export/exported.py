@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphparity.base.part import Part
 from graphparity.workers.serve import progress
-from graphparity_modes import private
-from graphparity_modes.capture.cpu import call_opaque
-from graphparity_modes.holdings import Holdings
-from graphparity_modes.parts.export import Export
-from graphparity_modes.site import Site, TensorFunction
+from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
+from graphparity_modes.machine import private
+from graphparity_modes.machine.opaque import call_opaque
 
 
 class _Template:
@@ -40,14 +39,14 @@ class _Template:
 class _Flat(nn.Module):
     """The function as torch.export takes it: a module from tensors to tensors."""
 
-    def __init__(self, function: TensorFunction, holdings: Holdings, inputs: _Template) -> None:
+    def __init__(self, function: TensorFunction, held: StepTensors, inputs: _Template) -> None:
         super().__init__()
-        self.weights = holdings.module
+        self.weights = held.module
         outputs: list[_Template] = []  # in a closure, since export undoes what tracing does to a module
 
         def run(state: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
             args, kwargs = inputs.fill(tensors)
-            with holdings.using(state):
+            with held.using(state):
                 output = function(*args, **kwargs)
             outputs.append(_Template(output))
             return _distinct_tensors(output)
@@ -60,12 +59,13 @@ class _Flat(nn.Module):
 
 
 class ExportedFunction:
-    def __init__(self, part: Export, function: TensorFunction, site: Site) -> None:
+    def __init__(self, part: Part, aot: bool, function: TensorFunction, site: Site) -> None:
         self._part, self._function, self._site = part, function, site
-        self._holdings = Holdings.of(function)
+        self._aot = aot
+        self._held = site.tensors or StepTensors(function if isinstance(function, nn.Module) else None)
         self._artifacts: dict[str, tuple[Callable[..., Any], _Template]] = {}
         self._loaded_weights: dict[str, Tensor] = {}
-        site.counts(part).update(runtime="AOTInductor" if part.aot else "ExportedProgram", artifacts=0)
+        site.counts(part).update(runtime="AOTInductor" if aot else "ExportedProgram", artifacts=0)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs, tensors = _Template((args, kwargs)), _distinct_tensors((args, kwargs))
@@ -73,14 +73,14 @@ class ExportedFunction:
         if key not in self._artifacts:
             self._artifacts[key] = self._export(inputs, tensors)
         artifact, outputs = self._artifacts[key]
-        results = call_opaque(artifact, self._holdings.state, tensors)
+        results = call_opaque(artifact, self._held.state, tensors)
         self._site.mark(self._part)
         return outputs.fill(results)
 
     def _export(self, inputs: _Template, tensors: list[Tensor]) -> tuple[Callable[..., Any], _Template]:
         progress(f"exporting shape {len(self._artifacts) + 1}")
-        flat = _Flat(self._function, self._holdings, inputs)
-        program = torch.export.export(flat, (self._holdings.state, tensors), strict=False)
+        flat = _Flat(self._function, self._held, inputs)
+        program = torch.export.export(flat, (self._held.state, tensors), strict=False)
         with tempfile.TemporaryDirectory(prefix="graphparity-export-") as folder:
             path = Path(folder, "step.pt2")
             self.save(program, path)
@@ -90,14 +90,14 @@ class ExportedFunction:
         return artifact, flat.outputs()
 
     def save(self, program: torch.export.ExportedProgram, path: Path) -> None:
-        if self._part.aot:
+        if self._aot:
             progress(f"compiling shape {len(self._artifacts) + 1}")
             private.save_aot_package(program, str(path))
         else:
             torch.export.save(program, path)
 
     def load(self, path: Path) -> Callable[..., Any]:
-        if self._part.aot:
+        if self._aot:
             return private.load_aot_package(str(path))
         module = torch.export.load(path).module()
         # Each artifact brings the weights again. Those that came back the same need only one copy.

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from graphparity_modes import readout
-from graphparity_modes.executor import Executor, Feed
-from graphparity_modes.faults.injection import Injection, around, lose_values
-from graphparity_modes.faults.library import fault
+from graphparity_modes.faults.library import Injection, around, fault, lose_values
+from graphparity_modes.inprocess import readout
+from graphparity_modes.inprocess.executor import Executor
+from graphparity_modes.inprocess.step import Feed
 
 _SHORTEST_CACHED_PREFIX = 8
 _OLD_TOKENS_KEPT = 4

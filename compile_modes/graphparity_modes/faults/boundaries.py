@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity_modes.executor import Executor, Feed
-from graphparity_modes.faults.injection import Injection, lose_values
-from graphparity_modes.faults.library import fault
-from graphparity_modes.step import forward_parameters
+from graphparity_modes.faults.library import Injection, fault, lose_values
+from graphparity_modes.inprocess.executor import Executor
+from graphparity_modes.inprocess.step import Feed, forward_parameters
 
 _FAMILY = "window or table boundary"
 _BLOCK = 128

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphparity_modes.executor import Executor, Feed
-from graphparity_modes.faults.injection import Injection, around
-from graphparity_modes.faults.library import harmless
+from graphparity_modes.faults.library import Injection, around, harmless
+from graphparity_modes.inprocess.executor import Executor
+from graphparity_modes.inprocess.step import Feed
 
 
 @harmless("batch shape")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity_modes.executor import Feed
-from graphparity_modes.faults.injection import Injection, is_linear
-from graphparity_modes.faults.library import fault
+from graphparity_modes.faults.library import Injection, fault, is_linear
+from graphparity_modes.inprocess.step import Feed
+from graphparity_modes.quantization.layers import quantized_layers
 
 _FUSION = "wrong or imprecise fusion"
 _LAYOUT = "stride or tail assumed"
@@ -118,3 +118,11 @@ def _keep_bits(values: Tensor, bits: int) -> Tensor:
     wide = values.float()
     scaled = wide * (2.0 ** (24 - bits) + 1)
     return (scaled - (scaled - wide)).to(values.dtype)
+
+
+@fault("wrong or imprecise fusion", sizes=(0.001, 0.01, 0.1, 0.3, 1.0), size_format="{:.1%}")
+def wrong_quantization_scale(injection: Injection) -> None:
+    """One quantized matmul's weight scales are too large."""
+    quantized = [layer for _, layer in quantized_layers(injection.model)]
+    if injection.fire(layer := injection.pick(0.5, lambda module: module in quantized)):
+        layer.weight.scale.mul_(1 + injection.size)

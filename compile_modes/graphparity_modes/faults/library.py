@@ -1,18 +1,29 @@
-"""The table of changes. A file in this package adds to it with `@fault` or `@harmless`."""
+"""The table of changes, and the places where one can be made.
+
+A file in this package adds to the table with `@fault` or `@harmless`. Classes are patched for good, since the
+worker ends with the run.
+"""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
 
-from graphparity.audit.outcome import Change
-from graphparity_modes import faults
-from graphparity_modes.faults.injection import Injection
-from graphparity_modes.parts.inject import Inject
-from graphparity_modes.site import Site
+import torch
 
-Injector = Callable[[Injection], None]
+from graphparity.audit.outcome import Change
+from graphparity.base.part import Part
+from graphparity_modes import faults
+from graphparity_modes.inprocess import executor as executor_module
+from graphparity_modes.inprocess.cache import SlotCache
+from graphparity_modes.inprocess.executor import Executor
+from graphparity_modes.inprocess.runner import ModelRunner
+from graphparity_modes.inprocess.site import Site
+from graphparity_modes.inprocess.step import Feed, StepFunction
+from graphparity_modes.models.layers import decoder_layers
+
+Injector = Callable[["Injection"], None]
 
 _INJECTORS: dict[Change, Injector] = {}
 
@@ -39,7 +50,107 @@ def catalogue() -> dict[str, Change]:
     return {change.name: change for change in sorted(_INJECTORS, key=lambda c: (c.harmless, c.family))}
 
 
-def inject(part: Inject, model: Any, site: Site) -> None:
-    change = catalogue()[part.change]
-    size = max(change.sizes, default=0.0) if part.size is None else part.size
-    _INJECTORS[change](Injection(part, model, site, size))
+def inject(part: Part, name: str, size: float | None, model: Any, site: Site) -> None:
+    change = catalogue()[name]
+    _INJECTORS[change](Injection(part, model, site, max(change.sizes, default=0.0) if size is None else size))
+
+
+def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Replace a function or method. The replacement gets the original as its first argument."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+
+class Injection:
+    def __init__(self, part: Part, model: Any, site: Site, size: float) -> None:
+        self.model, self.site, self.size = model, site, size
+        self._counts = site.counts(part)
+        self._counts.setdefault("fired", 0)
+        self._never_fired = f"{part} never fired"
+        site.doubt(self._never_fired)
+        site.mark_always(part)
+
+    def fire(self, condition: object = True) -> bool:
+        """Note that the change's trigger was met. Call it from host code only, never from a traced step."""
+        if condition:
+            self._counts["fired"] += 1
+            if self._never_fired in self.site.log.doubts:
+                self.site.log.doubts.remove(self._never_fired)
+        return bool(condition)
+
+    def with_executor(self, change: Callable[[Executor], None]) -> None:
+        """Change the model's executor, once its steps are compiled and captured."""
+
+        def make_executor(original: Callable[..., Executor], *arguments: Any) -> Executor:
+            change(executor := original(*arguments))
+            return executor
+
+        around(ModelRunner, "make_executor", make_executor)
+
+    def with_feeds(
+        self, phase: str, change: Callable[[Executor, Sequence[Feed]], Sequence[Feed] | None]
+    ) -> None:
+        """See, and perhaps replace, what each "prefill" or each "decode" is given."""
+        self.with_executor(
+            lambda executor: around(executor, phase, lambda run, feeds: run(change(executor, feeds) or feeds))
+        )
+
+    def track_prompt_ends(self) -> dict[int, int]:
+        """By slot, where its running request's prompt ends. Each prefill brings it up to date."""
+        ends: dict[int, int] = {}
+        self.with_feeds("prefill", lambda _, feeds: ends.update({f.slot: len(f.tokens) for f in feeds}))
+        return ends
+
+    def fire_on(self, trigger: Callable[[Sequence[Feed]], object], *phases: str) -> None:
+        def watch(executor: Executor, feeds: Sequence[Feed]) -> None:
+            self.fire(trigger(feeds))
+
+        for phase in phases or ("prefill", "decode"):
+            self.with_feeds(phase, watch)
+
+    def with_step(self, wrap: Callable[[StepFunction, SlotCache], StepFunction]) -> None:
+        """Wrap the step function, inside whatever compiles or captures it."""
+
+        def prepare_step(original: Callable[..., Any], model: Any, *arguments: Any) -> Any:
+            step, cache = original(model, *arguments)
+            return (wrap(step, cache) if model is self.model else step), cache
+
+        around(executor_module, "prepare_step", prepare_step)
+
+    @property
+    def layers(self) -> Sequence[torch.nn.Module]:
+        return list(decoder_layers(self.model).values())
+
+    def pick(self, depth: float, wanted: Callable[[torch.nn.Module], bool]) -> Any:
+        """The last wanted module of the layer at this share of the depth, or of the nearest that has one."""
+        layers = self.layers
+        for index in sorted(range(len(layers)), key=lambda index: abs(index - depth * (len(layers) - 1))):
+            if found := [module for module in layers[index].modules() if wanted(module)]:
+                return self._named(found[-1])
+        return None
+
+    @property
+    def head(self) -> Any:
+        return self._named(self.model.get_output_embeddings())
+
+    def _named(self, module: torch.nn.Module) -> torch.nn.Module:
+        """The evidence says where a fault was put, so that `explain` can be scored."""
+        self._counts["module"] = next(name for name, other in self.model.named_modules() if other is module)
+        return module
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.model.get_input_embeddings().weight.dtype
+        return dtype
+
+
+def is_linear(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def lose_values(cache: SlotCache, slot: int, positions: range) -> bool:
+    """Zero the cached values at these positions in every layer. False if the model caches none."""
+    first, stores = int(cache.starts[slot]), [store for store in cache.values if store is not None]
+    for store in stores:
+        store[first + positions.start : first + positions.stop] = 0
+    return bool(stores)

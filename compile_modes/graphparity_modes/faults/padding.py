@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity.mode import Stage
-from graphparity_modes.cache import SlotCache
-from graphparity_modes.capture.buckets import BucketedGraphs, Captured
-from graphparity_modes.faults.injection import Injection, around
-from graphparity_modes.faults.library import fault
-from graphparity_modes.step import StepFunction
+from graphparity.base.part import Stage
+from graphparity_modes.faults.library import Injection, around, fault
+from graphparity_modes.graph.buckets import BucketedGraphs, Captured
+from graphparity_modes.inprocess.cache import SlotCache
+from graphparity_modes.inprocess.step import StepFunction
 
 _SLOTS = 2  # the place of `slots` among a step's arguments
 

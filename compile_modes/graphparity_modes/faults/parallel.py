@@ -5,10 +5,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from graphparity.mode import Stage
-from graphparity_modes.faults.injection import Injection, around
-from graphparity_modes.faults.library import fault
-from graphparity_modes.parallel import group
+from graphparity.base.part import Stage
+from graphparity_modes.faults.library import Injection, around, fault
+from graphparity_modes.machine import group
 from graphparity_modes.parallel.plan import SPLIT_DIMENSION, sharding_plan
 from graphparity_modes.parallel.shard import Join
 

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity.mode import Stage
-from graphparity_modes.cache import SlotCache
-from graphparity_modes.capture.buckets import BucketedGraphs, Captured
-from graphparity_modes.executor import Executor, Feed
-from graphparity_modes.faults.injection import Injection, around, is_linear, lose_values
-from graphparity_modes.faults.library import fault
-from graphparity_modes.parts.graph import Graph
-from graphparity_modes.step import StepFunction
+from graphparity.base.part import Stage
+from graphparity_modes.faults.library import Injection, around, fault, is_linear, lose_values
+from graphparity_modes.graph.buckets import BucketedGraphs, Captured
+from graphparity_modes.graph.part import Graph
+from graphparity_modes.inprocess.cache import SlotCache
+from graphparity_modes.inprocess.executor import Executor
+from graphparity_modes.inprocess.step import Feed, StepFunction
 
 _LENGTH_AT_CAPTURE = 200
 _STEPS_BEFORE_GROWTH = 100

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity.mode import Stage
-from graphparity_modes.cache import SlotCache
-from graphparity_modes.faults.injection import Injection, around
-from graphparity_modes.faults.library import fault
-from graphparity_modes.loop import Row
-from graphparity_modes.models.host import context_of
+from graphparity.base.part import Stage
+from graphparity_modes.faults.library import Injection, around, fault
+from graphparity_modes.inprocess.cache import SlotCache
+from graphparity_modes.inprocess.host import context_of
+from graphparity_modes.inprocess.loop import Row
+from graphparity_modes.inprocess.step import StepFunction
 from graphparity_modes.speculation.loop import SpeculativeLoop
-from graphparity_modes.step import StepFunction
 
 _FAMILY = "speculative bookkeeping"
 

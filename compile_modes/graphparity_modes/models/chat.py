@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import transformers
 
-from graphparity.case import Case
-from graphparity.errors import UsageError, first_line
-from graphparity.prompt import Chat
+from graphparity.base.case import Case
+from graphparity.base.errors import CouldNotRun, Unavailable, UsageError, first_line
+from graphparity.base.prompt import Chat
 from graphparity.workers.serve import heartbeat
-from graphparity_modes.models.hub import use_cache_if_offline
+from graphparity_modes.models.hub import load_tokenizer
 from graphparity_modes.models.load import is_factory, load_model
 from graphparity_modes.models.tiny import TINY_PREFIX
 
@@ -50,15 +49,13 @@ def _tokenizer(case: Case) -> Any:
         return None
     if is_factory(case.model):  # only calling it gives its tokenizer
         return load_model(case.model, case.dtype, torch.device("cpu"), case.trust_remote_code)[1]
-    use_cache_if_offline(case.model)
     try:
-        return transformers.AutoTokenizer.from_pretrained(
-            case.model, trust_remote_code=case.trust_remote_code
-        )
-    except (OSError, ValueError, ImportError) as error:
+        return load_tokenizer(case.model, case.trust_remote_code)
+    except Unavailable:
+        raise
+    except CouldNotRun as failure:
         raise UsageError(
-            f"a chat needs the tokenizer of {case.model}, which does not load ({first_line(error)[:160]}); "
-            f"name the model's hub id or folder, or {_INSTEAD}"
+            f"a chat needs a tokenizer, and {failure}; name a hub id or folder, or {_INSTEAD}"
         ) from None
 
 

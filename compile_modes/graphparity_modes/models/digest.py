@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from graphparity.case import Case
-from graphparity.dotted import is_reference
-from graphparity.golden.weights import Weights
+from graphparity.base.case import Case
+from graphparity.golden.record import Weights
 from graphparity.workers.serve import heartbeat
-from graphparity_modes.models.load import load_model
+from graphparity_modes.models.load import is_factory, load_model
 from graphparity_modes.models.tiny import TINY_PREFIX
 
 _SINGLE = "model.safetensors"
@@ -23,7 +22,7 @@ _INDEX = f"{_SINGLE}.index.json"
 
 
 def digest_weights(case: Case) -> Weights | None:
-    if case.model.startswith(TINY_PREFIX) or (is_reference(case.model) and not Path(case.model).exists()):
+    if case.model.startswith(TINY_PREFIX) or is_factory(case.model):
         return _of_built_model(case)
     files = _checkpoint_files(case.model)
     if not files or not all(file.is_file() for file in files):

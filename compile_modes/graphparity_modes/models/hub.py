@@ -2,10 +2,12 @@
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import transformers
 from huggingface_hub import constants, get_session, try_to_load_from_cache
 
-from graphparity.errors import Unavailable
+from graphparity.base.errors import CouldNotRun, Unavailable, first_line
 
 _PROBE_SECONDS = 5
 _ATTEMPTS = 2  # one dropped connection is no outage
@@ -24,6 +26,15 @@ def use_cache_if_offline(name: str) -> None:
         return
     if not isinstance(cached, str):
         raise Unavailable(f"{name} is not cached, and the hub cannot be reached; connect, or give a folder")
+
+
+def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    """Raises CouldNotRun if it does not load."""
+    use_cache_if_offline(name)
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError) as error:
+        raise CouldNotRun(f"the tokenizer of {name} does not load ({first_line(error)[:160]})") from None
 
 
 @cache

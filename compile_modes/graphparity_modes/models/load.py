@@ -1,20 +1,24 @@
 """A hub id, a folder, `tiny:ARCH` or `package.module:factory`."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
-from graphparity.dotted import is_reference, resolve, resolve_function
-from graphparity.errors import CouldNotRun, Unavailable, UsageError, first_line
+from graphparity.base.dotted import is_reference, resolve, resolve_function
+from graphparity.base.errors import Unavailable, UsageError, first_line
 from graphparity_modes.models.byte_tokenizer import ByteTokenizer
-from graphparity_modes.models.hub import use_cache_if_offline
+from graphparity_modes.models.hub import load_tokenizer, use_cache_if_offline
 from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
 
 _MODEL_FORMS = "give a hub id, a folder, tiny:ARCH or package.module:factory"
+_NO_WEIGHTS = re.compile(r"(no|not appear to have a) file named \S*model\.safetensors")
 _NETWORK_ERRORS = ("ConnectError", "ConnectTimeout", "ReadTimeout", "ConnectionError", "ProxyError")
 
 
@@ -79,7 +83,7 @@ def _reading(name: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise Unavailable(f"{name} needs a package that is missing: {first_line(error)}") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise _load_failure(name, error) from None
 
 
@@ -100,26 +104,21 @@ def _pretrained(name: str, dtype: torch.dtype, trust_remote_code: bool) -> tuple
 
 def _tokenizer(source: str, trust_remote_code: bool) -> Any:
     """None for a folder that holds only weights; any tokens test the numbers as well."""
-    if (
-        Path(source).is_dir()
-        and not any(Path(source).glob("*token*"))
-        and not any(Path(source).glob("vocab*"))
-    ):
-        return None
-    try:
-        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, ImportError) as error:
-        raise CouldNotRun(f"the tokenizer of {source} does not load: {first_line(error)}") from None
+    folder = Path(source)
+    bare = folder.is_dir() and not any(folder.glob("*token*")) and not any(folder.glob("vocab*"))
+    return None if bare else load_tokenizer(source, trust_remote_code)
 
 
 def _load_failure(name: str, error: Exception) -> Exception:
-    text = str(error)
+    text = str(error).replace(name, "")  # a model's own name may hold any of these words
     if "trust_remote_code" in text:
         return UsageError(f"{name} comes with its own code; read it, then pass --trust-remote-code")
     if "Unrecognized configuration class" in text:
         return UsageError(f"{name} is not a causal language model; choose one that is")
-    if "safetensors" in text:
-        return UsageError(f"{name} has no safetensors weights, and pickles are never loaded; convert it")
+    if _NO_WEIGHTS.search(text):
+        return UsageError(
+            f"{name} has no safetensors weights, and pickles are never loaded; add or convert them"
+        )
     cause: BaseException | None = error
     while cause is not None:
         if type(cause).__name__ in _NETWORK_ERRORS:
@@ -127,4 +126,9 @@ def _load_failure(name: str, error: Exception) -> Exception:
                 f"{name} is not cached, and the hub cannot be reached; connect, or give a folder"
             )
         cause = cause.__cause__ or cause.__context__
+    if isinstance(error, SafetensorError | FileNotFoundError | JSONDecodeError):
+        return UsageError(
+            f"a file of {name} is missing, cut short or damaged ({first_line(error)[:200]}); "
+            "download it again, or fetch it with `git lfs pull`"
+        )
     return UsageError(f"unknown model {name!r} ({first_line(error)[:160]}); {_MODEL_FORMS}")

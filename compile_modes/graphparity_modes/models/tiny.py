@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from graphparity.errors import UsageError, first_line, unknown
+from graphparity.base.errors import UsageError, first_line, unknown
 from graphparity_modes.models.tiny_config import LAYERS, tiny_config
 from graphparity_modes.models.tiny_weights import fill_weights
 

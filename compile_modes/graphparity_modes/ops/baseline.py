@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from graphparity.errors import CouldNotRun
+from graphparity.base.errors import CouldNotRun
 from graphparity.ops.case import OpOptions
 from graphparity.ops.compare import VALUE_KINDS, Comparison, Expectation, Truth, compare
 from graphparity.ops.outcome import Mask, Outcome

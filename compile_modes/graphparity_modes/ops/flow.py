@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 
 import torch
 
-from graphparity.errors import Unavailable, UsageError, unknown
+from graphparity.base.check import Check
+from graphparity.base.errors import Unavailable, UsageError, unknown
 from graphparity.ops.case import OpCase
 from graphparity.ops.compare import Expectation
-from graphparity.result import Check
-from graphparity_modes import private
+from graphparity_modes.machine import private
+from graphparity_modes.machine.devices import require_device
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.saved import load_inputs, save_inputs
 from graphparity_modes.ops.search import holds_strategies, search
 from graphparity_modes.ops.side import is_within
 from graphparity_modes.ops.trial import Trial
 from graphparity_modes.ops.verdict import blank_check, judge
-from graphparity_modes.preflight import require_device
-from graphparity_modes.triton_kernels.launches import WantsGpu
+from graphparity_modes.triton_kernels.log import WantsGpu
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def settled(action: Callable[[OpCase], T], case: OpCase) -> T | Check:
         for device in filter(None, (case.options.device, case.options.reference_device)):
             require_device(device)
     except Unavailable as lack:
-        return replace(blank_check(case), reasons=(lack.reason,), unavailable=True)
+        return blank_check(case).not_run(lack)
     # Leaving inference mode turns gradients on, so the order matters.
     with torch.inference_mode(False), torch.no_grad():
         try:

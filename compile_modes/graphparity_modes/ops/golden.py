@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.base.check import Check, Verdict
+from graphparity.base.errors import CouldNotRun, UsageError, first_line
 from graphparity.golden.file import Damaged
+from graphparity.golden.target import Stale
 from graphparity.ops.case import OpCase
 from graphparity.ops.compare import compare
 from graphparity.ops.stored import OpGolden, store_values
-from graphparity.result import Check, Verdict
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.flow import given_inputs, named_arguments, run_trial, settled
@@ -50,12 +51,12 @@ def record_op(case: OpCase) -> OpGolden | Check:
     return settled(record, case)
 
 
-def replay_op(case: OpCase, golden: OpGolden) -> tuple[Check, ...] | Check | str:
-    """The reference's check and the candidate's, or else why the file is stale."""
+def replay_op(golden: OpGolden, case: OpCase) -> tuple[Check, ...] | Check:
+    """The reference's check and the candidate's. Raises Stale."""
 
-    def replay(case: OpCase) -> tuple[Check, ...] | str:
+    def replay(case: OpCase) -> tuple[Check, ...]:
         if (signature := str(_arguments(case))) != golden.signature:
-            return f"the inputs were ({golden.signature}), and are ({signature})"
+            raise Stale(f"the inputs were ({golden.signature}), and are ({signature})")
         expectation = golden.expectation(case.options.fixed)
         trial = run_trial(case, *_stored_inputs(golden), stored=expectation)
         candidate = judge(trial)

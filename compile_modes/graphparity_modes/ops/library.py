@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from graphparity.errors import first_line
-from graphparity.ops.findings import whole
-from graphparity.result import Finding
-from graphparity_modes import private
+from graphparity.base.check import Finding
+from graphparity.base.errors import first_line
+from graphparity.ops.outcome import whole
+from graphparity_modes.machine import private
 from graphparity_modes.ops.arguments import Arguments
-from graphparity_modes.triton_kernels.launches import LaunchLog, intercept_launches
+from graphparity_modes.triton_kernels.launches import intercept_launches
+from graphparity_modes.triton_kernels.log import LaunchLog
 
 _SCHEMA, _FAKE, _TRACED = "test_schema", "test_faketensor", "test_aot_dispatch_dynamic"
 

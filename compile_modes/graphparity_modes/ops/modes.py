@@ -4,10 +4,10 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from graphparity.errors import UsageError
-from graphparity.mode import Mode, Part
-from graphparity_modes.parts.graph import Graph
-from graphparity_modes.site import Site
+from graphparity.base.errors import UsageError
+from graphparity.base.mode import Mode
+from graphparity_modes.graph.part import Graph
+from graphparity_modes.inprocess.site import Site
 
 
 class ModeFunction:
@@ -15,15 +15,10 @@ class ModeFunction:
 
     def __init__(self, mode: Mode, reference: Callable[..., Any], site: Site) -> None:
         self.site = site
-        self.graph: Part | None = None
-        self.parts = [part for part in mode.parts if not isinstance(part, Graph)]
-        for part in mode.parts:
-            if isinstance(part, Graph):
-                if part.sizes is not None:
-                    raise UsageError(
-                        "an op has no batch to pad, so it is captured as it is; write graph alone"
-                    )
-                self.graph = part
+        self.graph = next((part for part in mode.parts if isinstance(part, Graph)), None)
+        self.parts = [part for part in mode.parts if part is not self.graph]
+        if self.graph and self.graph.arguments():
+            raise UsageError("an op has no batch to pad, so it is captured as it is; write graph alone")
         self._function = _with_own_code(reference)
         for part in self.parts:
             self._function = part.apply(self._function, site)

@@ -9,9 +9,8 @@ import torch
 
 from graphparity.ops.outcome import Outcome, Value
 from graphparity.ops.tolerance import Format
-from graphparity_modes.ops.arguments import Arguments, dtype_name
-from graphparity_modes.ops.leaves import leaves
-from graphparity_modes.ops.storage import INTEGERS, is_strided, overlap
+from graphparity_modes.machine.storage import INTEGERS, is_strided, overlap
+from graphparity_modes.ops.arguments import Arguments, dtype_name, leaves
 
 _SPELT_OUT = (bool, int, str, bytes, bytearray, complex, Enum, range, slice, torch.dtype, type(None))
 _NUMPY_INTEGERS = (torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64, *INTEGERS.values())

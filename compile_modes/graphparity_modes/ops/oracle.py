@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphparity.errors import CouldNotRun, first_line
+from graphparity.base.errors import CouldNotRun, first_line
 from graphparity.ops.compare import Truth
 from graphparity.ops.outcome import Array, Outcome
-from graphparity_modes import private
+from graphparity_modes.machine import private
+from graphparity_modes.machine.precision import exact_precision
+from graphparity_modes.machine.storage import elements_of, is_strided
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.side import CPU, Side, seeded
-from graphparity_modes.ops.storage import elements_of, is_strided
-from graphparity_modes.precision import exact_precision
-from graphparity_modes.triton_kernels.launches import LaunchLog, intercept_launches
+from graphparity_modes.triton_kernels.launches import intercept_launches
+from graphparity_modes.triton_kernels.log import LaunchLog
 
 _NUDGE = 2.0**-30  # far above float64's rounding, and far below any curve in a function
 _DIRECTIONS = 7

@@ -7,20 +7,18 @@ from typing import Any
 
 import torch
 
-from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.base.check import Finding
+from graphparity.base.errors import CouldNotRun, UsageError, first_line
 from graphparity.ops.case import OpOptions
-from graphparity.ops.findings import whole
-from graphparity.ops.outcome import Outcome
-from graphparity.result import Finding
-from graphparity_modes.capture.host_reads import CaptureError
-from graphparity_modes.capture.recorders import recorder_for
+from graphparity.ops.outcome import Outcome, whole
+from graphparity_modes.graph.host_reads import CaptureError
+from graphparity_modes.graph.recorders import recorder_for
+from graphparity_modes.machine.storage import is_strided
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
-from graphparity_modes.ops.guards import FIRST, Arena
+from graphparity_modes.ops.guards import FIRST, Arena, Watch
 from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.side import Run, Side, seeded, synchronize
-from graphparity_modes.ops.storage import is_strided
-from graphparity_modes.ops.watch import Watch
 from graphparity_modes.triton_kernels.launches import intercept_launches
 
 

@@ -6,12 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
-from graphparity.errors import UsageError, first_line
-from graphparity.files import require_writable
+from graphparity.base.errors import UsageError, first_line
+from graphparity.base.files import require_writable
+from graphparity_modes.machine.storage import elements_of, is_strided
 from graphparity_modes.ops.arguments import dtype_name
-from graphparity_modes.ops.storage import elements_of, is_strided
 
 _KEY, _VERSION = "graphparity_inputs", 1
 
@@ -21,7 +22,6 @@ def save_inputs(path: str | os.PathLike[str], inputs: Any, kwargs: dict[str, Any
     call, contents = encode_call(tuple(inputs), kwargs or {})
     described = json.dumps({"version": _VERSION, "call": call})
     require_writable(os.fspath(path))
-    safetensors = _safetensors()
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         safetensors.torch.save_file(contents, os.fspath(path), {_KEY: described})
@@ -31,7 +31,6 @@ def save_inputs(path: str | os.PathLike[str], inputs: Any, kwargs: dict[str, Any
 
 def load_inputs(path: str | os.PathLike[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The positional and keyword arguments, on the CPU."""
-    safetensors = _safetensors()
     if not Path(path).is_file():
         raise UsageError(
             f"there is no file {path}; inputs is a tuple of arguments, or the path of saved ones"
@@ -111,11 +110,3 @@ def _dtype(name: str) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
         raise ValueError(f"{name!r} is no dtype")
     return dtype
-
-
-def _safetensors() -> Any:
-    try:
-        import safetensors.torch
-    except ImportError:
-        raise UsageError("saved inputs need safetensors; install graphparity[ops]") from None
-    return safetensors

@@ -8,13 +8,13 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from graphparity.errors import UsageError
+from graphparity.base.check import Check, Verdict
+from graphparity.base.errors import UsageError
+from graphparity.base.text import plural
 from graphparity.ops.case import OpOptions
 from graphparity.ops.compare import total
-from graphparity.reports.text import plural
-from graphparity.result import Check, Verdict
 from graphparity.workers.serve import heartbeat
-from graphparity_modes import private
+from graphparity_modes.machine import private
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.trial import BothRaised, Trial
 from graphparity_modes.ops.verdict import judge

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphparity.ops.findings import at_element, whole
-from graphparity.ops.outcome import Array, Mask, Outcome
-from graphparity.result import Finding
+from graphparity.base.check import Finding
+from graphparity.ops.outcome import Array, Mask, Outcome, at_element, whole
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.guards import FIRST, SECOND, Surroundings
 from graphparity_modes.ops.side import Run, Side

@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
-from graphparity.errors import CouldNotRun, UsageError, first_line
-from graphparity.ops.findings import whole
-from graphparity.ops.outcome import Outcome
-from graphparity.result import Finding
-from graphparity_modes import private
+from graphparity.base.check import Finding
+from graphparity.base.errors import CouldNotRun, UsageError, first_line
+from graphparity.ops.outcome import Outcome, whole
+from graphparity_modes.machine import private
+from graphparity_modes.machine.storage import gaps_between, is_strided, overlap
 from graphparity_modes.ops.arguments import Arguments
-from graphparity_modes.ops.guards import Arena, Surroundings
+from graphparity_modes.ops.guards import Arena, Surroundings, Watch
 from graphparity_modes.ops.observe import named_leaves, observe
-from graphparity_modes.ops.storage import gaps_between, is_strided, overlap
-from graphparity_modes.ops.watch import Watch
-from graphparity_modes.triton_kernels.launches import LaunchLog, OutOfBounds, intercept_launches
+from graphparity_modes.triton_kernels.launches import intercept_launches
+from graphparity_modes.triton_kernels.log import LaunchLog, OutOfBounds
 
 CPU = torch.device("cpu")
 

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphparity.errors import CouldNotRun, Unavailable
-from graphparity.mode import Mode
+from graphparity.base.check import Finding, Tally
+from graphparity.base.errors import CouldNotRun, Unavailable
+from graphparity.base.mode import Mode
 from graphparity.ops.case import OpCase
 from graphparity.ops.compare import Expectation
-from graphparity.ops.findings import whole
-from graphparity.ops.outcome import Outcome
-from graphparity.result import Finding, Tally
-from graphparity_modes import private
-from graphparity_modes.capture.host_reads import CaptureError, HostRead, NumpyRead
+from graphparity.ops.outcome import Outcome, whole
+from graphparity_modes.graph.host_reads import CaptureError, HostRead, NumpyRead
+from graphparity_modes.inprocess.site import Site
+from graphparity_modes.machine import private
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.guards import FIRST, Arena
@@ -23,8 +23,7 @@ from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.replay import NotRecordable, Uncapturable, replay
 from graphparity_modes.ops.second_run import second_run
 from graphparity_modes.ops.side import Run, Side, seeded
-from graphparity_modes.site import Site
-from graphparity_modes.triton_kernels.launches import LaunchLog
+from graphparity_modes.triton_kernels.log import LaunchLog
 
 
 class BothRaised(CouldNotRun):

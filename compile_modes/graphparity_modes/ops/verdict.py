@@ -8,23 +8,23 @@ from typing import Any
 
 import torch
 
-from graphparity import __version__
-from graphparity.errors import Unavailable
-from graphparity.mode import Mode
+from graphparity.base import __version__
+from graphparity.base.check import Check, Verdict
+from graphparity.base.errors import Unavailable
+from graphparity.base.mode import Mode
 from graphparity.ops.case import OpCase
-from graphparity.result import Check, Verdict
-from graphparity_modes import private
+from graphparity_modes.machine import private
+from graphparity_modes.machine.precision import precision_now
 from graphparity_modes.ops.arguments import dtype_name
 from graphparity_modes.ops.trial import Trial
-from graphparity_modes.precision import precision_now
-from graphparity_modes.triton_kernels.launches import GPU_TARGET
+from graphparity_modes.triton_kernels.log import GPU_TARGET
 
 
 def judge(trial: Trial) -> Check:
     case, side, failure = trial.case, trial.candidate, trial.failure
-    reasons = (*([failure.reason] if failure else []), *trial.site.doubts)
+    reasons = (*([failure.reason] if failure else []), *trial.site.log.doubts)
     notes = [*(trial.baseline.notes if trial.baseline else []), *trial.notes, *side.launches.notes]
-    if any(counts.get("graph_breaks") for counts in trial.site.all_counts.values()):
+    if any(counts.get("graph_breaks") for counts in trial.site.log.counts.values()):
         notes.append("what stands at a graph break ran eagerly; fullgraph=True forbids that")
     if not side.guarded:
         notes.append("no guard memory was used, because the call resizes a tensor")
@@ -39,7 +39,7 @@ def judge(trial: Trial) -> Check:
         unavailable=isinstance(failure, Unavailable),
         notes=tuple(notes),
         tally=trial.tally,
-        evidence={**_evidence(trial), **trial.site.all_counts, **trial.evidence},
+        evidence={**_evidence(trial), **trial.site.log.counts, **trial.evidence},
         provenance=_provenance(trial),
     )
 

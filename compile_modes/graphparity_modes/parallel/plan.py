@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from graphparity.errors import UsageError
-from graphparity.runner import RunSpec
+from graphparity.base.errors import UsageError
+from graphparity.base.runner import RunSpec
 from graphparity_modes.quantization.schemes import find_scheme
 
 # transformers' styles for a linear layer, and the dimension of the weight that each one cuts.
@@ -59,7 +59,8 @@ def require_shardable_quantization(spec: RunSpec) -> None:
     case, size = spec.case, spec.mode.processes
     if case.quantization is None or not find_scheme(case.quantization).dynamic:
         return
-    if any(mode.processes != size for mode in (case.reference, *case.modes)):
+    # A side that is recorded alone may be compared with any other.
+    if not case.modes or any(mode.processes != size for mode in (case.reference, *case.modes)):
         raise UsageError(
             f"with {case.quantization}, each rank scales its own slice of the activations, which makes "
             f"another model; use tp(size={size}) in the reference and in every mode, or quantize weights only"

@@ -5,7 +5,6 @@ They stay in the worker's process group, so whatever ends the worker ends them t
 
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 import traceback
@@ -17,10 +16,11 @@ from typing import Any
 
 import torch
 
-from graphparity.errors import CouldNotRun, UsageError, first_line
-from graphparity.runner import RunSpec
+from graphparity.base.errors import CouldNotRun, UsageError, first_line
+from graphparity.base.runner import RunSpec
 from graphparity.workers import serve
-from graphparity_modes.parallel import group
+from graphparity.workers.worker import how_it_ended
+from graphparity_modes.machine import group
 
 # Ranks give up on each other before the parent gives up on the worker, so that they can say which one hung.
 _SHARE_OF_TIMEOUT = 0.8
@@ -79,7 +79,8 @@ class Ranks:
         try:
             failure = self._pipes[rank].recv()
         except (EOFError, OSError):
-            failure = CouldNotRun(f"rank {rank} {_cause_of_death(self._processes[rank])}")
+            self._processes[rank].join(_LAST_WORDS_SECONDS)
+            failure = CouldNotRun(f"rank {rank} {how_it_ended(self._processes[rank].exitcode or 0)}")
         if failure is not None:
             raise failure
 
@@ -156,10 +157,3 @@ def _lost_a_peer(error: BaseException) -> bool:
 
 def _timed_out(error: BaseException) -> bool:
     return any(sign in str(error).lower() for sign in ("timed out waiting", "collective operation timeout"))
-
-
-def _cause_of_death(process: Any) -> str:
-    process.join(_LAST_WORDS_SECONDS)
-    if (code := process.exitcode) is not None and code < 0:
-        return f"died of signal {-code} ({signal.strsignal(-code)})"
-    return f"exited early with code {code}"

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from graphparity.errors import UsageError
-from graphparity_modes.capture.cpu import call_opaque
-from graphparity_modes.parallel import group
+from graphparity.base.errors import UsageError
+from graphparity_modes.machine import group
+from graphparity_modes.machine.opaque import call_opaque
 from graphparity_modes.parallel.plan import SPLIT_DIMENSION, sharding_plan
 from graphparity_modes.quantization.layers import is_quantized
 

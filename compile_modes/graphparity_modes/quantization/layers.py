@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from graphparity.errors import UsageError
+from graphparity.base.errors import UsageError
 from graphparity_modes.quantization.schemes import Scheme, import_torchao
 
 _READ_DIRECTLY = ".dt_proj"  # Mamba multiplies by this layer's weight without calling the layer

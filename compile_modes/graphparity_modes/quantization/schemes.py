@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from graphparity.errors import Unavailable, first_line, unknown
+from graphparity.base.errors import Unavailable, first_line, unknown
 
 INT4_GROUP = 32
 _FLOAT8_CAPABILITY = (8, 9)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity.workloads.workload import Workload
+from graphparity.base.workload import Workload
 
 NUDGE = "a last-bit nudge of the embeddings"
 SPLIT = "batches cut in two"

@@ -1,28 +1,30 @@
 """The speculative loop: propose, verify in one pass, accept a prefix, roll the rest back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from torch import Tensor
 
-from graphparity.trace import Path
-from graphparity_modes import readout
-from graphparity_modes.executor import Executor, Feed, Layout
-from graphparity_modes.loop import PlainLoop, Row
-from graphparity_modes.models.host import ModelHost
-from graphparity_modes.parts.speculative import Speculative
-from graphparity_modes.site import Site
+from graphparity.base.part import Part
+from graphparity.base.trace import Path
+from graphparity_modes.inprocess import readout
+from graphparity_modes.inprocess.executor import Executor, Layout
+from graphparity_modes.inprocess.host import ModelHost
+from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.inprocess.site import Site
+from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.speculation.fitness import require_roll_back
 
 
-class Proposer(Protocol):
-    def begin(self, host: ModelHost, layout: Layout) -> None:
+class Proposer(ABC):
+    def begin(self, host: ModelHost, layout: Layout) -> None:  # noqa: B027 - optional
         """Before the first batch."""
 
-    def admit(self, rows: Sequence[Row], span: int) -> None:
+    def admit(self, rows: Sequence[Row], span: int) -> None:  # noqa: B027 - optional
         """A batch begins."""
 
+    @abstractmethod
     def propose(self, rows: Sequence[Row], most: Sequence[int]) -> list[list[int]]:
         """For each row, up to so many guesses at what follows its newest token."""
 
@@ -30,10 +32,10 @@ class Proposer(Protocol):
 class SpeculativeLoop(PlainLoop):
     forces = False  # the guide gives probes, and says which rounds were compared; it never gives a token
 
-    def __init__(self, plain: PlainLoop, part: Speculative, proposer: Proposer, site: Site) -> None:
+    def __init__(self, plain: PlainLoop, part: Part, proposer: Proposer, site: Site) -> None:
         super().__init__(plain.guide, plain.top_k)
         self.part, self.proposer, self.site = part, proposer, site
-        self.decode_width = part.k + 1
+        self.decode_width = part.traits.draft_length + 1
         self.cached: dict[int, int] = {}  # by slot: how many positions the cache holds
         self.counts = site.counts(part)
         self.counts.update(accepted=0, rejected=0, rounds_accepting={"none": 0, "some": 0, "all": 0})
@@ -49,7 +51,7 @@ class SpeculativeLoop(PlainLoop):
 
     def decode(self, executor: Executor, rows: Sequence[Row]) -> None:
         # The last token of a request is never fed, so it is never proposed either.
-        room = [min(self.part.k, row.request.steps - len(row.generated) - 1) for row in rows]
+        room = [min(self.decode_width - 1, row.request.steps - len(row.generated) - 1) for row in rows]
         proposals = self.proposer.propose(rows, room)
         scores, path = self.verify(executor, rows, proposals)
         for row, proposal, logits in zip(rows, proposals, scores, strict=True):

@@ -8,22 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphparity.dotted import is_reference, resolve
-from graphparity.errors import UsageError, unknown
-from graphparity.result import Finding
-from graphparity.runner import RunSpec
+from graphparity.base.check import Finding
+from graphparity.base.dotted import is_reference, resolve
+from graphparity.base.errors import UsageError, unknown
+from graphparity.base.runner import RunSpec
+from graphparity.base.trace import Guide, Ints, Path, Step, Trace
+from graphparity.base.workload import Workload
+from graphparity.rule.compare import MAX_FINDINGS
 from graphparity.scorers.side import ScorerPart
-from graphparity.trace import Guide, Ints, Path, Step, Trace
 from graphparity.workers.serve import progress
-from graphparity.workloads.workload import Workload
-from graphparity_modes.executor import Layout
-from graphparity_modes.models.host import ModelHost
+from graphparity_modes.inprocess.executor import Layout
+from graphparity_modes.inprocess.host import ModelHost
+from graphparity_modes.inprocess.readout import read_steps
+from graphparity_modes.inprocess.step import Feed, prepare_step, step_inputs
 from graphparity_modes.models.load import load_skeleton
-from graphparity_modes.preflight import preflight
-from graphparity_modes.readout import read_steps
 from graphparity_modes.speculation.fitness import require_roll_back
 from graphparity_modes.speculation.scorers import SCORERS, Proposal, Scorer, Scores, Target
-from graphparity_modes.step import prepare_step, step_inputs
 
 # A probability may differ from exp(log-probability) by this many roundings of the log-probability.
 # float32's are counted as coarser than they are, since two softmax kernels sum a vocabulary differently.
@@ -46,7 +46,6 @@ class ScorerRunner(ModelHost):
     def __init__(self, spec: RunSpec) -> None:
         case, part = spec.case, spec.mode.parts[0]
         assert isinstance(part, ScorerPart)
-        preflight(spec)
         for side in (*case.modes, case.reference):  # a typo in either is found before any weights load
             find_scorer(side.parts[0].arguments()["which"])
         if skeleton := load_skeleton(case.model, case.trust_remote_code):
@@ -55,8 +54,9 @@ class ScorerRunner(ModelHost):
         require_roll_back(case.model, self.model)
         self._part, self._scorer = part, find_scorer(part.which)
 
-    def score(self, workload: Workload, proposed: Guide, probed: bool) -> tuple[Trace, list[Finding]]:
-        """Each request's proposal is all but the last of its tokens in `proposed`."""
+    def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        """Each request's proposal is all but the last of its tokens in the guide."""
+        assert guide is not None
         layout = Layout.of(workload, self.facts.context)
         step, _ = prepare_step(self.model, layout.capacities, self.device)
         requests: list[list[Step]] = []
@@ -65,19 +65,20 @@ class ScorerRunner(ModelHost):
             progress(f"batch {index + 1} of {len(workload.batches)}")
             target = Target(self.model, step, layout.spans[index], self.device)
             proposals = [
-                Proposal(request.prompt, tuple(proposed.tokens_of(number)[:-1]), slot)
+                Proposal(request.prompt, tuple(guide.tokens_of(number)[:-1]), slot)
                 for number, request, slot in zip(numbers, batch.requests, layout.slots[index], strict=True)
             ]
-            _prefill(target, proposals)
+            if cached := [Feed(p.context[:-1], 0, p.slot) for p in proposals if len(p.context) > 1]:
+                step(*step_inputs(cached, self.device), target.span, False)
             rows = self._rows(self._scorer(target, proposals), proposals)
             for number, (probs, logprobs, token_ids) in zip(numbers, rows, strict=True):
-                probes = proposed.probes[proposed.offsets[number] : proposed.offsets[number + 1]]
+                probes = guide.probes[guide.offsets[number] : guide.offsets[number + 1]]
                 path = Path(ran=(str(self._part),), rows=len(proposals))
-                requests.append(self._read(logprobs, token_ids, probes if probed else None, path))
+                requests.append(self._read(logprobs, token_ids, probes if probes.size else None, path))
                 findings += _probability_findings(self._part.which, number, probs, logprobs)
-        shown = {int(token) for steps in requests for step in steps for token in step.top_ids[:5]}
-        texts = {token: self.tokenizer.decode([token]) for token in shown}
-        return Trace.of(requests, forced=True, texts=texts), findings
+        return Trace.of(
+            requests, forced=True, texts=self.texts(requests), findings=(*findings[:MAX_FINDINGS],)
+        )
 
     def _rows(self, given: Any, proposals: Sequence[Proposal]) -> list[tuple[Tensor, Tensor, Tensor]]:
         vocabulary = self.facts.vocabulary
@@ -104,13 +105,6 @@ class ScorerRunner(ModelHost):
         """Reading normalises, which would hide log-probabilities that do not add up; so that is undone."""
         steps = read_steps(logprobs, token_ids.tolist(), self.spec.case.top_k, probes, path)
         return list(map(_shifted, steps, logprobs.cpu().double().logsumexp(dim=-1).tolist()))
-
-
-def _prefill(target: Target, proposals: Sequence[Proposal]) -> None:
-    if begun := [proposal for proposal in proposals if len(proposal.context) > 1]:
-        rows, slots = [p.context[:-1] for p in begun], [p.slot for p in begun]
-        inputs = step_inputs(rows, [0] * len(rows), slots, max(map(len, rows)), target.device)
-        target.step(*inputs, target.span, False)
 
 
 def _shifted(step: Step, by: float) -> Step:

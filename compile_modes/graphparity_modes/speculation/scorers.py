@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity_modes.executor import Feed
-from graphparity_modes.step import StepFunction, step_inputs
+from graphparity_modes.inprocess.step import Feed, StepFunction, step_inputs
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,8 @@ class Target:
 
     def run(self, feeds: Sequence[Feed]) -> list[Tensor]:
         """One pass over the cache. For each feed, the logits after each of its tokens."""
-        tokens, starts, slots = zip(*((feed.tokens, feed.start, feed.slot) for feed in feeds), strict=True)
-        inputs = step_inputs(tokens, starts, slots, max(map(len, tokens)), self.device)
-        logits = self.step(*inputs, self.span, True)
-        return [row[-len(own) :] for row, own in zip(logits, tokens, strict=True)]
+        logits = self.step(*step_inputs(feeds, self.device), self.span, True)
+        return [row[-len(feed.tokens) :] for row, feed in zip(logits, feeds, strict=True)]
 
 
 Scorer = Callable[[Target, Sequence[Proposal]], Scores | Sequence[Tensor] | Tensor]

@@ -1,1 +1,1 @@
-"""Triton kernels where there is no GPU. Only `launches` may be imported without Triton."""
+"""Triton kernels where there is no GPU. Only `launches` and `log` may be imported without Triton."""

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 from triton.runtime.interpreter import interpreter_builder
 
-from graphparity_modes.triton_kernels.launches import OutOfBounds, kernel_tensors
+from graphparity_modes.triton_kernels.log import OutOfBounds, kernel_tensors
 
 # By the builder's method: the positions of its pointer and its mask, and whether it writes.
 _ACCESSES = {

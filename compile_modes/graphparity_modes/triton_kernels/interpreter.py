@@ -14,10 +14,10 @@ from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction
 
-from graphparity.errors import first_line
-from graphparity_modes import private
+from graphparity.base.errors import first_line
+from graphparity_modes.machine import private
 from graphparity_modes.triton_kernels.bounds import checked_addresses
-from graphparity_modes.triton_kernels.launches import OutOfBounds, Uninterpretable
+from graphparity_modes.triton_kernels.log import OutOfBounds, Uninterpretable
 from graphparity_modes.triton_kernels.narrow_floats import correct_narrow_floats
 
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from graphparity.mode import Stage
-from graphparity.result import SCHEMA, Check, Finding, Verdict
-from graphparity.schema import fields_to_data
+from graphparity.base.check import Check, Finding, Verdict
+from graphparity.base.part import Stage
+from graphparity.base.result import SCHEMA
+from graphparity.base.schema import fields_to_data
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,28 @@
 """Runs an audit: the clean check first, then each change under both rules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from graphparity import registry
 from graphparity.audit.outcome import Audit, Change, Outcome, Trial
-from graphparity.audit.until_caught import check_until_caught
-from graphparity.baseline import Baselines
-from graphparity.case import FULL_PRECISION, Case
-from graphparity.errors import UsageError, unknown
-from graphparity.flow import run_case
-from graphparity.mode import Mode, Stage
-from graphparity.mode_spec import parse_mode
-from graphparity.result import Check, Verdict
-from graphparity.rule.tolerance import DEFAULT_ATOL
-from graphparity.runner_kwargs import STEPS
-from graphparity.workers.worker import Progress, Worker, silent
+from graphparity.base import registry
+from graphparity.base.case import FULL_PRECISION, Case
+from graphparity.base.check import Check, Verdict
+from graphparity.base.errors import UsageError, unknown
+from graphparity.base.mode import Mode, parse_mode
+from graphparity.base.part import Stage
+from graphparity.flow.baseline import live_baselines
+from graphparity.flow.memo import Memo
+from graphparity.flow.run import run_case, run_check
+from graphparity.rule.tolerance import DEFAULT_ATOL, HAND_WRITTEN_STEPS
+from graphparity.workers.worker import Progress, silent, worker_for
 from graphparity.workloads.text import SHORT_PROMPTS
 
 FIXED_RULE_PROMPTS = SHORT_PROMPTS[:4]
+_catalogue: Callable[[], dict[str, Change]] = registry.FAULT_CATALOGUE
 
 
 def run_audit(
-    case: Case, names: Sequence[str] = (), progress: Progress = silent, baselines: Baselines | None = None
+    case: Case, names: Sequence[str] = (), progress: Progress = silent, memo: Memo | None = None
 ) -> Audit:
     """Try the named changes, or the whole library."""
     if len(case.modes) != 1:
@@ -31,11 +31,11 @@ def run_audit(
         raise UsageError(
             f"faults are injected in process, and {engines[0].name} is an engine; audit another mode"
         )
-    changes, baselines = _choose(case, names), baselines or Baselines()
-    clean = run_case(case, progress, baselines)
+    changes, memo = _choose(case, names), memo or Memo()
+    clean = run_case(case, progress, memo)
     if not clean.ok:  # every fault would look caught
         return Audit(clean.checks)
-    auditor = _Auditor(case, [check.dtype for check in clean.checks], baselines, progress)
+    auditor = _Auditor(case, [check.dtype for check in clean.checks], memo, progress)
     return Audit(clean.checks, tuple(map(auditor.trial, changes)))
 
 
@@ -44,19 +44,19 @@ def with_change(mode: Mode, name: str, size: float | None = None) -> Mode:
 
 
 def _choose(case: Case, names: Sequence[str]) -> list[Change]:
-    with Worker("the fault library", timeout=case.timeout, device=case.device, env=case.env) as worker:
-        library: dict[str, Change] = worker.call(registry.FAULT_CATALOGUE)
+    with worker_for(case, "the fault library") as worker:
+        library = worker.call(_catalogue)
     for name in set(names) - library.keys():
         raise unknown("fault", name, library)
     return [change for name, change in library.items() if name in names or not names]
 
 
 class _Auditor:
-    def __init__(self, case: Case, dtypes: list[str], baselines: Baselines, progress: Progress) -> None:
-        self._case, self._dtypes, self._baselines, self._progress = case, dtypes, baselines, progress
+    def __init__(self, case: Case, dtypes: list[str], memo: Memo, progress: Progress) -> None:
+        self._case, self._dtypes, self._memo, self._progress = case, dtypes, memo, progress
         prompts = {"prompts": FIXED_RULE_PROMPTS, "prompt_file": None, "golden_answers": None}
         rule = {
-            "steps": STEPS,
+            "steps": HAND_WRITTEN_STEPS,
             "batch_size": None,
             "atol": DEFAULT_ATOL,
             "decode_atol": None,
@@ -110,9 +110,9 @@ class _Auditor:
         def progress(message: str) -> None:
             self._progress(f"{change.name}, {case.dtype}: {message}")
 
-        return check_until_caught(
-            case, with_change(case.modes[0], change.name, size), self._baselines, progress
-        )
+        mode = with_change(case.modes[0], change.name, size)
+        (baseline,) = live_baselines(case, [mode], progress, self._memo)
+        return run_check(case, mode, baseline, progress, fail_fast=True)
 
 
 def _never_fired(check: Check) -> bool:

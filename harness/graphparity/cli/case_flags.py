@@ -1,16 +1,15 @@
 """The flags that describe a case, shared by the commands that take one."""
 
 import argparse
-import contextlib
-import json
+from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
-from graphparity import registry
-from graphparity.api import make_case
-from graphparity.case import DTYPES, Case, Effort
-from graphparity.cli.server_flags import add_server_flags, modes_from
-from graphparity.errors import UsageError
+from graphparity.base import registry
+from graphparity.base.case import DTYPES, Case, Effort
+from graphparity.base.errors import UsageError
+from graphparity.cli.server_flags import add_server_flags, json_flag, modes_from
+from graphparity.flow.api import make_case
 
 DEFAULT_MODEL = "tiny:llama"
 
@@ -46,9 +45,10 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
 
     flag = parser.add_argument_group("workload").add_argument
+    as_list = partial(json_flag, list, 'list, such as ["Once upon a"]')
     flag("--prompts", type=Path, metavar="FILE", help="run these prompts and no others")
-    flag("--prompt-json", type=_json_list, metavar="LIST", help="the same, written out as a JSON list")
-    flag("--golden-answers", type=_json_list, metavar="LIST", help="the text expected after each prompt")
+    flag("--prompt-json", type=as_list, metavar="LIST", help="the same, written out as a JSON list")
+    flag("--golden-answers", type=as_list, metavar="LIST", help="the text expected after each prompt")
     flag("--steps", type=int, metavar="N", help="tokens for each request, counting the prefill token")
     flag("--batch-size", type=int, metavar="N", help="the largest batch (default with prompts: 8)")
     flag("--effort", choices=get_args(Effort), help="how far the built workload reaches")
@@ -63,16 +63,13 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def case_from(arguments: argparse.Namespace) -> Case:
+    return make_case(**case_options(arguments), mode=modes_from(arguments))
+
+
+def case_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = {name: value for name, value in vars(arguments).items() if name in Case.__dataclass_fields__}
     if arguments.prompt_json is not None:
         if arguments.prompts:
             raise UsageError("--prompts and --prompt-json both give the prompts; keep one")
         options["prompts"] = arguments.prompt_json
-    return make_case(mode=modes_from(arguments), **options)
-
-
-def _json_list(text: str) -> object:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), list):
-            return value
-    raise argparse.ArgumentTypeError('write a JSON list, such as ["Once upon a"]')
+    return options

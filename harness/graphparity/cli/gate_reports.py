@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from graphparity.base.files import write_text
+from graphparity.base.text import printable
 from graphparity.cli.outputs import add_outputs, require_outputs, write_outputs
-from graphparity.files import write_text
-from graphparity.gate import earlier
+from graphparity.gate import stored
 from graphparity.gate.rows import GateResult, Row
 from graphparity.reports.html.page import gate_page
 from graphparity.reports.junit import render_junit
 from graphparity.reports.markdown import MAX_BYTES, render_markdown
-from graphparity.reports.text import printable
 
 
 def add_report_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,14 +27,14 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
 def prepare_reports(arguments: argparse.Namespace, reads: Sequence[str] = ()) -> list[Row] | None:
     """Fail before a long run. Returns the earlier result's rows, if there is one to compare with."""
     require_outputs(arguments, arguments.junit, arguments.markdown, reads=reads)
-    return earlier.read_rows(arguments.compare) if arguments.compare else None
+    return stored.read_stored(arguments.compare)[1] if arguments.compare else None
 
 
 def conclude(result: GateResult, before: list[Row] | None, arguments: argparse.Namespace) -> int:
     """All that follows the rows. Returns the exit code."""
     if before is not None and (shard := result.shard):
         before = [row for row in before if shard.cases.get(row.name, shard.index) == shard.index]
-    changes = None if before is None else earlier.changes(before, result.rows)
+    changes = None if before is None else stored.changes(before, result.rows)
     for note in result.notes:
         print(printable(note))
     if changes is not None:

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
-from graphparity import __version__
+from graphparity.base import __version__
+from graphparity.base.check import USAGE_EXIT_CODE, Verdict
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.text import printable
 from graphparity.cli import commands
-from graphparity.errors import CouldNotRun, UsageError
-from graphparity.reports.text import printable
-from graphparity.result import USAGE_EXIT_CODE, Verdict
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,7 +63,8 @@ def build_parser() -> argparse.ArgumentParser:
     for _, name, _ in pkgutil.iter_modules(commands.__path__):
         module = import_module(f"{commands.__name__}.{name}")
         command = choices.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.configure(command)
+        if hasattr(module, "configure"):
+            module.configure(command)
         command.set_defaults(run=module.run)
     return parser
 

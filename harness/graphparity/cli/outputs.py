@@ -1,21 +1,62 @@
-"""--json and --html, for the commands that have both."""
+"""What commands show and write: progress on standard error, the result on standard output, and files."""
 
 import argparse
-from collections.abc import Callable, Sequence
+import math
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from graphparity.errors import UsageError
-from graphparity.files import require_writable
-from graphparity.reports.html.page import Page, write_page
-from graphparity.reports.json_file import write_json
+from graphparity.base.errors import UsageError
+from graphparity.base.files import require_writable
+from graphparity.base.result import Result, write_json
+from graphparity.base.text import printable
+from graphparity.reports.html.page import Page, result_page, write_page
+from graphparity.workers.worker import Progress, silent
 
+_LOG_INTERVAL = 10.0
 T = TypeVar("T")
 
 
-def add_outputs(parser: argparse.ArgumentParser) -> None:
+def add_quiet(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+
+
+@contextmanager
+def show_progress(quiet: bool) -> Iterator[Progress]:
+    """One changing line on a terminal. In a log, a line for each new activity, or every few seconds."""
+    started, live = time.monotonic(), sys.stderr.isatty()
+    last_shown: dict[str, float] = {}  # by activity, since sides that run together take turns to speak
+
+    def show(message: str) -> None:
+        now, activity = time.monotonic(), message.translate(dict.fromkeys(b"0123456789"))
+        line = f"[{now - started:4.0f}s] {printable(message)}"
+        if live:
+            print(
+                f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+        elif now - last_shown.get(activity, -math.inf) > _LOG_INTERVAL:
+            print(f"{line}\n", end="", file=sys.stderr, flush=True)  # one write, so that lines do not mix
+            last_shown[activity] = now
+
+    try:
+        yield silent if quiet else show
+    finally:
+        if live and not quiet:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def add_outputs(parser: argparse.ArgumentParser, html: bool = True) -> None:
     parser.add_argument("--json", metavar="FILE", help="also write the whole result here")
-    parser.add_argument("--html", metavar="FILE", help="also write a page to look at")
+    parser.set_defaults(html=None)
+    if html:
+        parser.add_argument("--html", metavar="FILE", help="also write a page to look at")
 
 
 def require_outputs(
@@ -29,6 +70,13 @@ def require_outputs(
             if Path(path).resolve() in taken:
                 raise UsageError(f"{path} is named twice, and would be overwritten; name another file")
             taken.add(Path(path).resolve())
+
+
+def show_result(arguments: argparse.Namespace, result: Result) -> int:
+    """Print it and write its files. Returns the exit code."""
+    print(result, flush=True)
+    write_outputs(arguments, result, result_page)
+    return result.verdict.exit_code
 
 
 def write_outputs(arguments: argparse.Namespace, result: T, page: Callable[[T], Page]) -> None:

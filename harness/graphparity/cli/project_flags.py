@@ -2,13 +2,16 @@
 
 import argparse
 import shlex
+from typing import Any
 
-from graphparity.cli.console import add_quiet
+from graphparity.cli.outputs import add_quiet
 from graphparity.config.matrix import Entry
+from graphparity.config.op_entry import OpEntry
 from graphparity.config.project import Project, read_project
 from graphparity.golden.folder import file_name
-from graphparity.golden.target import OpTarget, Target
-from graphparity.ops.entry import OpEntry
+from graphparity.golden.model import ModelTarget
+from graphparity.golden.target import Target
+from graphparity.ops.golden import OpTarget
 
 
 def add_project_flags(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +27,7 @@ def project_from(arguments: argparse.Namespace) -> Project:
     return project.on_device(arguments.device) if arguments.device else project
 
 
-def golden_target(
-    project: Project, entry: Entry | OpEntry, arguments: argparse.Namespace
-) -> Target | OpTarget:
+def golden_target(project: Project, entry: Entry | OpEntry, arguments: argparse.Namespace) -> Target[Any]:
     """A known failure is left out: its live check is what watches it."""
     given = {"--config": arguments.config, "--device": arguments.device}
     flags = [word for flag, value in given.items() if value for word in (flag, value)]
@@ -34,9 +35,9 @@ def golden_target(
     path = project.golden_dir / file_name(entry.name)
     commands = f"graphparity golden check {words}", f"graphparity golden update {words}"
     if isinstance(entry, OpEntry):
-        return OpTarget(entry.name, path, entry.ask, *commands, reference_only=entry.known is not None)
+        return OpTarget(entry.name, path, *commands, entry, reference_only=entry.known is not None)
     modes = tuple(mode for mode in entry.case.modes if str(mode) not in entry.known)
-    return Target(entry.name, path, entry.case, modes, *commands)
+    return ModelTarget(entry.name, path, *commands, entry.case, modes)
 
 
 def orphan_notes(project: Project) -> list[str]:

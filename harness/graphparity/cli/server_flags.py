@@ -2,11 +2,14 @@
 
 import argparse
 import json
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from graphparity import registry
-from graphparity.dotted import resolve
-from graphparity.errors import UsageError
+from graphparity.base import registry
+from graphparity.base.dotted import resolve
+from graphparity.base.errors import UsageError
+from graphparity.base.mode import Mode
 
 # By flag: its key in `speculative_config`, its type and its help.
 _SPECULATIVE: dict[str, tuple[str, type, str]] = {
@@ -16,7 +19,6 @@ _SPECULATIVE: dict[str, tuple[str, type, str]] = {
     "ngram_prompt_lookup_min": ("prompt_lookup_min", int, "the shortest"),
     "speculative_draft_tensor_parallel_size": ("draft_tensor_parallel_size", int, "the draft model's ranks"),
 }
-SERVER_FLAGS = ("tensor_parallel_size", *_SPECULATIVE, "speculative_config", "enforce_eager")
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +26,12 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     flag("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks that the model is sharded over")
     for name, (_, kind, text) in _SPECULATIVE.items():
         flag(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "MODEL", help=text)
-    flag("--speculative-config", type=_json_object, metavar="JSON", help="the last five, as one object")
+    as_object = partial(json_flag, dict, 'object, such as {"method": "ngram"}')
+    flag("--speculative-config", type=as_object, metavar="JSON", help="the last five, as one object")
     flag("--enforce-eager", action="store_true", help=f"drop the default mode, {registry.DEFAULT_MODE}")
 
 
-def modes_from(arguments: argparse.Namespace) -> list[str]:
+def modes_from(arguments: argparse.Namespace) -> list[str | Mode]:
     """A server compiles unless it is told not to, and so does a check with no --mode."""
     specs = arguments.mode or [registry.PLAIN if arguments.enforce_eager else registry.DEFAULT_MODE]
     given = {
@@ -39,7 +42,7 @@ def modes_from(arguments: argparse.Namespace) -> list[str]:
     if not (kwargs := {key: value for key, value in given.items() if value is not None}):
         return list(specs)
     translate = resolve(registry.KWARGS_TRANSLATORS[registry.IN_PROCESS_ENGINE])
-    return [str(translate({"model": arguments.model, "mode": spec, **kwargs})["modes"][0]) for spec in specs]
+    return [translate({"model": arguments.model, "mode": spec, **kwargs})["modes"][0] for spec in specs]
 
 
 def _speculative_config(arguments: argparse.Namespace) -> Any:
@@ -53,10 +56,9 @@ def _speculative_config(arguments: argparse.Namespace) -> Any:
     return config
 
 
-def _json_object(text: str) -> Any:
-    try:
-        if isinstance(value := json.loads(text), dict):
+def json_flag(kind: type, example: str, text: str) -> Any:
+    """With `partial`, the type of a flag whose value is JSON."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), kind):
             return value
-    except (ValueError, RecursionError):
-        pass
-    raise argparse.ArgumentTypeError('write a JSON object, such as {"method": "ngram"}')
+    raise argparse.ArgumentTypeError(f"write a JSON {example}")

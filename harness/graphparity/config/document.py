@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from graphparity.errors import UsageError, unknown
-from graphparity.files import read_text
-from graphparity.limits import MAX_CONFIG_BYTES, MAX_NESTING, require_shallow, too_deep
-from graphparity.schema import from_data
+from graphparity.base.errors import UsageError, unknown
+from graphparity.base.files import read_text
+from graphparity.base.limits import MAX_CONFIG_BYTES, MAX_NESTING, require_shallow, too_deep
+from graphparity.base.schema import from_data
 
 CONFIG_NAME = "graphparity.toml"
 PYPROJECT = "pyproject.toml"

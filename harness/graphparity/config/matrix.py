@@ -4,16 +4,15 @@ from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any
 
-from graphparity import registry
-from graphparity.case import Case
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.environment import Variables, require_valid_variables
+from graphparity.base.limits import MAX_TABLE_CHECKS
+from graphparity.base.mode import Mode, parse_mode
 from graphparity.config.document import Setting
-from graphparity.engine import require_plain_variables
-from graphparity.gate.known import KnownFailure
+from graphparity.config.known_failure import KnownFailure
 from graphparity.golden.folder import slug
-from graphparity.limits import MAX_TABLE_CHECKS
-from graphparity.mode import Mode
-from graphparity.mode_spec import parse_mode
-from graphparity.workloads.prompt_file import read_prompts
+from graphparity.workloads.prompts.file import read_prompts
 
 AXES = ("model", "mode", "dtype")
 _OPTIONS = tuple(field.name for field in fields(Case) if field.name not in (*AXES, "modes"))
@@ -44,7 +43,7 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
     if "model" not in table and "models" not in table:
         raise setting.error('this case names no model; add one, such as model = "tiny:llama"')
     fallbacks = {"model": "", "mode": registry.DEFAULT_MODE, "dtype": Case.dtype}
-    models, modes, dtypes = (_axis(axis, table) or [fallbacks[axis]] for axis in AXES)
+    models, modes, dtypes = (_axis(axis, table) or {fallbacks[axis]: fallbacks[axis]} for axis in AXES)
     if (count := len(models) * len(modes) * len(dtypes)) > MAX_TABLE_CHECKS:
         raise setting.error(
             f"this case makes {count:,} checks, over the limit of {MAX_TABLE_CHECKS:,}; split it"
@@ -60,7 +59,7 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
     for model, dtype in product(models, dtypes):
         if kept := [mode for mode in modes if (model, mode, dtype) in wanted]:
             with setting.blamed():
-                case = Case.build(model=model, modes=kept, dtype=dtype, **options)
+                case = Case.build(model=model, modes=[modes[mode] for mode in kept], dtype=dtype, **options)
             # By the key, not by the count, so that a longer list renames no golden file.
             words = [group, slug(model) * ("models" in table or not group), dtype * ("dtypes" in table)]
             name = "-".join(filter(None, words))
@@ -79,7 +78,8 @@ def _with_defaults(own: Table, defaults: Table) -> Table:
     return {key: value for key, value in defaults.items() if subject(key) not in settled} | own
 
 
-def _axis(axis: str, table: Table) -> list[str]:
+def _axis(axis: str, table: Table) -> dict[str, str]:
+    """Each value as written, by its canonical spelling, which leaves out a mode's secrets."""
     one, many = table.get(axis), table.get(f"{axis}s")
     if one and many:
         raise many.error(f"both {axis} and {axis}s are given; keep one")
@@ -88,7 +88,7 @@ def _axis(axis: str, table: Table) -> list[str]:
     if many and not many.read(tuple[str, ...]):
         raise many.error(f"{axis}s is empty, so nothing would be checked; name at least one")
     settings = many.tables() if many else [one] if one else []
-    return list(dict.fromkeys(_spelling(axis, setting) for setting in settings))
+    return {_spelling(axis, setting): setting.read(str) for setting in settings}
 
 
 def _spelling(axis: str, setting: Setting) -> str:
@@ -122,16 +122,16 @@ def _options(table: Table, defaults: Table) -> dict[str, Any]:
     return options
 
 
-def environment(setting: Setting | None) -> dict[str, str | None]:
+def environment(setting: Setting | None) -> Variables:
     """TOML has no null, so `false` unsets a variable."""
-    variables: dict[str, str | None] = {}
+    variables: Variables = {}
     if setting is not None:
         for name, value in setting.read(dict[str, Any]).items():
             if value is not False and type(value) not in (str, int):
                 raise setting.child(name).error(f"give {name} as text in quotes, or as false to unset it")
             variables[name] = None if value is False else str(value)
             with setting.child(name).blamed():
-                require_plain_variables({name: variables[name]}, "env")
+                require_valid_variables({name: variables[name]}, "env")
     return variables
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from graphparity.base.errors import UsageError, unknown
 from graphparity.config.document import CONFIG_NAME, find_config, read_document
 from graphparity.config.matrix import SHARED_KEYS, Entry, expand
-from graphparity.errors import UsageError, unknown
+from graphparity.config.op_entry import OpEntry, read_op
 from graphparity.golden.folder import DEFAULT_FOLDER, file_name, orphans
-from graphparity.ops.entry import OpEntry, read_op
 
 
 @dataclass(frozen=True)

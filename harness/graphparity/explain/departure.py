@@ -1,14 +1,14 @@
 """From what was seen inside a model on each side, to the first module that leaves the noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from graphparity.base.trace import Floats, Ints, Trace
 from graphparity.explain.explanation import Departure
 from graphparity.rule.align import Pairs
-from graphparity.trace import Floats, Ints, Trace
 
 # A fault shows as a step up. After a slow rise, it could have begun in any of the modules before.
 _SHARP_RISE = 3.0
@@ -31,10 +31,11 @@ class Seen:
 
 
 @dataclass(frozen=True, eq=False)
-class Observation:
-    trace: Trace
-    points: dict[Point, Seen]  # in the order in which the model reaches them
-    layers: tuple[str, ...]
+class Observation(Trace):
+    """A trace, with what was seen inside the model while it was made."""
+
+    points: dict[Point, Seen] = field(default_factory=dict)  # in the order in which the model reaches them
+    layers: tuple[str, ...] = ()
 
 
 def departures(

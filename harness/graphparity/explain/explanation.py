@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from graphparity.result import SCHEMA, Check
-from graphparity.schema import fields_to_data
-from graphparity.workloads.workload import Workload
+from graphparity.base.check import Check
+from graphparity.base.result import SCHEMA
+from graphparity.base.schema import fields_to_data
+from graphparity.base.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,32 @@
 """Which parts of a mode the fault needs, and which stage of the compiler brings it in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from graphparity import registry
-from graphparity.dotted import resolve
-from graphparity.errors import CouldNotRun, UsageError
-from graphparity.explain.lab import Lab
-from graphparity.mode import Mode
-from graphparity.runner import RunSpec
+from graphparity.base import registry
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.mode import Mode
+from graphparity.base.runner import RunSpec
+from graphparity.base.trace import Guide, Trace
+from graphparity.base.workload import Workload
+from graphparity.explain.rerunner import Rerunner
+from graphparity.flow.judge import finds_fault
 from graphparity.workers.worker import worker_for
-from graphparity.workloads.workload import Workload
+
+_compiler_stages: Callable[[Mode], list[tuple[str, Mode]]] = registry.COMPILER_STAGES
+_bisect_inductor: Callable[[RunSpec, Workload, Guide, Callable[[Trace], bool]], str | None] = (
+    registry.COMPILER_BISECTOR
+)
 
 
-def drop_parts(lab: Lab, workload: Workload) -> Iterator[tuple[Mode, str]]:
+def drop_parts(rerunner: Rerunner, workload: Workload) -> Iterator[tuple[Mode, str]]:
     """After each part is tried: the mode that is left, and what was learnt."""
-    mode = lab.mode
+    mode = rerunner.mode
     for part in reversed(mode.parts):
         try:
             rest = Mode(tuple(other for other in mode.parts if other is not part))
-            if not rest.parts or rest == lab.case.reference:
+            if not rest.parts or rest == rerunner.case.reference:
                 continue
-            check = lab.attempt(workload, rest)
+            check = rerunner.attempt(workload, rest)
         except UsageError as refusal:  # another part depends on this one
             yield mode, f"it could not run without {part}: {refusal}"
             continue
@@ -33,11 +39,11 @@ def drop_parts(lab: Lab, workload: Workload) -> Iterator[tuple[Mode, str]]:
             yield mode, f"it could not run without {part}: {check.reasons[0]}"
 
 
-def compiler_stages(lab: Lab, workload: Workload, mode: Mode) -> Iterator[str]:
-    stages: list[tuple[str, Mode]] = resolve(registry.COMPILER_STAGES)(mode)
+def compiler_stages(rerunner: Rerunner, workload: Workload, mode: Mode) -> Iterator[str]:
+    stages = _compiler_stages(mode)
     agreeing: list[str] = []
     for name, simpler in stages:
-        if simpler == mode or (check := lab.attempt(workload, simpler)).findings:
+        if simpler == mode or (check := rerunner.attempt(workload, simpler)).findings:
             yield f"it first appears with {name}" + (
                 f"; it is absent with {' and with '.join(agreeing)}" if agreeing else ""
             )
@@ -46,16 +52,17 @@ def compiler_stages(lab: Lab, workload: Workload, mode: Mode) -> Iterator[str]:
             yield f"it could not run with {name}: {check.reasons[0]}"
             return
         agreeing.append(name)
-    if stages and simpler == mode and lab.tries == 1:  # one lucky pass would mislead the bisector
-        yield from _bisect(lab, workload, mode)
+    if stages and simpler == mode and rerunner.tries == 1:  # one lucky pass would mislead the bisector
+        yield from _bisect(rerunner, workload, mode)
 
 
-def _bisect(lab: Lab, workload: Workload, mode: Mode) -> Iterator[str]:
-    spec, baseline = RunSpec(lab.case, mode), lab.baseline(workload)
+def _bisect(rerunner: Rerunner, workload: Workload, mode: Mode) -> Iterator[str]:
+    spec, baseline = RunSpec(rerunner.case, mode), rerunner.baseline(workload)
     try:
-        with worker_for(spec, "torch's compiler bisector", lab.progress) as worker:
-            if blamed := worker.call(registry.COMPILER_BISECTOR, spec, baseline):
+        guide, fails = baseline.reference.guide(), finds_fault(baseline)
+        with worker_for(spec.case, "torch's compiler bisector", rerunner.progress) as worker:
+            if blamed := worker.call(_bisect_inductor, spec, workload, guide, fails):
                 yield blamed
     except CouldNotRun as failure:
-        lab.progress("")
+        rerunner.progress("")
         yield str(failure)

@@ -1,13 +1,19 @@
 """Where in the model: first among the layers, then inside the one that is found."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from graphparity import registry
-from graphparity.case import FULL_PRECISION
-from graphparity.errors import CouldNotRun
+from graphparity.base import registry
+from graphparity.base.case import FULL_PRECISION
+from graphparity.base.errors import CouldNotRun
+from graphparity.base.mode import Mode
+from graphparity.base.part import Stage
+from graphparity.base.runner import Runner, RunSpec
+from graphparity.base.trace import Trace
+from graphparity.base.workload import Workload
 from graphparity.explain.departure import (
     Observation,
     Point,
@@ -17,15 +23,14 @@ from graphparity.explain.departure import (
     was_fed_wrongly,
 )
 from graphparity.explain.explanation import Departure
-from graphparity.explain.lab import Lab
-from graphparity.mode import Mode, Stage
+from graphparity.explain.rerunner import Rerunner
+from graphparity.flow.judge import finds_fault
+from graphparity.flow.side import RunnerFactory, following, run_side
 from graphparity.rule.align import align
-from graphparity.rule.compare import compare
 from graphparity.rule.tolerance import PRECISIONS
-from graphparity.runner import RunSpec
-from graphparity.trace import Trace
-from graphparity.workers.worker import open_runner
-from graphparity.workloads.workload import Workload
+
+_observing_runner: Callable[[str | None, bool, RunSpec], Runner] = registry.OBSERVING_RUNNER
+_partly_compiled_runner: Callable[[Sequence[str], RunSpec], Runner] = registry.PARTLY_COMPILED_RUNNER
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,13 @@ class Location:
     layers: tuple[Departure, ...] = ()
 
 
-def locate(lab: Lab, workload: Workload, mode: Mode) -> Location:
-    if any(side.at(Stage.ENGINE) or side.at(Stage.LAUNCH) for side in (mode, lab.case.reference)):
+def locate(rerunner: Rerunner, workload: Workload, mode: Mode) -> Location:
+    if any(side.at(Stage.ENGINE) or side.at(Stage.LAUNCH) for side in (mode, rerunner.case.reference)):
         return _unknown("the model runs in other processes, where it cannot be watched")
     try:
-        return _Search(lab, workload, mode).run()
+        return _Search(rerunner, workload, mode).run()
     except CouldNotRun as failure:
-        lab.progress("")
+        rerunner.progress("")
         return _unknown(failure.reason)
 
 
@@ -50,13 +55,15 @@ def _unknown(why: str, layers: tuple[Departure, ...] = ()) -> Location:
 
 
 class _Search:
-    def __init__(self, lab: Lab, workload: Workload, mode: Mode) -> None:
-        self._lab, self._workload, self._mode = lab, workload, mode
-        self._baseline = lab.baseline(workload)
+    def __init__(self, rerunner: Rerunner, workload: Workload, mode: Mode) -> None:
+        self._rerunner, self._workload, self._mode = rerunner, workload, mode
+        baseline = rerunner.baseline(workload)
+        self._reference, self._candidate = baseline.reference, RunSpec(rerunner.case, mode)
+        self._fails = finds_fault(baseline)
         self._layers: tuple[str, ...] = ()
 
     def run(self) -> Location:
-        plain: Trace = self._ask(self._mode, "the candidate", "run")
+        plain = self._run(self._candidate)
         found = self._watch(None, plain)
         if found is None:
             return self._partly_eager() if self._mode.at(Stage.STEP) else _unknown("watching hides the fault")
@@ -80,23 +87,24 @@ class _Search:
 
     def _watch(self, layer: str | None, plain: Trace) -> dict[Point, Departure] | None:
         """None if the fault is not the same under observation."""
-        case, baseline = self._lab.case, self._baseline
-        reference = self._observe(case.reference, "the reference", layer)
+        case = self._rerunner.case
+        trusted = RunSpec(case, case.reference, role="reference")
+        reference = self._observe(trusted, layer)
         self._layers = reference.layers
         try:
-            candidate = self._observe(self._mode, "the candidate", layer)
+            candidate = self._observe(self._candidate, layer)
         except CouldNotRun:
-            self._lab.progress("")
+            self._rerunner.progress("")
             return None
         if candidate.layers != reference.layers:
             raise CouldNotRun("the two sides do not have the same layers")
-        pairs = align(baseline.reference, candidate.trace)
-        if not self._fails(candidate.trace) or not same_fault(reference.trace, plain, candidate.trace, pairs):
+        pairs = align(self._reference.trace, candidate)
+        if not self._fails(candidate) or not same_fault(reference, plain, candidate, pairs):
             return None
-        nudged = self._observe(case.reference, "the nudged reference", layer, nudge=True)
+        nudged = self._observe(trusted, layer, nudge=True)
         compared = np.bincount(pairs.requests, minlength=len(self._workload.requests))
         ends = compared + np.array([len(request.prompt) - 1 for request in self._workload.requests])
-        jumps = baseline.facts.variants and case.dtype == FULL_PRECISION
+        jumps = self._reference.facts.variants and case.dtype == FULL_PRECISION
         precision = PRECISIONS["float16" if jumps else case.dtype]
         return departures(
             reference, nudged, candidate, ends, 2.0**-precision.fraction_bits, precision.worst_multiple
@@ -110,7 +118,7 @@ class _Search:
             failing = [
                 half
                 for half in halves
-                if self._fails(self._ask(self._mode, "the candidate", "run_partly", half))
+                if self._fails(self._run(self._candidate, partial(_partly_compiled_runner, half)))
             ]
             if len(failing) != 1:
                 found = "both halves fail" if failing else "neither half fails"
@@ -122,18 +130,14 @@ class _Search:
             f"watching hides the fault; it shows when {suspects[0]} alone is compiled", suspects[0]
         )
 
-    def _observe(self, mode: Mode, name: str, layer: str | None, nudge: bool = False) -> Observation:
-        observation: Observation = self._ask(mode, f"{name}, watched", "observe", layer, nudge)
-        return observation
+    def _observe(self, spec: RunSpec, layer: str | None, nudge: bool = False) -> Observation:
+        trace = self._run(spec, partial(_observing_runner, layer, nudge))
+        assert isinstance(trace, Observation)
+        return trace
 
-    def _ask(self, mode: Mode, name: str, method: str, *arguments: object) -> Any:
-        spec = RunSpec(self._lab.case, mode)
-        with open_runner(spec, name, self._lab.progress, registry.OBSERVING_RUNNER) as runner:
-            return runner.ask(method, self._workload, self._baseline.reference.guide(), *arguments)
-
-    def _fails(self, trace: Trace) -> bool:
-        baseline = self._baseline
-        return bool(compare(self._workload, baseline.reference, trace, baseline.tolerance).findings)
+    def _run(self, spec: RunSpec, factory: RunnerFactory | None = None) -> Trace:
+        spec = replace(spec, case=self._rerunner.case)  # its timeout shrinks with the budget
+        return run_side(spec, following(self._reference), self._rerunner.progress, factory).trace
 
 
 def _in_words(point: Point, found: dict[Point, Departure]) -> str:

@@ -2,23 +2,16 @@
 
 import json
 import runpy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from graphparity.api import make_case
-from graphparity.baseline import run_baseline
-from graphparity.case import Case
-from graphparity.engine import default_reference
-from graphparity.errors import CouldNotRun, ParityError, UsageError
-from graphparity.flow import not_run, run_candidate
-from graphparity.mode import Mode
-from graphparity.preflight import preflight
-from graphparity.reports.text import printable
-from graphparity.result import Check, Result
-from graphparity.schema import from_data, to_data
-from graphparity.workers.worker import silent
-from graphparity.workloads.workload import Batch, Request, Workload
+from graphparity.base.case import Case
+from graphparity.base.check import Check
+from graphparity.base.engine import default_reference
+from graphparity.base.result import ParityError
+from graphparity.base.schema import to_data
+from graphparity.base.text import printable
+from graphparity.base.workload import Batch, Request, Workload
 
 _TEST = "test_fast_path_agrees_with_its_reference"
 # The workload replaces the options that built it, and the rest decide nothing.
@@ -35,26 +28,6 @@ _LEFT_OUT = (
     "timeout",
 )
 _ALWAYS_WRITTEN = ("dtype", "device", "seed")
-
-
-def check_workload(
-    model: str, mode: str | Sequence[str], batches: Sequence[Mapping[str, Any]], **options: Any
-) -> Result:
-    """`check` on exact batches of token ids, written like a result's `workload.batches`. No twin runs."""
-    case = make_case(model, mode, **options)
-    workload = from_data(Workload, {"batches": batches}, "workload")
-    if not workload.batches:
-        raise UsageError("batches is empty, so nothing would be checked; give at least one")
-    return Result(tuple(_check_one(case, candidate, workload) for candidate in case.modes))
-
-
-def _check_one(case: Case, candidate: Mode, workload: Workload) -> Check:
-    try:
-        if lack := preflight(case, candidate):
-            raise lack
-        return run_candidate(case, candidate, run_baseline(case, workload, silent), silent)
-    except CouldNotRun as failure:
-        return not_run(case, candidate, failure)
 
 
 def reproduction_source(case: Case, workload: Workload, check: Check, summary: Sequence[str]) -> str:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from graphparity.reports.text import plural
-from graphparity.result import Finding
-from graphparity.workloads.workload import Batch, Request, Workload
+from graphparity.base.check import Finding
+from graphparity.base.text import plural
+from graphparity.base.workload import Batch, Request, Workload
 
 T = TypeVar("T")
 

@@ -4,17 +4,18 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from graphparity.errors import CouldNotRun, UsageError
+from graphparity.base.check import Check, Finding
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.files import write_text
+from graphparity.base.result import Result
+from graphparity.base.workload import Workload
 from graphparity.explain.explanation import Explanation
 from graphparity.explain.ingredient import compiler_stages, drop_parts
-from graphparity.explain.lab import Lab
 from graphparity.explain.locate import locate
 from graphparity.explain.reproduction import fails_when_run, reproduction_source
+from graphparity.explain.rerunner import Rerunner
 from graphparity.explain.shrink import Shrinker, trigger_in_words
-from graphparity.files import write_text
-from graphparity.result import Check, Finding, Result
 from graphparity.workers.worker import Progress
-from graphparity.workloads.workload import Workload
 
 _RERUNS = 2
 _RERUNS_IF_FLAKY = 8
@@ -34,7 +35,9 @@ def choose_check(result: Result, number: int | None = None) -> Check:
     if not failed:
         raise UsageError("there is no mismatch to explain; give the JSON of a check that exited 1")
     usable = [
-        c for c in failed if c.case and c.workload and any(f.kind != "golden-answer" for f in c.findings)
+        c
+        for c in failed
+        if c.case and c.case.modes and c.workload and any(f.kind != "golden-answer" for f in c.findings)
     ]
     if not usable:
         raise UsageError(
@@ -48,42 +51,42 @@ def explain(found: Explanation, reproduction: Path, budget: float, progress: Pro
     """Fills `found` as it goes, so that an interrupted caller still has what was learnt."""
     assert found.check.case and found.check.workload, "choose_check picks only checks that can run again"
     case = replace(found.check.case, golden_answers=None)
-    lab, cut_short = Lab(case, budget, progress), list[str]()
-    with lab.stage("rerunning", 0.4, cut_short):
-        _steadiness(found, lab, found.check.workload)
+    rerunner, cut_short = Rerunner(case, budget, progress), list[str]()
+    with rerunner.stage("rerunning", 0.4, cut_short):
+        _steadiness(found, rerunner, found.check.workload)
     if found.runs and not found.failures and not cut_short:
         return
     if found.shrunk is None:
         _keep(found, found.check.workload, found.check)
     assert found.workload and found.shrunk
-    with lab.stage("shrinking", 0.5, cut_short):
-        _shrink(found, lab)
-    mode = lab.mode
-    with lab.stage("dropping parts", 0.3, cut_short):
-        for mode, lesson in drop_parts(lab, found.workload):
+    with rerunner.stage("shrinking", 0.5, cut_short):
+        _shrink(found, rerunner)
+    mode = rerunner.mode
+    with rerunner.stage("dropping parts", 0.3, cut_short):
+        for mode, lesson in drop_parts(rerunner, found.workload):
             found.needed, found.ingredients = str(mode), (*found.ingredients, lesson)
         found.needed = str(mode)
-    with lab.stage("locating", 0.6, cut_short):
-        location = locate(lab, found.workload, mode)
+    with rerunner.stage("locating", 0.6, cut_short):
+        location = locate(rerunner, found.workload, mode)
         found.module, found.place, found.layers = location.module, location.place, location.layers
     summary = [line for line in (found.trigger, found.place) if line]
     write_text(reproduction, reproduction_source(case, found.workload, found.shrunk, summary))
     found.reproduction = str(reproduction)
-    with lab.stage("confirming the reproduction", 1.0, cut_short):
-        lab.progress(str(reproduction))
-        found.confirmed = any(fails_when_run(reproduction) for _ in range(lab.tries))
-    with lab.stage("taking the compiler apart", 1.0, cut_short):
-        for lesson in compiler_stages(lab, found.workload, mode):
+    with rerunner.stage("confirming the reproduction", 1.0, cut_short):
+        rerunner.progress(str(reproduction))
+        found.confirmed = any(fails_when_run(reproduction) for _ in range(rerunner.tries))
+    with rerunner.stage("taking the compiler apart", 1.0, cut_short):
+        for lesson in compiler_stages(rerunner, found.workload, mode):
             found.ingredients += (lesson,)
     if cut_short:
         found.stopped = f"the budget of {budget:g} s cut short: {', '.join(cut_short)}"
 
 
-def _steadiness(found: Explanation, lab: Lab, workload: Workload) -> None:
+def _steadiness(found: Explanation, rerunner: Rerunner, workload: Workload) -> None:
     """A fault is flaky if it comes and goes, or moves."""
     places = _places(found.check)
     while found.runs < (_RERUNS_IF_FLAKY if found.flaky else _RERUNS):
-        check = lab.run(workload, lab.mode, fresh=True)
+        check = rerunner.run(workload, rerunner.mode, fresh=True)
         if not check.tally.steps:
             raise CouldNotRun(f"the check cannot run again here: {check.reasons[0]}")
         found.runs, found.failures = found.runs + 1, found.failures + bool(check.findings)
@@ -93,17 +96,17 @@ def _steadiness(found: Explanation, lab: Lab, workload: Workload) -> None:
         found.flaky |= _places(check) != places
     if 0 < found.failures < found.runs:
         tries = math.log(_CHANCE_OF_A_LUCKY_PASS) / math.log(1 - found.failures / found.runs)
-        lab.tries = min(math.ceil(tries), _MOST_TRIES)
+        rerunner.tries = min(math.ceil(tries), _MOST_TRIES)
 
 
 def _places(check: Check) -> list[tuple[int | None, int | None]]:
     return [(finding.request, finding.step) for finding in check.findings]
 
 
-def _shrink(found: Explanation, lab: Lab) -> None:
+def _shrink(found: Explanation, rerunner: Rerunner) -> None:
     def fails(workload: Workload) -> Finding | None:
-        lab.progress(f"trying {len(workload.requests)} requests")
-        if not (check := lab.attempt(workload)).findings:
+        rerunner.progress(f"trying {len(workload.requests)} requests")
+        if not (check := rerunner.attempt(workload)).findings:
             return None
         _keep(found, workload, check)
         return check.findings[0]

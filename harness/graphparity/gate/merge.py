@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphparity.errors import UsageError
+from graphparity.base.check import Check, Verdict
+from graphparity.base.errors import UsageError
+from graphparity.base.schema import from_data
 from graphparity.gate.rows import GateResult, Row, Status
 from graphparity.gate.shard import Shard
 from graphparity.gate.stored import read_stored
-from graphparity.result import Check, Verdict
-from graphparity.schema import from_data
 
 _SHOWN_CASES = 10
 

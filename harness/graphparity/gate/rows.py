@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from graphparity.gate.known import KnownFailure
+from graphparity.base.check import USAGE_EXIT_CODE, Check, Verdict
+from graphparity.base.result import SCHEMA
+from graphparity.base.schema import to_data
+from graphparity.base.text import printable, render_check
+from graphparity.config.known_failure import KnownFailure
 from graphparity.gate.shard import Shard
-from graphparity.reports.text import printable, render_check
-from graphparity.result import SCHEMA, USAGE_EXIT_CODE, Check, Verdict
-from graphparity.schema import to_data
 
 _EXIT_CODES_WORST_FIRST = (Verdict.MISMATCH.exit_code, USAGE_EXIT_CODE, Verdict.UNVERIFIED.exit_code)
 

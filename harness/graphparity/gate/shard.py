@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from graphparity.errors import UsageError
+from graphparity.base.errors import UsageError
 
 MAX_SHARDS = 10_000
 

@@ -6,12 +6,12 @@ import json
 import subprocess
 from collections.abc import Sequence
 
-from graphparity import __version__
-from graphparity.case import FULL_PRECISION
+from graphparity.base import __version__
+from graphparity.base.case import FULL_PRECISION
+from graphparity.base.schema import to_data
+from graphparity.config.op_entry import OpEntry
 from graphparity.gate.shard import Origin, Shard
 from graphparity.gate.task import Task
-from graphparity.ops.entry import OpEntry
-from graphparity.schema import to_data
 
 _DIGEST_LENGTH = 16
 

@@ -1,22 +1,31 @@
-"""The gate's unit of work: one case, with all of its modes, which share a reference, and its golden file."""
+"""The gate's unit of work: one case with its modes and its golden file. An error stays in its own row."""
 
-from dataclasses import dataclass
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from traceback import format_exception
+from typing import Any
 
-from graphparity.baseline import Baselines
+from graphparity.base.check import Check, Verdict
+from graphparity.base.errors import CouldNotRun, UsageError, first_line
 from graphparity.config.matrix import Entry
-from graphparity.errors import CouldNotRun
-from graphparity.flow import not_run
-from graphparity.gate.rows import Row, Status
-from graphparity.gate.run import run_entry
-from graphparity.golden.target import OpTarget, Target
-from graphparity.ops.entry import OpEntry
+from graphparity.config.op_entry import OpEntry
+from graphparity.flow.judge import blank_check
+from graphparity.flow.memo import Memo
+from graphparity.flow.run import run_case
+from graphparity.gate.rows import Row, Status, rows_of
+from graphparity.golden.actions import check_golden
+from graphparity.golden.target import Report, Target
+from graphparity.ops.api import run_op_case
 from graphparity.workers.worker import Progress
 
 
 @dataclass(frozen=True)
 class Task:
     entry: Entry | OpEntry
-    target: Target | OpTarget | None = None
+    target: Target[Any] | None = None
 
     @property
     def name(self) -> str:
@@ -26,17 +35,29 @@ class Task:
     def timeout(self) -> float:
         return self.entry.timeout if isinstance(self.entry, OpEntry) else self.entry.case.timeout
 
-    def run(self, progress: Progress, baselines: Baselines | None = None) -> list[Row]:
-        return list(run_entry(self.entry, self.target, baselines or Baselines(), progress))
+    def run(self, progress: Progress, memo: Memo | None = None) -> list[Row]:
+        entry, target = self.entry, self.target
+        if isinstance(entry, OpEntry):
+            progress(f"checking {entry.name}")
+            rows = _contained(self.name, self._blanks(), partial(_live_op, entry))
+        else:
+            rows = _contained(self.name, self._blanks(), partial(_live_modes, entry, memo, progress))
+        if target is not None:
+            golden = _contained(
+                self.name, [target.blank()], lambda: golden_rows(check_golden(target, progress))
+            )
+            rows += [replace(row, golden=True) for row in golden]
+        return rows
 
     def not_run(self, failure: CouldNotRun) -> list[Row]:
         """Neither a known failure nor --skip-unavailable excuses a case that was lost."""
-        entry, failure = self.entry, CouldNotRun(failure.reason, failure.output)
-        if isinstance(entry, OpEntry):
-            checks = [entry.not_run(failure)]
-        else:
-            checks = [not_run(entry.case, mode, failure) for mode in entry.case.modes]
-        return [Row(self.name, check, Status.UNVERIFIED) for check in checks]
+        failure = CouldNotRun(failure.reason, failure.output)
+        return [Row(self.name, check.not_run(failure), Status.UNVERIFIED) for check in self._blanks()]
+
+    def _blanks(self) -> list[Check]:
+        if isinstance(self.entry, OpEntry):
+            return [self.entry.blank()]
+        return [blank_check(self.entry.case, mode) for mode in self.entry.case.modes]
 
     def golden_bytes(self) -> bytes | None:
         """None where there is no file to read."""
@@ -44,3 +65,55 @@ class Task:
             return self.target.path.read_bytes() if self.target else None
         except OSError:
             return None
+
+
+def skipped_if_unavailable(row: Row) -> Row:
+    return replace(row, status=Status.SKIPPED) if row.check.unavailable else row
+
+
+def _live_modes(entry: Entry, memo: Memo | None, progress: Progress) -> list[Row]:
+    errors: dict[str, Exception] = {}
+    result, rows = run_case(entry.case, progress, memo, errors=errors), []
+    for mode, group in groupby(result.checks, lambda check: check.mode):  # a twin follows its check
+        checks = list(group)
+        if mode in errors and not checks[0].findings:
+            rows.append(_error_row(entry.name, checks[0], errors[mode]))
+        else:
+            rows += rows_of(entry.name, checks, entry.known.get(mode))
+    return rows
+
+
+def _live_op(entry: OpEntry) -> list[Row]:
+    check = replace(entry.call(run_op_case), rerun=shlex.join(["graphparity", "gate", entry.name]))
+    return rows_of(entry.name, [check], entry.known)
+
+
+def golden_rows(report: Report) -> list[Row]:
+    rows: list[Row] = []
+    for check in report.checks:
+        status = Status.REGRESSED if check.verdict is Verdict.MISMATCH else Status(check.verdict.value)
+        remark = "" if rows else "; ".join(report.lines)
+        rows.append(
+            Row(
+                report.target.name,
+                check,
+                status if report.was_compared else Status(report.outcome),
+                True,
+                remark,
+            )
+        )
+    return rows
+
+
+def _contained(name: str, blanks: list[Check], run: Callable[[], list[Row]]) -> list[Row]:
+    try:
+        return run()
+    except Exception as error:  # such as a third party's part that misbehaves in this process
+        return [_error_row(name, blank, error) for blank in blanks]
+
+
+def _error_row(name: str, check: Check, error: Exception) -> Row:
+    if isinstance(error, UsageError):
+        return Row(name, check.not_run(CouldNotRun(str(error))), Status.INVALID)
+    failure = CouldNotRun(f"the check raised {first_line(error)}", "".join(format_exception(error, limit=-6)))
+    return Row(name, check.not_run(failure), Status.UNVERIFIED)

@@ -6,14 +6,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from graphparity import checksum
-from graphparity.errors import UsageError
-from graphparity.files import LFS_POINTER, read_text, require_readable_size, write_text
+from graphparity.base import checksum
+from graphparity.base.errors import UsageError
+from graphparity.base.files import LFS_POINTER, read_text, require_readable_size, write_text
+from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_NESTING, require_shallow
+from graphparity.base.schema import from_data, to_data
 from graphparity.golden.folder import KIND
 from graphparity.golden.record import Golden, by_request
-from graphparity.limits import LARGEST_TOKEN_ID, MAX_NESTING, require_shallow
 from graphparity.rule.noise import flaw_of
-from graphparity.schema import from_data, to_data
 
 SCHEMA = 1
 

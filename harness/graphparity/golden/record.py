@@ -1,22 +1,27 @@
 """What a golden file holds: a baseline, cut down to what the rule needs, and back again."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from graphparity import __version__
-from graphparity.baseline import Baseline
-from graphparity.case import Case
-from graphparity.golden.weights import Weights
-from graphparity.result import Noise
+from graphparity.base import __version__, registry
+from graphparity.base.case import Case
+from graphparity.base.check import Noise
+from graphparity.base.runner import Facts
+from graphparity.base.schema import to_data
+from graphparity.base.trace import Features, Floats, Step, Trace
+from graphparity.base.workload import Workload
+from graphparity.flow.baseline import StoredBaseline
+from graphparity.flow.side import Side
 from graphparity.rule.noise import probe_values
 from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
-from graphparity.runner import Facts
-from graphparity.schema import to_data
-from graphparity.trace import Features, Floats, Path, Step, Trace
-from graphparity.workloads.workload import Workload
+from graphparity.workers.worker import Progress, worker_for
 
+# Last-bit differences move the norm by far less than this; another seed moves it by far more.
+_SAME_NORM = 1e-6
 # What decides the stored numbers. The modes, the device and the environment are what is being tested.
 _INPUTS = (
     *("model", "reference", "dtype", "quantization", "prompts", "golden_answers"),
@@ -25,6 +30,28 @@ _INPUTS = (
 # Rounding here stays under a quarter of the smallest measured limit, which is 2 ** -22.
 _DECIMALS = 7
 _FINEST_ROUNDED_ATOL = 1e-5
+
+
+@dataclass(frozen=True)
+class Weights:
+    digest: str
+    # For weights that code draws at random: torch's draws differ in their last bits between CPUs.
+    norm: float | None = None
+    drawn_on: str | None = None
+
+    def same_as(self, other: "Weights") -> bool:
+        if self.drawn_on == other.drawn_on or self.norm is None or other.norm is None:
+            return self.digest == other.digest
+        return math.isclose(self.norm, other.norm, rel_tol=_SAME_NORM)
+
+
+_digest_weights: Callable[[Case], Weights | None] = registry.WEIGHTS_DIGEST
+
+
+def weigh(case: Case, progress: Progress) -> Weights | None:
+    """None where this machine does not hold the weights. Ask after the reference has fetched them."""
+    with worker_for(case, "the weights' digest", progress) as worker:
+        return worker.call(_digest_weights, case)
 
 
 @dataclass(frozen=True)
@@ -70,8 +97,8 @@ def inputs_of(case: Case) -> dict[str, Any]:
     return {**{name: to_data(getattr(case, name)) for name in _INPUTS}, "tolerance": kind}
 
 
-def record(name: str, case: Case, baseline: Baseline, weights: Weights | None) -> Golden:
-    reference, tolerance, facts = baseline.reference, baseline.tolerance, baseline.facts
+def golden_of(name: str, case: Case, side: Side, tolerance: Tolerance, weights: Weights | None) -> Golden:
+    reference, facts = side.trace, side.facts
     anchor = tolerance.anchor if isinstance(tolerance, Measured) else reference
     exact = not isinstance(tolerance, Measured) and (
         min(tolerance.atol, tolerance.decode_atol) < _FINEST_ROUNDED_ATOL
@@ -103,14 +130,9 @@ def record(name: str, case: Case, baseline: Baseline, weights: Weights | None) -
         name,
         inputs_of(case),
         StoredReference(
-            facts.engine,
-            facts.vocabulary,
-            facts.context,
-            facts.windows,
-            baseline.spelling,
-            reference.features,
+            facts.engine, facts.vocabulary, facts.context, facts.windows, facts.spelling, reference.features
         ),
-        baseline.workload,
+        side.workload,
         steps,
         tolerance.noise if isinstance(tolerance, Measured) else None,
         weights,
@@ -125,23 +147,22 @@ def by_request(golden: Golden) -> list[list[StoredStep]]:
     return requests
 
 
-def as_baseline(golden: Golden, case: Case, path: Path) -> Baseline:
+def as_baseline(golden: Golden, case: Case) -> StoredBaseline:
     """The stored numbers in the reference's place, under the stored noise."""
     anchor = Trace.of(
-        [[_as_step(step, path) for step in steps] for steps in by_request(golden)],
+        [list(map(_as_step, steps)) for steps in by_request(golden)],
         texts={step.token: step.text for step in golden.steps if step.text is not None},
     )
-    tolerance: Tolerance | None = fixed_tolerance(case)
-    if tolerance is None:
-        assert golden.noise is not None, "a file written under a fixed tolerance is stale by now"
-        tolerance = Measured(anchor, golden.noise, case.strict_prefill)
     stored = golden.reference
-    facts = Facts(stored.vocabulary, stored.context, stored.windows, engine=stored.engine)
-    reference = replace(anchor, probe_logprobs=None, features=stored.features)
-    return Baseline(golden.workload, facts, reference, tolerance, spelling=stored.spelling)
+    facts = Facts(
+        stored.vocabulary, stored.context, stored.windows, engine=stored.engine, spelling=stored.spelling
+    )
+    trace = replace(anchor, probe_logprobs=None, features=stored.features)
+    measured = Measured(anchor, golden.noise) if golden.noise else None
+    return StoredBaseline(Side("the golden file", facts, golden.workload, trace), measured, case)
 
 
-def _as_step(step: StoredStep, path: Path) -> Step:
+def _as_step(step: StoredStep) -> Step:
     """Near a tie the oracle may prefer another token, but the reference put none above its own."""
     probes = np.array(step.probes)
     chosen = (probes == step.token) | (step.token not in step.probes)  # left out only if all K tie with it
@@ -155,5 +176,4 @@ def _as_step(step: StoredStep, path: Path) -> Step:
         vocab_nonfinite=step.vocab_nonfinite,
         logit_scale=step.logit_scale,
         jump=step.jump,
-        path=path,
     )

@@ -1,40 +1,55 @@
-"""A case that has a golden file, and what became of it."""
+"""A case that has a golden file, and the report of checking or updating that file."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from graphparity.case import Case
-from graphparity.errors import CouldNotRun
-from graphparity.flow import not_run
-from graphparity.mode import Mode
-from graphparity.reports.text import printable, render_check
-from graphparity.result import USAGE_EXIT_CODE, Check, Verdict
+from graphparity.base.check import USAGE_EXIT_CODE, Check, Finding, Verdict
+from graphparity.base.errors import UsageError
+from graphparity.base.text import printable, render_check
+from graphparity.flow.memo import Memo
+from graphparity.workers.worker import Progress
+
+G = TypeVar("G")  # what the file holds
 
 
-@dataclass(frozen=True)
-class Target:
-    name: str
-    path: Path
-    case: Case  # its modes shape the workload
-    modes: tuple[Mode, ...]  # those that are compared with the file
-    check_command: str
-    update_command: str
-
-    def not_run(self, mode: Mode, failure: CouldNotRun) -> Check:
-        return replace(not_run(self.case, mode, failure), rerun=self.check_command)
+class Stale(UsageError):
+    """The file was written from other inputs than today's. Each argument is one reason."""
 
 
 @dataclass(frozen=True)
-class OpTarget:
+class Target(ABC, Generic[G]):
+    """A model's case or an op's, with the place of its golden file."""
+
     name: str
     path: Path
-    ask: Callable[..., Any]  # ask("package:function", *arguments) calls it with the op's case first
     check_command: str
     update_command: str
-    reference_only: bool = False  # the candidate is a known failure, which its live check watches
+
+    @abstractmethod
+    def read(self) -> G: ...
+
+    @abstractmethod
+    def write(self, golden: G) -> None: ...
+
+    @abstractmethod
+    def record(self, same_inputs: G | None, progress: Progress) -> G | Check:
+        """Today's reference, or the check that says why it gave nothing. It may reuse `same_inputs`."""
+
+    @abstractmethod
+    def replay(self, golden: G, progress: Progress, memo: Memo) -> Iterator[Check]:
+        """Today's reference against the file, and then each candidate. Raises Stale."""
+
+    @abstractmethod
+    def changes(self, old: G | None, new: G, drift: Sequence[Finding]) -> list[str]:
+        """What an update does, in words. `drift` is what today's reference showed against the old file."""
+
+    @abstractmethod
+    def blank(self) -> Check:
+        """Names the reference."""
 
 
 class Outcome(StrEnum):
@@ -53,24 +68,20 @@ class Outcome(StrEnum):
     INVALID = "invalid"  # the file cannot be read, or the case names something that does not exist
 
 
-OUTCOMES = {
-    Verdict.PASS: Outcome.MATCHES,
-    Verdict.MISMATCH: Outcome.REGRESSED,
-    Verdict.UNVERIFIED: Outcome.UNVERIFIED,
-}
-
-
 @dataclass(frozen=True)
 class Report:
-    target: Target | OpTarget
+    target: Target[Any]
     outcome: Outcome
     checks: tuple[Check, ...]  # never empty: a case that was not compared has one that says why
     lines: tuple[str, ...] = ()
 
     @staticmethod
-    def not_compared(target: Target, outcome: Outcome, *reasons: str) -> "Report":
-        check = target.not_run(target.case.reference, CouldNotRun(reasons[0]))
-        return Report(target, outcome, (replace(check, reasons=reasons, rerun=""),))
+    def not_compared(target: Target[Any], outcome: Outcome, *reasons: str) -> "Report":
+        return Report(target, outcome, (replace(target.blank(), reasons=reasons, rerun=""),))
+
+    @property
+    def was_compared(self) -> bool:
+        return self.outcome not in (Outcome.STALE, Outcome.MISSING, Outcome.INVALID)
 
     @property
     def exit_code(self) -> int:
@@ -82,7 +93,7 @@ class Report:
 
     def __str__(self) -> str:
         lines = list(self.lines)
-        if self.outcome in (Outcome.STALE, Outcome.MISSING, Outcome.INVALID):
+        if not self.was_compared:
             lines += self.checks[0].reasons
         elif self.outcome is Outcome.MATCHES:
             modes, tally = ", ".join(check.mode for check in self.checks), self.checks[0].tally

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from graphparity.dotted import resolve
-from graphparity.registry import OP_NAMES
+from graphparity.base.dotted import resolve
+from graphparity.base.registry import OP_NAMES
 
 __all__ = list(OP_NAMES)
 

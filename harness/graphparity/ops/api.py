@@ -3,9 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from graphparity.base import registry
+from graphparity.base.check import Check
+from graphparity.base.result import Result
 from graphparity.ops.case import OpCase
-from graphparity.registry import OP_FLOW
-from graphparity.result import Result
+
+run_op_case: Callable[[OpCase], Check] = registry.OP_FLOW
 
 
 def check_op(
@@ -25,7 +28,7 @@ def check_op(
     `strict`, `deterministic`, `capture`, `opcheck`, `gpu_compile`, `examples`, `seed`, `save` and `name`;
     and `replay_inputs`. A wrong one raises UsageError.
     """
-    return Result((OpCase.build(reference, candidate, inputs, kwargs, **options).call(OP_FLOW),))
+    return Result((run_op_case(OpCase.build(reference, candidate, inputs, kwargs, **options)),))
 
 
 def assert_op(

@@ -5,16 +5,17 @@ import os
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from graphparity import registry
-from graphparity.dotted import resolve
-from graphparity.errors import UsageError
-from graphparity.files import require_writable
-from graphparity.mode import Mode, Stage
-from graphparity.mode_spec import parse_mode
+from graphparity.base import registry
+from graphparity.base.errors import UsageError
+from graphparity.base.files import require_writable
+from graphparity.base.mode import Mode, parse_mode
+from graphparity.base.part import Stage
+from graphparity.base.schema import from_data
 from graphparity.ops.tolerance import STRICT, FixedTolerance
-from graphparity.schema import from_data
+
+T = TypeVar("T")
 
 MAX_EXAMPLES = 1_000_000
 
@@ -70,9 +71,8 @@ class OpCase:
     replay_inputs: tuple[Any, ...] | None  # the new values for a replay; made from `inputs` by default
     options: OpOptions
 
-    def call(self, function: str, *arguments: Any) -> Any:
-        """Hand this case to `package.module:function`, on the side that has torch."""
-        return resolve(function)(self, *arguments)
+    def call(self, function: Callable[["OpCase"], T]) -> T:
+        return function(self)
 
     @staticmethod
     def build(reference: Any, candidate: Any, inputs: Any, kwargs: Any, **options: Any) -> "OpCase":

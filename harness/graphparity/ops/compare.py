@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from graphparity.base.check import Finding, Tally
 from graphparity.ops import tolerance
-from graphparity.ops.findings import at_element, whole
-from graphparity.ops.outcome import Array, Mask, Outcome, Value
+from graphparity.ops.outcome import Array, Mask, Outcome, Value, at_element, whole
 from graphparity.ops.tolerance import Arithmetic, Errors, FixedTolerance
-from graphparity.result import Finding, Tally
 
 VALUE_KINDS = ("value", "mutation", "precision", "non-finite")
 _CLOSE = 0.5  # of the limit that needs no oracle; any nearer, and the margin shown would alarm for nothing

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphparity.errors import UsageError
+from graphparity.base.errors import UsageError
 from graphparity.ops.compare import Expectation, Truth
 from graphparity.ops.outcome import Array, Outcome, Value
 from graphparity.ops.tolerance import FixedTolerance, Format

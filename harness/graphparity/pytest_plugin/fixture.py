@@ -1,5 +1,6 @@
-"""What a test gets as `parity`."""
+"""What a test gets as `parity`, and how its checks reach the test's report."""
 
+import json
 import os
 import shlex
 from collections.abc import Sequence
@@ -9,26 +10,30 @@ from typing import Any
 
 import pytest
 
-from graphparity import registry
-from graphparity.api import make_case
-from graphparity.case import Case
-from graphparity.errors import ParityError, UsageError
-from graphparity.flow import run_case
-from graphparity.golden.check import check_golden
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.check import Check
+from graphparity.base.errors import UsageError
+from graphparity.base.mode import parse_mode
+from graphparity.base.result import ParityError, Result
+from graphparity.base.schema import to_data
+from graphparity.base.text import headline
+from graphparity.flow.api import Model, make_case
+from graphparity.flow.run import run_case
+from graphparity.golden.actions import check_golden, update_golden
 from graphparity.golden.folder import file_name
-from graphparity.golden.target import OpTarget, Outcome, Report, Target
-from graphparity.golden.update import update_golden
-from graphparity.mode_spec import parse_mode
+from graphparity.golden.model import ModelTarget
+from graphparity.golden.target import Outcome, Report, Target
 from graphparity.ops.api import check_op
 from graphparity.ops.case import OpCase
+from graphparity.ops.golden import OpTarget
 from graphparity.pytest_plugin import options
-from graphparity.pytest_plugin.marker import Cell, Model
-from graphparity.pytest_plugin.references import References
-from graphparity.reports.text import headline
-from graphparity.result import Check, Result
-from graphparity.schema import to_data
+from graphparity.pytest_plugin.marker import Cell, shown_spec
+from graphparity.pytest_plugin.shared_memo import SharedMemo
+from graphparity.pytest_plugin.summary import RECORDS
 
 Modes = str | Sequence[str]
+_IDLE = "this test has the parity marker but checked nothing; call parity.check() or parity.golden()"
 
 
 class GoldenError(ParityError):
@@ -43,12 +48,12 @@ class GoldenError(ParityError):
 class Parity:
     """Arguments are those of `graphparity.check`. Those left out come from the marker and the options."""
 
-    def __init__(self, request: pytest.FixtureRequest, references: References) -> None:
+    def __init__(self, request: pytest.FixtureRequest, memo: SharedMemo) -> None:
         self.cell: Cell = getattr(request, "param", Cell())
         self.model, self.mode, self.dtype = self.cell.model, self.cell.mode, self.cell.dtype
         self.records: list[dict[str, Any]] = []  # plain data, which xdist can send
         self.reported = 0  # how many of them a report has taken
-        self._item, self._references = request.node, references
+        self._item, self._memo = request.node, memo
         self._options = options.read(request.config)
         self._goldens = 0
 
@@ -61,7 +66,7 @@ class Parity:
 
     def run(self, model: Model | None = None, mode: Modes | None = None, **given: Any) -> Result:
         """The same check, with the verdict left to the test."""
-        result = run_case(self._case(model, mode, given), baselines=self._references.baselines())
+        result = run_case(self._case(model, mode, given), memo=self._memo)
         self._note(result.checks)
         return result
 
@@ -77,13 +82,10 @@ class Parity:
         """Fail the test unless the reference and every mode match this test's golden file."""
         __tracebackhide__ = True
         case = self._case(model, mode, given)
-        name, path, check, update = self._place(
-            name, f" against {case.reference}" * bool(case.reference.parts)
-        )
+        suffixes = [f" against {each}" * bool(case.reference.parts) for each in case.reference.spellings]
+        place = self._place(name, suffixes)
         siblings = [mode for mode in map(parse_mode, self.cell.siblings) if mode != case.reference]
-        return self._golden(
-            Target(name, path, replace(case, modes=(*siblings, *case.modes)), case.modes, check, update)
-        )
+        return self._golden(ModelTarget(*place, replace(case, modes=(*siblings, *case.modes)), case.modes))
 
     def check_op(
         self, reference: Any, candidate: Any, inputs: Any = (), kwargs: Any = None, **given: Any
@@ -98,17 +100,15 @@ class Parity:
         """Fail the test unless both sides do with the stored inputs what the reference once did."""
         __tracebackhide__ = True
         case = OpCase.build(reference, candidate, inputs, kwargs, **self._on_device(given))
-        name, path, check, update = self._place(case.options.name)
-        return self._golden(OpTarget(name, path, case.call, check, update))
+        return self._golden(OpTarget(*self._place(case.options.name), case))
 
-    def _golden(self, target: Target | OpTarget) -> Result:
+    def _golden(self, target: Target[Any]) -> Result:
         __tracebackhide__ = True
-        once = self._references.once
         if self._options.update:
-            with self._references.alone(str(target.path)):
-                report = update_golden(target, once=once, force=self._options.force)
+            with self._memo.alone(str(target.path)):
+                report = update_golden(target, memo=self._memo, force=self._options.force)
         else:
-            report = check_golden(target, once=once)
+            report = check_golden(target, memo=self._memo)
         self._note(report.checks, f"  (golden: {report.outcome})")
         if report.outcome in (Outcome.CREATED, Outcome.UPDATED):
             self.records[-1]["more"] = [f"wrote {target.path}", *report.lines]
@@ -129,17 +129,19 @@ class Parity:
     def _on_device(self, given: dict[str, Any]) -> dict[str, Any]:
         return {"device": self._options.device, **given} if self._options.device else given
 
-    def _place(self, name: str | None, suffix: str = "") -> tuple[str, Path, str, str]:
+    def _place(self, name: str | None, suffixes: Sequence[str] = ("",)) -> tuple[str, Path, str, str]:
         """A golden file's name and path, and the commands that check it and update it."""
         item, cell, config = self._item, self.cell, self._item.config
         if name is None:
             self._goldens += 1
             test = item.name.replace(cell.id(), cell.id(with_mode=False), 1).removesuffix("[]")
             name = f"{item.parent.nodeid}::{test}" + (f" {self._goldens}" if self._goldens > 1 else "")
-            name += suffix
+            # A file that was written under another spelling of its reference keeps its name.
+            names = [name + suffix for suffix in suffixes]
+            name = next((n for n in names if (self._options.golden_dir / file_name(n)).exists()), names[0])
         path = self._options.golden_dir / file_name(name)
         words = ["pytest", config.cwd_relative_nodeid(f"{item.parent.nodeid}::{item.name}")]
-        words += [f"--parity-mode={mode}" for mode in config.getoption("parity_mode") or ()]
+        words += [f"--parity-mode={shown_spec(mode)}" for mode in config.getoption("parity_mode") or ()]
         words += [f"--parity-device={self._options.device}"] * bool(self._options.device)
         path = Path(os.path.relpath(path)) if path.is_relative_to(Path.cwd()) else path
         return name, path, shlex.join(words), shlex.join([*words, "--parity-update"])
@@ -157,3 +159,13 @@ class Parity:
         failing = [check for check in result.checks if not check.ok]
         if failing and all(check.unavailable for check in failing) and not self._options.no_skip:
             pytest.skip("; ".join(dict.fromkeys(reason for check in failing for reason in check.reasons)))
+
+
+def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], parity: Parity) -> None:
+    error = call.excinfo
+    if report.failed and error and error.errisinstance((ParityError, UsageError)):
+        report.longrepr = error.getrepr(style="value", chain=False)
+    elif report.when == "call" and report.passed and parity.cell.marked and not parity.records:
+        report.outcome, report.longrepr = "failed", _IDLE
+    setattr(report, RECORDS, json.dumps(parity.records[parity.reported :]))
+    parity.reported = len(parity.records)

@@ -1,6 +1,6 @@
 """`@pytest.mark.parity`: one test for each model, mode and dtype."""
 
-import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import product
@@ -8,13 +8,13 @@ from typing import Any
 
 import pytest
 
-from graphparity import registry
-from graphparity.api import make_case
-from graphparity.case import LLMTestCase
-from graphparity.errors import UsageError
+from graphparity.base import registry
+from graphparity.base.case import LLMTestCase
+from graphparity.base.environment import is_secret
+from graphparity.base.errors import UsageError
+from graphparity.base.mode import canonical
+from graphparity.flow.api import Model, make_case
 from graphparity.pytest_plugin import options
-
-Model = str | os.PathLike[str] | LLMTestCase
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,15 @@ class Cell:
 
     def id(self, with_mode: bool = True) -> str:
         dtype = str(self.dtype or "").removeprefix("torch.")
-        return "-".join(filter(None, (self.model_id, self.mode if with_mode else None, dtype)))
+        return "-".join(
+            filter(None, (self.model_id, shown_spec(self.mode) if with_mode and self.mode else None, dtype))
+        )
+
+
+def shown_spec(spec: str) -> str:
+    """As it was written, unless it sets a secret variable, which the canonical string leaves out."""
+    pairs = re.findall(r"""["'](\w+)["']\s*:\s*["']([^"']+)""", spec)
+    return canonical(spec) if any(is_secret(*pair) for pair in pairs) else spec
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:

@@ -1,5 +1,7 @@
 """The plugin's command-line options and ini keys. An option overrides its key."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,5 +1,7 @@
 """A private folder that xdist's workers share, and that ends with the run."""
 
+from __future__ import annotations
+
 import shutil
 import tempfile
 from contextlib import suppress

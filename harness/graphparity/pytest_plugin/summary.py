@@ -1,5 +1,7 @@
 """Gathers every test's checks, from any xdist worker, for the terminal and for `--parity-json`."""
 
+from __future__ import annotations
+
 import json
 from typing import Any
 
@@ -21,8 +23,8 @@ class Summary:
 
     def pytest_sessionstart(self) -> None:
         if self._path:
-            from graphparity.errors import UsageError
-            from graphparity.files import require_writable
+            from graphparity.base.errors import UsageError
+            from graphparity.base.files import require_writable
 
             try:
                 require_writable(self._path)
@@ -39,9 +41,9 @@ class Summary:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._path:
-            from graphparity.errors import UsageError
-            from graphparity.reports.json_file import write_json
-            from graphparity.result import SCHEMA, Verdict
+            from graphparity.base.check import Verdict
+            from graphparity.base.errors import UsageError
+            from graphparity.base.result import SCHEMA, write_json
 
             checks = [{"name": test, **record["check"]} for test, record in self._in_order()]
             # A test that failed before its check ran leaves no check, and must not leave a pass.
@@ -57,7 +59,7 @@ class Summary:
         if self._unwritten:
             terminalreporter.line(self._unwritten, red=True)
         if records := self._in_order():
-            from graphparity.reports.text import printable
+            from graphparity.base.text import printable
 
             terminalreporter.section("graphparity")
             for test, record in records:

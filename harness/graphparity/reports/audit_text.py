@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from graphparity.audit.outcome import Audit, Outcome, Trial
-from graphparity.reports.text import printable, render
-from graphparity.result import Result
+from graphparity.base.result import Result
+from graphparity.base.text import printable
 
 
 def render_audit(audit: Audit) -> str:
     clean = Result(audit.clean)
     if not clean.ok:
-        return f"{render(clean)}\n\nNothing was injected: an audit needs a check that passes to begin with."
+        return f"{clean}\n\nNothing was injected: an audit needs a check that passes to begin with."
     check = audit.clean[0]
     lines = [f"AUDIT  {check.model}  {check.mode}  {check.dtype}", ""]
     for rows in audit_tables(audit):

@@ -1,7 +1,7 @@
 """An explanation for a terminal."""
 
+from graphparity.base.text import headline, printable
 from graphparity.explain.explanation import Explanation
-from graphparity.reports.text import headline, printable
 
 
 def render_explanation(found: Explanation) -> str:

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from xml.etree import ElementTree
 
+from graphparity.base.check import Verdict
+from graphparity.base.text import printable
 from graphparity.gate.rows import GateResult, Row, Status
-from graphparity.reports.text import printable
-from graphparity.result import Verdict
 
 _NOT_XML = re.compile("[\ufffe\uffff]")  # `printable` has dealt with the rest
 _COUNTED = {"failure": "failures", "error": "errors", "skipped": "skipped"}

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from graphparity.base.text import printable
 from graphparity.gate.rows import GateResult, Row, Status
-from graphparity.reports.text import printable
 
 MAX_BYTES = 2**20  # GitHub drops a step's whole summary when it is larger
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphparity.result import Finding
-from graphparity.trace import Ints, Trace
-from graphparity.workloads.workload import Workload
+from graphparity.base.check import Finding
+from graphparity.base.trace import Ints, Trace
+from graphparity.base.workload import Workload
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ def incomplete(workload: Workload, trace: Trace) -> str | None:
 def align(reference: Trace, candidate: Trace) -> Pairs:
     """A forced run is compared throughout; a free run up to and including its first divergence."""
     counts, findings = [], []
-    for request in range(reference.request_count):
+    for request in range((candidate if candidate.stopped_early else reference).request_count):
         expected = reference.tokens[reference.span(request)]
         actual = (
             candidate.tokens[candidate.span(request)] if request < candidate.request_count else expected[:0]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphparity.base.trace import Bools, Floats, Ints, Trace
 from graphparity.rule.align import Pairs
 from graphparity.rule.noise import STATISTICS, Limit, allowance, gap, look_up, probe_values
 from graphparity.rule.tolerance import Measured
-from graphparity.trace import Bools, Floats, Ints, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Clause:
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class Compared:
     """One trace, seen at the compared steps."""
 
     name: str
@@ -65,7 +65,7 @@ def not_greedy(trace: Trace) -> Bools:
     return np.asarray((trace.token_logprobs < best) | (listed < best))
 
 
-def shape(reference: Side, candidate: Side) -> Iterator[Clause]:
+def shape(reference: Compared, candidate: Compared) -> Iterator[Clause]:
     yield Clause(
         "non-finite",
         not_numbers(candidate.trace)[candidate.rows],
@@ -90,7 +90,7 @@ def shape(reference: Side, candidate: Side) -> Iterator[Clause]:
     )
 
 
-def oracle_gap(measured: Measured, reference: Side, candidate: Side) -> tuple[Floats, Bools]:
+def oracle_gap(measured: Measured, reference: Compared, candidate: Compared) -> tuple[Floats, Bools]:
     """How far apart the oracle puts the two sides' tokens, and whether it was asked about both."""
     probes = reference.trace.top_ids[reference.rows]
     truth, _ = probe_values(measured.anchor, reference.rows, probes)
@@ -101,7 +101,7 @@ def oracle_gap(measured: Measured, reference: Side, candidate: Side) -> tuple[Fl
     return apart, np.asarray(ours.any(axis=1) & theirs.any(axis=1))
 
 
-def same_token(kind: str, broken: Bools, reference: Side, candidate: Side) -> Clause:
+def same_token(kind: str, broken: Bools, reference: Compared, candidate: Compared) -> Clause:
     return Clause(
         kind,
         broken,
@@ -111,7 +111,7 @@ def same_token(kind: str, broken: Bools, reference: Side, candidate: Side) -> Cl
     )
 
 
-def cross_lookup(chooser: Side, other: Side, pairs: Pairs, limit: Floats) -> Iterator[Clause]:
+def cross_lookup(chooser: Compared, other: Compared, pairs: Pairs, limit: Floats) -> Iterator[Clause]:
     """One side's token, looked up in the other's top K."""
     same = chooser.tokens == other.tokens
     found, present = look_up(other.trace, other.rows, chooser.tokens)
@@ -128,7 +128,7 @@ def cross_lookup(chooser: Side, other: Side, pairs: Pairs, limit: Floats) -> Ite
     yield Clause("decode-logprob", (pairs.steps > 0) & (error > limit), describe, error, limit)
 
 
-def distribution(name: str, distance: Floats, limit: Limit, candidate: Side) -> Clause:
+def distribution(name: str, distance: Floats, limit: Limit, candidate: Compared) -> Clause:
     return Clause(
         "vocabulary" if name == "vocabulary" else "distribution",
         distance > limit.each,

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from graphparity.result import Finding, Tally
+from graphparity.base.check import Finding, Tally
+from graphparity.base.trace import Bools, Floats, Trace
+from graphparity.base.workload import Workload
 from graphparity.rule import clauses, noise
 from graphparity.rule.align import Pairs, align, incomplete, malformed
-from graphparity.rule.clauses import Clause, Side
+from graphparity.rule.clauses import Clause, Compared
 from graphparity.rule.tolerance import MIN_FREE_RUN_SHARE, Fixed, Measured, Tolerance
-from graphparity.trace import Bools, Floats, Trace
-from graphparity.workloads.workload import Workload
 
 MAX_FINDINGS = 200  # the tally still counts every step that differs
 
@@ -47,8 +47,8 @@ def compare(
     pairs = align(reference, candidate)
     if not len(pairs):
         return Comparison(pairs.findings, ("no step could be compared",))
-    ours = Side(names[0], reference, pairs.reference_rows)
-    theirs = Side(names[1], candidate, pairs.candidate_rows)
+    ours = Compared(names[0], reference, pairs.reference_rows)
+    theirs = Compared(names[1], candidate, pairs.candidate_rows)
     if candidate.tokens_only:
         reading = _tokens_only(tolerance, ours, theirs, pairs)
     elif isinstance(tolerance, Fixed):
@@ -62,8 +62,9 @@ def compare(
     findings = sorted([*findings, *pairs.findings], key=lambda f: (f.request or 0, f.step or 0))[
         :MAX_FINDINGS
     ]
-    pooled = [_ratio(np.array(f.error), np.array(f.limit)).item() for f in reading.pooled]
-    findings += [finding for finding, ratio in zip(reading.pooled, pooled, strict=True) if ratio > 1]
+    drifts = [] if candidate.stopped_early else reading.pooled  # an rms needs the whole run
+    pooled = [_ratio(np.array(f.error), np.array(f.limit)).item() for f in drifts]
+    findings += [finding for finding, ratio in zip(drifts, pooled, strict=True) if ratio > 1]
     ratios = np.max([_clause_ratios(clause) for clause in rule], axis=0)
     paths = [candidate.paths[row] for row in pairs.candidate_rows[differing]]
     tally = Tally(
@@ -79,6 +80,11 @@ def compare(
     )
     placed = tuple(replace(finding, place=_place(finding, workload, candidate)) for finding in findings)
     return Comparison(placed, _too_little(reference, candidate, pairs), tally, pairs, ratios)
+
+
+def has_finding(workload: Workload, reference: Trace, tolerance: Tolerance, candidate: Trace) -> bool:
+    """Limits only narrow as steps are added, so a finding in the first batches is one in the whole run."""
+    return bool(compare(workload, reference, candidate, tolerance).findings)
 
 
 def unfit_reference(workload: Workload, reference: Trace) -> str | None:
@@ -108,7 +114,7 @@ def _unusable(workload: Workload, reference: Trace, candidate: Trace, tolerance:
     return noise.implausible(tolerance.noise)
 
 
-def _fixed(fixed: Fixed, ours: Side, theirs: Side, pairs: Pairs) -> _Reading:
+def _fixed(fixed: Fixed, ours: Compared, theirs: Compared, pairs: Pairs) -> _Reading:
     limit = np.where(pairs.steps == 0, fixed.atol, fixed.decode_atol)
     flipped = ours.tokens != theirs.tokens
     rule = [
@@ -119,7 +125,7 @@ def _fixed(fixed: Fixed, ours: Side, theirs: Side, pairs: Pairs) -> _Reading:
     return _Reading(rule, limit, ties=np.zeros(len(pairs), dtype=bool))
 
 
-def _measured(measured: Measured, ours: Side, theirs: Side, pairs: Pairs) -> _Reading:
+def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs) -> _Reading:
     limits = noise.limits(measured, ours.rows)
     probes = ours.trace.top_ids[ours.rows]
     distances = noise.distances(measured.anchor, ours.rows, theirs.trace, theirs.rows, probes)
@@ -143,7 +149,7 @@ def _measured(measured: Measured, ours: Side, theirs: Side, pairs: Pairs) -> _Re
     return _Reading(rule, between, ties, pooled, jumpy=int((slack > limits["largest"].each).sum()))
 
 
-def _tokens_only(tolerance: Tolerance, ours: Side, theirs: Side, pairs: Pairs) -> _Reading:
+def _tokens_only(tolerance: Tolerance, ours: Compared, theirs: Compared, pairs: Pairs) -> _Reading:
     """A flip is a tie where the reference's side alone puts the two tokens within the limit."""
     prefill, flipped = pairs.steps == 0, ours.tokens != theirs.tokens
     if isinstance(tolerance, Fixed):
@@ -187,6 +193,8 @@ def _clause_ratios(clause: Clause) -> Floats:
 
 
 def _too_little(reference: Trace, candidate: Trace, pairs: Pairs) -> tuple[str, ...]:
+    if candidate.stopped_early:
+        return (f"it stopped after {candidate.request_count} of {reference.request_count} requests",)
     compared, possible = int((pairs.steps > 0).sum()), len(reference.tokens) - reference.request_count
     if candidate.forced or compared >= MIN_FREE_RUN_SHARE * possible:
         return ()

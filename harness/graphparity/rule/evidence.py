@@ -1,25 +1,26 @@
 """A pass needs proof that the fast path produced the compared numbers, and that the reference's did not."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from graphparity.mode import Mode
-from graphparity.trace import Features, Ints, Trace
+from graphparity.base.mode import Mode
+from graphparity.base.trace import Features, Ints, Trace
 
 
 @dataclass(frozen=True)
 class Evidence:
-    by_part: dict[str, dict[str, Any]]
-    doubts: tuple[str, ...]
+    by_part: dict[str, dict[str, Any]] = field(default_factory=dict)
+    doubts: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Contrast:
-    """What the candidate is shown to have used, and the reference not."""
+class Waiver:
+    """The user's word in place of evidence. It removes no doubt that a runner raised."""
 
-    doubts: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    given: bool
+    how: str  # how to give it
 
 
 def weigh_evidence(mode: Mode, trace: Trace, rows: Ints) -> Evidence:
@@ -47,23 +48,20 @@ def reference_doubts(mode: Mode, trace: Trace, rows: Ints) -> tuple[str, ...]:
     return tuple(f"in the reference, {doubt}" for doubt in doubts)
 
 
-def contrast(reference: Features | None, candidate: Features, waived: bool, how_to_waive: str) -> Contrast:
-    """`reference` is None for another engine, which shares nothing. Otherwise it must show its lack.
-
-    A waiver stands in for missing evidence alone: it removes no doubt that a runner raised.
-    """
+def contrast(reference: Features | None, candidate: Features, waiver: Waiver) -> Evidence:
+    """What the candidate used and the reference did not. `reference` is None if it is another engine."""
     shown = [
         name if value is True else f"{name} {value}"
         for name, value in candidate.items()
         if value and (reference is None or reference.get(name, value) != value)
     ]
     notes = (f"only the candidate used: {', '.join(shown)}",) if shown else ()
-    if waived:
-        return Contrast(
+    if waiver.given:
+        return Evidence(
             notes=(*notes, "evidence was waived: this verdict does not show that the fast path ran")
         )
     if shown:
-        return Contrast(notes=notes)
+        return Evidence(notes=notes)
     backwards = [name for name, value in (reference or {}).items() if value and candidate.get(name) is False]
-    fix = f"only the reference used {backwards[0]}, so swap the sides" if backwards else how_to_waive
-    return Contrast(doubts=(f"there is no evidence that the candidate took a fast path; {fix}",))
+    fix = f"only the reference used {backwards[0]}, so swap the sides" if backwards else waiver.how
+    return Evidence(doubts=(f"there is no evidence that the candidate took a fast path; {fix}",))

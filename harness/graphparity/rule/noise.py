@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphparity.result import Level, Noise
+from graphparity.base.check import Level, Noise
+from graphparity.base.trace import Bools, Floats, Ints, Trace
 from graphparity.rule import tolerance
 from graphparity.rule.tolerance import PRECISIONS, Measured
-from graphparity.trace import Bools, Floats, Ints, Trace
 
 STATISTICS = {
     "spread": "the probability-weighted spread of the top tokens' differences",

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphparity.case import Case
-from graphparity.result import Noise
-from graphparity.trace import Trace
+from graphparity.base.case import Case
+from graphparity.base.check import Noise
+from graphparity.base.trace import Trace
 
 # What engine teams allow today at prefill; decode gets twice as much.
 DEFAULT_ATOL = 0.0689
+# The tokens that their hand-written tests compare for each prompt.
+HAND_WRITTEN_STEPS = 3
 
 # A free run that leaves the reference early has tested too little to pass.
 MIN_FREE_RUN_SHARE = 0.5

@@ -2,29 +2,26 @@
 
 import os
 import shlex
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from graphparity import registry
-from graphparity.baseline import Baseline
-from graphparity.case import FULL_PRECISION, Case
-from graphparity.errors import CouldNotRun, UsageError, unknown
-from graphparity.flow import judge, not_run
-from graphparity.mode import Mode
-from graphparity.result import Check, Coverage, Finding, Result
-from graphparity.rule.compare import MAX_FINDINGS, unfit_reference
-from graphparity.rule.noise import measure_noise
-from graphparity.rule.tolerance import Measured, fixed_tolerance
-from graphparity.runner import Facts, RunSpec
+from graphparity.base.case import Case
+from graphparity.base.check import Check, Coverage, Finding
+from graphparity.base.errors import UsageError, unknown
+from graphparity.base.mode import Mode
+from graphparity.base.rerun import changed_flags
+from graphparity.base.result import Result
+from graphparity.base.runner import Facts
+from graphparity.base.trace import Guide
+from graphparity.base.workload import Workload
+from graphparity.flow.run import run_case
+from graphparity.flow.twin import TWIN
 from graphparity.scorers import grid
 from graphparity.scorers.side import DEFAULT_REFERENCE, DEFAULT_SCORER, ScorerPart
-from graphparity.trace import Guide, Trace
-from graphparity.twin import with_twin
-from graphparity.workers.worker import Progress, open_runner, silent
+from graphparity.workers.worker import Progress, silent
+from graphparity.workloads.build import Encode
 from graphparity.workloads.text import PASSAGES
-from graphparity.workloads.workload import Workload
 
 OPTIONS = ("dtype", "device", "seed", "atol", "top_k", "twin", "trust_remote_code", "timeout")
 _LARGEST = {"batch_sizes": 256, "proposal_lengths": 32}
@@ -57,56 +54,39 @@ def compare_scorers(
     # Every position is scored alike, so none gets decode's wider limit.
     case = Case.build(model=model, modes=[ours], reference=theirs, decode_atol=options.get("atol"), **options)
 
-    facts: list[Facts] = []  # of each run's model, once it has loaded
+    fitting: dict[grid.Cell, bool] = {}  # known once the model has loaded
 
-    def run(case: Case, progress: Progress) -> Check:
-        started = time.monotonic()
-        try:
-            check, loaded = _compare(case, batch_sizes, proposal_lengths, progress)
-            facts.append(loaded)
-        except CouldNotRun as failure:
-            check = not_run(case, ours, failure)
-        seconds = round(time.monotonic() - started, 2)
-        # No spec spells a scorer, so a stored case could not be read back.
-        return replace(check, case=None, rerun=_rerun(case, names, axes), seconds=seconds)
-
-    first = run(case, progress)
-    if case.dtype == FULL_PRECISION or not first.tally.steps:
-        return Result((first,))
-    return Result(tuple(with_twin(first, case, facts[0], ours, run, progress)))
-
-
-def _compare(
-    case: Case, sizes: Sequence[int], lengths: Sequence[int], progress: Progress
-) -> tuple[Check, Facts]:
-    with open_runner(RunSpec(case, case.reference), "the reference scorer", progress) as runner:
-        facts: Facts = runner.ask("describe")
-        wanted = grid.cells(sizes, lengths, facts, case.seed)
-        if not (cells := [cell for cell in wanted if grid.fits(cell, facts)]):
+    def plan(facts: Facts, encode: Encode) -> tuple[Workload, Guide]:
+        wanted = grid.cells(batch_sizes, proposal_lengths, facts, case.seed)
+        fitting.update((cell, grid.fits(cell, facts)) for cell in wanted)
+        if not (cells := [cell for cell, fits in fitting.items() if fits]):
             raise UsageError(f"no proposal fits {case.model}'s context of {facts.context}; use another model")
-        workload, proposed = grid.fill(cells, runner.ask("encode", ["\n\n".join(PASSAGES)])[0], case.seed)
-        expected, inconsistent = runner.ask("score", workload, proposed, False)
-    if problem := unfit_reference(workload, expected):
-        raise CouldNotRun(problem)
-    proposed = replace(proposed, probes=expected.top_ids)
-    tolerance = fixed_tolerance(case) or _measure(case, workload, expected, proposed, progress)
-    with open_runner(RunSpec(case, case.modes[0]), "the scorer", progress) as runner:
-        actual, findings = runner.ask("score", workload, proposed, True)
-    baseline = Baseline(workload, facts, expected, tolerance, tuple(findings + inconsistent)[:MAX_FINDINGS])
-    check = judge(case, case.modes[0], baseline, actual, facts)
-    coverage = Coverage(
-        reached=tuple(cell.name for cell in cells),
-        missed=tuple(cell.name for cell in wanted if cell not in cells),
+        return grid.fill(cells, encode(["\n\n".join(PASSAGES)])[0], case.seed)
+
+    return Result(
+        tuple(
+            # No spec spells a scorer, so a stored case could not be read back.
+            replace(_by_cell(check, fitting), case=None, rerun=_rerun(check.case or case, names, axes))
+            for check in run_case(case, progress, plan=plan).checks
+        )
     )
-    placed = tuple(_placed(finding, workload, cells) for finding in check.findings)
-    return replace(check, findings=placed, coverage=coverage), facts
 
 
-def _measure(case: Case, workload: Workload, expected: Trace, guide: Guide, progress: Progress) -> Measured:
-    with open_runner(RunSpec(case, Mode()), "the oracle", progress, registry.ORACLE_RUNNER) as runner:
-        source = f"the reference scorer against a {runner.ask('describe').provenance['dtype']} oracle"
-        anchor: Trace = runner.ask("run", workload, guide)
-    return Measured(anchor, measure_noise(anchor, [expected], guide.probes, case.dtype, source))
+def _by_cell(check: Check, fitting: dict[grid.Cell, bool]) -> Check:
+    """Its findings and its coverage, in terms of the grid."""
+    if check.workload is None or not check.tally.steps:
+        return check
+    cells = [cell for cell, fits in fitting.items() if fits]
+    reached, missed = (
+        [name for name in names if name.startswith(TWIN)]
+        for names in (check.coverage.reached, check.coverage.missed)
+    )
+    coverage = Coverage(
+        (*(cell.name for cell in cells), *reached),
+        (*missed, *(cell.name for cell in fitting if cell not in cells)),
+    )
+    findings = tuple(_placed(finding, check.workload, cells) for finding in check.findings)
+    return replace(check, findings=findings, coverage=coverage)
 
 
 def _placed(finding: Finding, workload: Workload, cells: Sequence[grid.Cell]) -> Finding:
@@ -131,9 +111,7 @@ def _name(scorer: str | Callable[..., Any]) -> str:
 
 
 def _rerun(case: Case, names: dict[str, str], axes: dict[str, Sequence[int]]) -> str:
-    flags: dict[str, Any] = {**names, **{name: ",".join(map(str, values)) for name, values in axes.items()}}
-    changed = ("dtype", "device", "atol", "top_k", "seed")
-    flags |= {name: getattr(case, name) for name in changed if getattr(case, name) != getattr(Case, name)}
-    words = [word for name, value in flags.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-    words += ["--trust-remote-code"] * case.trust_remote_code + ["--no-twin"] * (not case.twin)
+    own = names | {name: ",".join(map(str, values)) for name, values in axes.items()}
+    words = [word for name, value in own.items() for word in (f"--{name.replace('_', '-')}", value)]
+    words += changed_flags(case, ("dtype", "device", "atol", "top_k", "seed"))
     return shlex.join(["graphparity", "scorers", case.model, *words])

@@ -7,9 +7,9 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from graphparity.runner import Facts
-from graphparity.trace import Guide
-from graphparity.workloads.workload import Batch, Request, Workload
+from graphparity.base.runner import Facts
+from graphparity.base.trace import Guide
+from graphparity.base.workload import Batch, Request, Workload
 
 BATCH_SIZES = (1, 2, 4, 8, 16)
 PROPOSAL_LENGTHS = (1, 3, 5)

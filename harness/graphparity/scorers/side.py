@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from graphparity import registry
-from graphparity.mode import Part, Stage, literal
+from graphparity.base import registry
+from graphparity.base.part import Part, Stage
 
 DEFAULT_SCORER = "multi-query"
 DEFAULT_REFERENCE = "batch-expansion"
@@ -15,9 +15,7 @@ class ScorerPart(Part):
 
     name = "scorer"
     stage = Stage.LOOP
+    _unnamed = "which"
     runner = registry.SCORER_RUNNER
 
     which: str
-
-    def __str__(self) -> str:
-        return f"{self.name}({literal(self.which)})"

@@ -1,4 +1,4 @@
 """Runners live in worker processes, so that a crash or a hang becomes a verdict.
 
-parent ── nursery (imports torch once) ── keeper (one a worker) ── worker (its own process group)
+parent ── fork server (imports torch once) ── supervisor (one a worker) ── worker (its own process group)
 """

@@ -1,4 +1,4 @@
-"""Starts nurseries, and keeps the last few for reuse."""
+"""Starts fork servers, and keeps the last few for reuse."""
 
 import atexit
 import os
@@ -8,12 +8,12 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
-from graphparity import registry
+from graphparity.base import registry
 
-_MOST_NURSERIES = 4
+_MOST_SERVERS = 4
 _VOLATILE = ("PYTEST_CURRENT_TEST", "PWD", "OLDPWD", "_")
 
-_nurseries: dict[object, "_Nursery"] = {}
+_servers: dict[object, "_ForkServer"] = {}
 _lock = threading.Lock()
 
 
@@ -23,29 +23,29 @@ def import_path() -> list[str]:
 
 
 def fork_worker(descriptors: Sequence[int], env: Mapping[str, str | None], preload: Sequence[str]) -> None:
-    """Libraries read the environment as they load, so each environment has a nursery of its own."""
+    """Libraries read the environment as they load, so each environment has a fork server of its own."""
     merged = {"PYTHONUNBUFFERED": "1", **os.environ, **env}
     environment = {
         name: value for name, value in merged.items() if value is not None and name not in _VOLATILE
     }
     key = (os.getpid(), tuple(preload), frozenset(environment.items()))
     with _lock:
-        nursery = _nurseries.pop(key, None)
-        if nursery is None or nursery.process.poll() is not None:
-            nursery = _Nursery(environment, preload)
-        _nurseries[key] = nursery
-        while len(_nurseries) > _MOST_NURSERIES:
-            older = list(_nurseries)[:-1]  # a bare one starts again in no time, so those go first
-            _nurseries.pop(min(older, key=lambda other: _nurseries[other].preloaded)).stop()
-        socket.send_fds(nursery.control, [b"w"], list(descriptors))
+        server = _servers.pop(key, None)
+        if server is None or server.process.poll() is not None:
+            server = _ForkServer(environment, preload)
+        _servers[key] = server
+        while len(_servers) > _MOST_SERVERS:
+            older = list(_servers)[:-1]  # a bare one starts again in no time, so those go first
+            _servers.pop(min(older, key=lambda other: _servers[other].preloaded)).stop()
+        socket.send_fds(server.control, [b"w"], list(descriptors))
 
 
-class _Nursery:
+class _ForkServer:
     def __init__(self, environment: dict[str, str], preload: Sequence[str]) -> None:
         self.preloaded = tuple(preload) == registry.PRELOAD
         self.control, theirs = socket.socketpair()
         start = "import sys, runpy; sys.path[:] = {!r}; runpy.run_module({!r}, run_name='__main__')"
-        program = start.format(import_path(), "graphparity.workers.nursery")
+        program = start.format(import_path(), "graphparity.workers.fork_server")
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", program, str(theirs.fileno()), *preload],
@@ -64,6 +64,6 @@ class _Nursery:
 
 
 @atexit.register
-def stop_nurseries() -> None:
-    while _nurseries:
-        _nurseries.popitem()[1].stop()
+def stop_fork_servers() -> None:
+    while _servers:
+        _servers.popitem()[1].stop()

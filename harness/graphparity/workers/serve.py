@@ -10,8 +10,7 @@ from importlib import invalidate_caches
 from multiprocessing.connection import Connection
 from typing import Any
 
-from graphparity.dotted import resolve
-from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.base.errors import CouldNotRun, UsageError, first_line
 
 _parent: Connection | None = None
 _last_beat = 0.0
@@ -47,17 +46,17 @@ def serve(channel: int) -> None:
     os.chdir(directory)
     invalidate_caches()
     parent.send(("value", None))
-    runner: Any = None
+    opened: Any = None
     with ExitStack() as stack:
         while True:
             try:
-                verb, target, arguments = parent.recv()
+                verb, function = parent.recv()
                 if verb == "open":
-                    runner, value = stack.enter_context(resolve(target)(*arguments)), None
+                    opened, value = stack.enter_context(function()), None
                 elif verb == "close":
                     value = stack.close()  # type: ignore[func-returns-value]
                 else:
-                    value = (getattr(runner, target) if verb == "ask" else resolve(target))(*arguments)
+                    value = function(opened) if verb == "method" else function()
                 parent.send(("value", value))
             except (UsageError, CouldNotRun) as error:
                 parent.send(("error", error))

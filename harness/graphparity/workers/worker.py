@@ -7,23 +7,33 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
-from typing import Any, Self
+from operator import methodcaller
+from typing import Any, ParamSpec, TypeVar, cast
 
-from graphparity import registry
-from graphparity.engine import engine_of
-from graphparity.errors import CouldNotRun, UsageError
-from graphparity.runner import RunSpec
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.engine import engine_of
+from graphparity.base.environment import redacted
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.mode import Mode
 from graphparity.workers.launch import fork_worker, import_path
 
 Progress = Callable[[str], None]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _START_SECONDS = 300.0  # importing torch from a cold network disk
 _CLOSE_SECONDS = 30.0
 _OUTPUT_BYTES = 4000
-_BARE_PRELOAD = ("graphparity.runner",) if sys.platform == "linux" else ()  # elsewhere numpy may not fork
+_BARE_PRELOAD = (
+    ("graphparity.base.runner",) if sys.platform == "linux" else ()
+)  # elsewhere numpy may not fork
 # By default an idle OpenMP thread spins for milliseconds, and keeps a busy neighbour off its core.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "1000"}
 _SPIN_SETTINGS = {*_SHORT_SPIN, "OMP_WAIT_POLICY"}
@@ -31,11 +41,12 @@ _SPIN_SETTINGS = {*_SHORT_SPIN, "OMP_WAIT_POLICY"}
 _DRIVER_ASLEEP = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 # When this socket's other end closes, the workers of the thread that holds it are no longer wanted.
-recall: ContextVar[socket.socket | None] = ContextVar("recall", default=None)
+cancellation: ContextVar[socket.socket | None] = ContextVar("cancellation", default=None)
 _forks_reach: dict[object, bool] = {}
+_try_device: Callable[[str], None] = registry.DEVICE_TRIAL
 
 
-class Recalled(BaseException):
+class Cancelled(BaseException):
     """Not a verdict on the side, so nothing may catch it and keep it as one."""
 
 
@@ -43,7 +54,17 @@ def silent(message: str) -> None:
     """The Progress that shows nothing."""
 
 
-class Worker:
+@dataclass(frozen=True)
+class _Remote:
+    """Stands in for the object that a worker has opened."""
+
+    send: Callable[[Callable[..., Any]], Any]
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.send(methodcaller(method, *args, **kwargs))
+
+
+class Worker(AbstractContextManager["Worker"]):
     """A fresh process. Whatever goes wrong in it is raised here as CouldNotRun or UsageError."""
 
     def __init__(
@@ -61,6 +82,7 @@ class Worker:
         preload = preload and sys.platform == "linux" and (device == "cpu" or _fork_reaches(device, forked))
         env = forked if preload else env or {}
         self._name, self._timeout, self._progress = name, timeout, progress
+        self._variables = {**os.environ, **env}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
         channel, their_channel = socket.socketpair()
         self._lifeline, their_lifeline = socket.socketpair()
@@ -70,37 +92,32 @@ class Worker:
             fork_worker(descriptors, env, registry.PRELOAD if preload else _BARE_PRELOAD)
         self._started = False
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
-        """Let go of the lifeline, and wait for the keeper to say that the worker's group is gone."""
+        """Let go of the lifeline, and wait for the supervisor to say that the worker's group is gone."""
         with self._log, self._channel, self._lifeline, contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
             if self._started:
                 wait([self._lifeline], _CLOSE_SECONDS)
 
-    def call(self, function: str, *arguments: Any) -> Any:
-        """Call `package.module:function` in the worker."""
-        return self._request("call", function, arguments)
+    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call a function in the worker. It, its arguments and its value must be fit for pickle."""
+        return cast(T, self._request("call", partial(function, *args, **kwargs)))
 
-    def open(self, factory: str, *arguments: Any) -> None:
-        """Build a context manager in the worker, enter it, and keep it for `ask`."""
-        self._request("open", factory, arguments)
-
-    def ask(self, method: str, *arguments: Any) -> Any:
-        return self._request("ask", method, arguments)
+    def open(self, factory: Callable[P, AbstractContextManager[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Build a context manager in the worker, and enter it. Each method of what is returned runs there."""
+        self._request("open", partial(factory, *args, **kwargs))
+        return cast(T, _Remote(partial(self._request, "method")))
 
     def close(self) -> None:
         """Let the opened object tidy up. It is killed afterwards in any case."""
         with contextlib.suppress(CouldNotRun):
-            self._exchange(("close", "", ()), _CLOSE_SECONDS)
+            self._exchange(("close", None), _CLOSE_SECONDS)
 
-    def _request(self, verb: str, target: str, arguments: tuple[Any, ...]) -> Any:
+    def _request(self, verb: str, function: Callable[..., Any]) -> Any:
         if not self._started:
             self._exchange((os.getcwd(), import_path()), _START_SECONDS)  # noqa: PTH109
             self._started = True
-        return self._exchange((verb, target, arguments), self._timeout)
+        return self._exchange((verb, function), self._timeout)
 
     def _exchange(self, message: object, timeout: float) -> Any:
         try:
@@ -113,23 +130,23 @@ class Worker:
         except (EOFError, OSError):
             raise CouldNotRun(f"{self._name} {self._cause_of_death()}", self._output()) from None
         if kind == "raised":
-            raise CouldNotRun(f"{self._name} raised {value}", self._output())
+            raise CouldNotRun(f"{self._name} raised {redacted(value, self._variables)}", self._output())
         if kind == "error":
             raise value
         return value
 
     def _receive(self, timeout: float) -> tuple[str, Any]:
         deadline = time.monotonic() + timeout
-        recalls = list(filter(None, [recall.get()]))
-        while not (ready := wait([self._channel, self._lifeline, *recalls], min(timeout, 60))):
+        cancellations = list(filter(None, [cancellation.get()]))
+        while not (ready := wait([self._channel, self._lifeline, *cancellations], min(timeout, 60))):
             if time.monotonic() >= deadline:
                 raise CouldNotRun(
                     f"{self._name} timed out: it hung, or was silent for {timeout:g} s; "
                     "if it is only slow, raise the timeout",
                     self._output(),
                 )
-        if any(end in ready for end in recalls):
-            raise Recalled
+        if any(end in ready for end in cancellations):
+            raise Cancelled
         if self._channel not in ready:
             raise EOFError
         answer: tuple[str, Any] = self._channel.recv()
@@ -140,23 +157,26 @@ class Worker:
             status = int(self._lifeline.recv(16)) if wait([self._lifeline], 5) else None
         except (OSError, ValueError):
             status = None
-        if status is None:
-            return "could not be started, or lost contact"
-        if status == -signal.SIGKILL:
-            return "was killed (SIGKILL), most likely for running out of memory"
-        if status < 0:
-            names = {member.value: member.name for member in signal.Signals}
-            return f"crashed with {names.get(-status, -status)} ({signal.strsignal(-status)})"
-        return f"exited early with code {status}"
+        return "could not be started, or lost contact" if status is None else how_it_ended(status)
 
     def _output(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), 16 * _OUTPUT_BYTES, max(0, size - 16 * _OUTPUT_BYTES))
         # Python's crash handler ends on our own frames and a list of modules, which would bury the rest.
-        lines = tail.decode(errors="replace").splitlines()
+        lines = redacted(tail.decode(errors="replace"), self._variables).splitlines()
         crash = next((n for n, line in enumerate(lines) if line.startswith("Fatal Python error")), len(lines))
         kept = [line for line in lines[: crash + 7] if line.strip() and not line.startswith("Extension mod")]
         return "\n".join(kept)[-_OUTPUT_BYTES:]
+
+
+def how_it_ended(status: int) -> str:
+    """A process's exit status in words. A negative one is a signal."""
+    if status == -signal.SIGKILL:
+        return "was killed (SIGKILL), most likely for running out of memory"
+    if status < 0:
+        names = {member.value: member.name for member in signal.Signals}
+        return f"crashed with {names.get(-status, -status)} ({signal.strsignal(-status)})"
+    return f"exited early with code {status}"
 
 
 def _forked_environment(device: str) -> dict[str, str | None]:
@@ -172,24 +192,15 @@ def _fork_reaches(device: str, env: Mapping[str, str | None]) -> bool:
     if key not in _forks_reach:
         try:
             with Worker("the device's trial", timeout=_START_SECONDS, env=env) as worker:
-                worker.call(registry.DEVICE_TRIAL, device)
+                worker.call(_try_device, device)
             _forks_reach[key] = True
         except (CouldNotRun, UsageError):
             _forks_reach[key] = False
     return _forks_reach[key]
 
 
-def worker_for(spec: RunSpec, name: str, progress: Progress = silent) -> Worker:
-    """A fresh worker with this side's variables."""
-    case, engine = spec.case, engine_of(spec.mode)
+def worker_for(case: Case, name: str, progress: Progress = silent, mode: Mode | None = None) -> Worker:
+    """A fresh worker with the case's timeout, device and variables, and with those of the mode's engine."""
+    engine = mode and engine_of(mode)
     env, preload = (case.env | engine.env, engine.preloads) if engine else (case.env, True)
     return Worker(name, timeout=case.timeout, device=case.device, env=env, preload=preload, progress=progress)
-
-
-@contextlib.contextmanager
-def open_runner(spec: RunSpec, name: str, progress: Progress, runner: str | None = None) -> Iterator[Worker]:
-    """A fresh worker that holds the spec's runner."""
-    with worker_for(spec, name, progress) as worker:
-        worker.open(runner or spec.mode.runner, spec)
-        yield worker
-        worker.close()

@@ -3,18 +3,16 @@
 import random
 from collections.abc import Callable, Sequence
 from itertools import chain, cycle, islice
+from typing import cast
 
-from graphparity import registry
-from graphparity.case import Case
-from graphparity.errors import UsageError
-from graphparity.limits import require_comparable_size
-from graphparity.mode import Traits
-from graphparity.prompt import Chat
-from graphparity.runner import Facts
-from graphparity.workers.worker import Worker
+from graphparity.base.case import Case
+from graphparity.base.errors import UsageError
+from graphparity.base.limits import require_comparable_size
+from graphparity.base.part import Traits
+from graphparity.base.runner import Facts
+from graphparity.base.workload import Batch, Request, Workload
 from graphparity.workloads.shapes import Row, plan
 from graphparity.workloads.text import PASSAGES
-from graphparity.workloads.workload import Batch, Request, Workload
 
 Encode = Callable[[Sequence[str]], list[list[int]]]
 
@@ -26,6 +24,7 @@ _MOST_DRAWS = 50
 
 
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
+    """Any chat among the case's prompts must have been turned into token ids."""
     if case.prompts is not None:
         return _from_prompts(case, traits, facts, encode)
     if case.steps and case.steps > facts.context:
@@ -39,7 +38,7 @@ def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> 
 
 
 def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
-    prompts = _without_chats(case)
+    prompts = cast(tuple[str | tuple[int, ...], ...], case.prompts)
     encoded = iter(encode([prompt for prompt in prompts if isinstance(prompt, str)]))
     default_steps = DEFAULT_SPECULATIVE_STEPS if traits.draft_length else DEFAULT_STEPS
     answers = encode(case.golden_answers or ())
@@ -55,17 +54,6 @@ def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> W
     require_comparable_size(sum(request.steps for request in requests), case.top_k)
     size = case.batch_size or DEFAULT_BATCH_SIZE
     return Workload(tuple(Batch(tuple(requests[i : i + size])) for i in range(0, len(requests), size)))
-
-
-def _without_chats(case: Case) -> list[str | tuple[int, ...]]:
-    """Each chat as token ids: as text, a runner would give it a second beginning-of-sequence token."""
-    prompts = case.prompts or ()
-    encoded: list[list[int]] = []
-    if chats := {number: prompt for number, prompt in enumerate(prompts, 1) if isinstance(prompt, Chat)}:
-        with Worker("the chat template", timeout=case.timeout, device=case.device, env=case.env) as worker:
-            encoded = worker.call(registry.CHAT_TEMPLATE, case, chats)
-    each = iter(encoded)
-    return [tuple(next(each)) if isinstance(prompt, Chat) else prompt for prompt in prompts]
 
 
 def _require_fit(ids: tuple[int, ...], number: int, case: Case, facts: Facts) -> None:

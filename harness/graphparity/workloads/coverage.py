@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from graphparity.mode import Traits
-from graphparity.result import Coverage
-from graphparity.runner import Facts
+from graphparity.base.check import Coverage
+from graphparity.base.part import Traits
+from graphparity.base.runner import Facts
+from graphparity.base.workload import Batch, Workload
 from graphparity.workloads.shapes import LONG_DECODE, WHOLE_BLOCKS
-from graphparity.workloads.workload import Workload
 
 _BOUNDARIES = (16, 32, 64, 128, 256, 512, 1024)
 _SHARED_PREFIX = 8
@@ -32,16 +32,30 @@ class _Ran:
         return len(self.prompts), max(map(len, self.prompts))
 
 
-def measure_coverage(workload: Workload, compared: Sequence[int], traits: Traits, facts: Facts) -> Coverage:
-    """`compared` holds each request's number of compared steps."""
+def measure_coverage(
+    workload: Workload, compared: Sequence[int], traits: Traits, facts: Facts, ran: Facts
+) -> Coverage:
+    """`compared` holds each request's number of compared steps. `ran` are the candidate's facts."""
     batches = [
         _Ran([r.prompt for r in batch.requests], [compared[i] for i in rows], batch.reload_weights)
-        for rows, batch in workload.numbered()
+        for rows, batch in _as_run(workload, ran).numbered()
     ]
     goals = [*_buckets(batches, traits), *_boundaries(batches, traits, facts), *_transitions(batches)]
     return Coverage(
         reached=tuple(name for name, reached in goals if reached),
         missed=tuple(name for name, reached in goals if not reached),
+    )
+
+
+def _as_run(workload: Workload, facts: Facts) -> Workload:
+    """An engine reloads no weights, and may split a batch. Coverage must claim neither."""
+    size = facts.largest_batch or len(workload.requests)
+    return Workload(
+        tuple(
+            Batch(batch.requests[first : first + size], batch.reload_weights and facts.reloads_weights)
+            for batch in workload.batches
+            for first in range(0, len(batch.requests), size)
+        )
     )
 
 

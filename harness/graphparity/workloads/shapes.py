@@ -7,9 +7,9 @@ and only short batches shrink to one row: the whole plan then needs few graphs.
 import random
 from dataclasses import dataclass, replace
 
-from graphparity.case import Case
-from graphparity.mode import Traits
-from graphparity.runner import Facts
+from graphparity.base.case import Case
+from graphparity.base.part import Traits
+from graphparity.base.runner import Facts
 
 # Engines pad to powers of two, so a mode without buckets is tried at the same sizes.
 USUAL_BUCKETS = (1, 2, 4, 8)

@@ -2,13 +2,14 @@ import json
 
 import pytest
 
-from checking import BASELINES, PROMPTS, patch
+from checking import MEMO, PROMPTS, patch
 from graphparity import UsageError
-from graphparity.api import make_case
 from graphparity.audit.outcome import Outcome
 from graphparity.audit.trials import run_audit
-from graphparity.audit.until_caught import check_until_caught
 from graphparity.cli.main import main
+from graphparity.flow.api import make_case
+from graphparity.flow.baseline import live_baselines
+from graphparity.flow.run import run_check
 from graphparity.reports.audit_text import render_audit
 from graphparity.workers.worker import silent
 
@@ -16,7 +17,7 @@ SMALL = {"prompts": PROMPTS, "steps": 6}
 
 
 def audit(names, mode="graph", model="tiny:llama", **options):
-    return run_audit(make_case(model, mode, **options), names, baselines=BASELINES)
+    return run_audit(make_case(model, mode, **options), names, memo=MEMO)
 
 
 def test_an_audit_scores_both_rules_and_counts_no_fault_that_never_fired(tmp_path, capsys):
@@ -79,17 +80,22 @@ def test_a_stale_constant_in_compiled_code_is_caught():
     assert done.trials[0].measured is Outcome.CAUGHT
 
 
+def fail_fast(case):
+    (baseline,) = live_baselines(case, case.modes, silent, MEMO)
+    return run_check(case, case.modes[0], baseline, silent, fail_fast=True)
+
+
 def test_a_run_that_is_never_stopped_keeps_the_doubts_that_come_at_its_end():
     case = make_case(
         "tiny:llama", 'draft(model="tiny:llama")', prompts=["The sea", "def"], batch_size=1, steps=4
     )
-    check = check_until_caught(case, case.modes[0], BASELINES, silent)
+    check = fail_fast(case)
     assert (check.verdict, check.tally.requests) == ("unverified", 2)
     assert "had no proposal rejected" in check.reasons[0]
 
 
 def test_a_run_stops_at_the_first_batch_with_a_finding():
     case = make_case("tiny:llama", 'inject("attention-scale")', batch_size=1, **SMALL)
-    check = check_until_caught(case, case.modes[0], BASELINES, silent)
+    check = fail_fast(case)
     assert (check.verdict, check.tally.requests) == ("mismatch", 1)
     assert {finding.request for finding in check.findings} == {0}

@@ -3,11 +3,11 @@ import shlex
 import pytest
 
 from graphparity import compare_logprobs
+from graphparity.base.errors import UsageError
+from graphparity.base.result import Result
 from graphparity.cli.commands import check
 from graphparity.cli.main import main
-from graphparity.errors import UsageError
-from graphparity.result import Result
-from graphparity_modes.spellings import translate_runner_kwargs
+from graphparity_modes.compat.in_process import translate_runner_kwargs
 
 
 @pytest.mark.parametrize(

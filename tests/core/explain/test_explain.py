@@ -6,19 +6,19 @@ import pytest
 
 from checking import TRACED, patch, small_check
 from graphparity import UsageError, check_workload
-from graphparity.api import make_case
+from graphparity.base.check import Check, Finding, Verdict
+from graphparity.base.mode import parse_mode
+from graphparity.base.result import write_json
+from graphparity.base.workload import Batch, Request, Workload
 from graphparity.cli.main import main
 from graphparity.explain import stages
 from graphparity.explain.ingredient import compiler_stages, drop_parts
-from graphparity.explain.lab import Lab
 from graphparity.explain.locate import locate
 from graphparity.explain.reproduction import reproduction_source
+from graphparity.explain.rerunner import Rerunner
 from graphparity.explain.shrink import Shrinker, trigger_in_words
-from graphparity.mode_spec import parse_mode
-from graphparity.reports.json_file import write_json
-from graphparity.result import Check, Finding, Verdict
+from graphparity.flow.api import make_case
 from graphparity.workers.worker import silent
-from graphparity.workloads.workload import Batch, Request, Workload
 
 ONE_STEP = {"prompts": ["The"], "steps": 1}
 
@@ -34,8 +34,8 @@ def explained(tmp_path, result, *flags):
 def failing(mode, **options):
     (check,) = small_check(mode, **options).checks
     assert check.findings, check
-    lab = Lab(check.case, 900, silent)
-    return lab, check.workload, lab.mode
+    rerunner = Rerunner(check.case, 900, silent)
+    return rerunner, check.workload, rerunner.mode
 
 
 @pytest.mark.slow
@@ -175,10 +175,10 @@ def test_torch_s_bisector_names_the_pass():
 
 def test_a_part_that_another_depends_on_is_kept_and_the_explanation_goes_on():
     mode = 'tp(size=2)+draft(model="tiny:llama,layers=2", tp=2)'
-    lab, workload, _ = failing(patch("whole_class"), **ONE_STEP)
-    lab.mode = parse_mode(mode)
-    (_, _), (left, lesson) = drop_parts(lab, workload)
-    assert left == lab.mode and lesson.startswith(
+    rerunner, workload, _ = failing(patch("whole_class"), **ONE_STEP)
+    rerunner.mode = parse_mode(mode)
+    (_, _), (left, lesson) = drop_parts(rerunner, workload)
+    assert left == rerunner.mode and lesson.startswith(
         "it could not run without tp(size=2): the draft model cannot"
     )
 

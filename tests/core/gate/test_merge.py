@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 import pytest
 
 from adopted_project import case, configure, patch
+from graphparity.base.check import Check, Verdict
 from graphparity.gate.rows import Row, Status
 from graphparity.gate.task import Task
-from graphparity.result import Check, Verdict
 
 VERDICTS = {"good": Verdict.PASS, "bad": Verdict.MISMATCH, "lacking": Verdict.UNVERIFIED}
 

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from graphparity.gate.earlier import changes, read_rows
-from graphparity.gate.known import KnownFailure
+from graphparity.base.check import Check, Finding, Tally, Verdict
+from graphparity.base.result import Result, write_json
+from graphparity.config.known_failure import KnownFailure
 from graphparity.gate.rows import GateResult, Row, Status, rows_of
-from graphparity.reports.json_file import write_json
-from graphparity.result import Check, Finding, Result, Tally, Verdict
+from graphparity.gate.stored import changes, read_stored
 
 PASSED = Check("m", "compile", "float32", Verdict.PASS, tally=Tally(steps=8, margin=0.1))
 DRIFTED = replace(PASSED, verdict=Verdict.MISMATCH, findings=(Finding("drift", "too large an rms"),))
@@ -44,7 +44,9 @@ def test_changes_name_new_statuses_new_versions_and_an_error_that_nears_its_limi
 
     write_json(tmp_path / "a.json", GateResult(tuple(rows("1", a=PASSED, b=PASSED, c=PASSED, d=PASSED))))
     nearer = replace(PASSED, tally=Tally(steps=8, margin=0.8))
-    assert changes(read_rows(tmp_path / "a.json"), rows("2", a=PASSED, b=DRIFTED, c=nearer, e=PASSED)) == [
+    assert changes(
+        read_stored(tmp_path / "a.json")[1], rows("2", a=PASSED, b=DRIFTED, c=nearer, e=PASSED)
+    ) == [
         "torch was 1, and is 2",
         "b: m  compile  float32: was pass, and is mismatch",
         "c: m  compile  float32: its worst error grew from 10% to 80% of its limit",
@@ -55,5 +57,5 @@ def test_changes_name_new_statuses_new_versions_and_an_error_that_nears_its_limi
 
 def test_the_result_of_a_single_check_can_be_the_earlier_one(tmp_path):
     write_json(tmp_path / "check.json", Result((DRIFTED,)))
-    found = changes(read_rows(tmp_path / "check.json"), rows_of("case", [PASSED]))
+    found = changes(read_stored(tmp_path / "check.json")[1], rows_of("case", [PASSED]))
     assert found == ["case: m  compile  float32: was mismatch, and is pass"]

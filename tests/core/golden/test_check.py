@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from adopted_project import GOLDEN, case, configure, patch
-from graphparity import baseline
-from graphparity.golden.weights import Weights
-from graphparity.reports.json_file import read_result
+from graphparity.base.result import read_result
+from graphparity.flow import baseline
+from graphparity.golden.record import Weights
 
 
 def edit(change):

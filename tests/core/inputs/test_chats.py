@@ -6,11 +6,11 @@ import pytest
 
 from adopted_project import case, command, configure, patch
 from graphparity import LLMTestCase, UsageError, check
-from graphparity.api import make_case
-from graphparity.mode import Traits
-from graphparity.reports.json_file import read_result
-from graphparity.runner import Facts
-from graphparity.workloads.build import build_workload
+from graphparity.base.part import Traits
+from graphparity.base.result import read_result
+from graphparity.base.runner import Facts
+from graphparity.flow.api import make_case
+from graphparity.flow.baseline import aimed_at
 
 MODEL = "chat_models:model"
 
@@ -24,7 +24,7 @@ HELLO = [says("user", "hello")]
 
 def ids(prompts, model=MODEL):
     built = make_case(model, "graph", prompts=prompts)
-    workload = build_workload(built, Traits(), Facts(100_000, 2048), lambda texts: [])
+    workload, _ = aimed_at(built, Traits())(Facts(100_000, 2048), lambda texts: [])
     return [list(request.prompt) for request in workload.requests]
 
 

@@ -15,19 +15,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from graphparity import UsageError, registry
-from graphparity.api import make_case
+from graphparity import UsageError
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.mode import parse_mode
+from graphparity.base.part_spec import part_class
 from graphparity.config.project import read_project
-from graphparity.golden.change import changed_inputs
+from graphparity.flow.api import make_case
 from graphparity.golden.file import read_fields, read_golden, write_fields, write_golden
+from graphparity.golden.model import changed_inputs
 from graphparity.golden.record import as_baseline
-from graphparity.mode_spec import parse_mode, part_class
-from graphparity.recording import choose_tolerance, judge_recordings
-from graphparity.reports.text import render
 from graphparity.rule.compare import compare
-from graphparity.trace import Path as StepPath
-from graphparity.trace_file import read_trace, write_trace
-from graphparity.workloads.prompt_file import read_prompts
+from graphparity.traces.compare import compare_recordings
+from graphparity.traces.file import read_trace, write_trace
+from graphparity.workloads.prompts.file import read_prompts
 from stored_samples import READERS, SAMPLES
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in square")
@@ -178,14 +179,14 @@ def test_a_damaged_mode_is_refused_or_survives_a_round_trip():
 def test_no_damage_to_a_golden_file_hides_a_fault():
     case = make_case("tiny:llama", "graph", prompts=["Hi", [7, 8]], steps=2, top_k=3)
     golden = read_golden(SAMPLES / "golden.json")
-    right = replace(as_baseline(golden, case, StepPath()).tolerance.anchor, forced=True)
+    right = replace(as_baseline(golden, case).tolerance.anchor, forced=True)
     wrong = replace(right, vocab_mean=right.vocab_mean + np.array([0, 0, 0, 0.01]))
 
     def passes(golden, trace):
         if changed_inputs(golden, case):
             return False
-        stored = as_baseline(golden, case, StepPath())
-        found = compare(stored.workload, stored.reference, trace, stored.tolerance)
+        stored = as_baseline(golden, case)
+        found = compare(golden.workload, stored.reference.trace, trace, stored.tolerance)
         return not found.findings and not found.doubts
 
     assert passes(golden, right)
@@ -198,10 +199,8 @@ def test_no_damage_to_a_golden_file_hides_a_fault():
 @pytest.mark.parametrize("side", ["reference", "candidate"])
 def test_no_damage_to_a_trace_hides_a_fault(side):
     def passes(reference, candidate):
-        result = judge_recordings(
-            reference, candidate, choose_tolerance(reference, candidate, None, False), ""
-        )
-        assert render(result)
+        result = compare_recordings(reference, candidate, Case.build(model="traces", modes=[]))
+        assert str(result)
         return result.ok
 
     sides = {name: read_trace(SAMPLES / f"{name}.json") for name in ("reference", "candidate")}

@@ -7,16 +7,18 @@ from pathlib import Path
 import pytest
 
 from adopted_project import case, command, configure
-from graphparity import UsageError, files, limits
-from graphparity.api import make_case
+from graphparity import UsageError
+from graphparity.base import files, limits
+from graphparity.base.mode import parse_mode
+from graphparity.base.part_spec import MAX_SPEC_LENGTH
+from graphparity.base.runner import Facts
 from graphparity.config.project import read_project
+from graphparity.flow.api import make_case
 from graphparity.golden.file import read_golden, write_golden
-from graphparity.mode_spec import MAX_SPEC_LENGTH, parse_mode
 from graphparity.ops.stored import MAX_ELEMENTS
-from graphparity.runner import Facts
-from graphparity.trace_file import read_trace, write_trace
+from graphparity.traces.file import read_trace, write_trace
 from graphparity.workloads.build import build_workload
-from graphparity.workloads.prompt_file import read_prompts
+from graphparity.workloads.prompts.file import read_prompts
 from stored_samples import READERS, SAMPLES
 
 EVERY_READER = {**READERS, "prompts.json": read_prompts, "graphparity.toml": read_project}

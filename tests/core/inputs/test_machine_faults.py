@@ -13,9 +13,9 @@ import pytest
 
 from adopted_project import GOLDEN, case, command, configure
 from graphparity import UsageError
-from graphparity.files import require_writable
-from graphparity.pytest_plugin.references import References
-from graphparity.reports.json_file import read_result
+from graphparity.base.files import require_writable
+from graphparity.base.result import read_result
+from graphparity.pytest_plugin.shared_memo import SharedMemo
 from stored_samples import SAMPLES
 
 COMPARE = ("compare", SAMPLES / "reference.json", SAMPLES / "candidate.json")
@@ -91,7 +91,7 @@ def test_pytest_says_when_its_result_could_not_be_written():
 
 
 def test_pytest_workers_that_cannot_share_a_reference_compute_their_own():
-    assert References(Path("/dev/full")).once("key", lambda: 7) == 7
+    assert SharedMemo(Path("/dev/full")).once("key", lambda: 7) == 7
 
 
 @pytest.mark.parametrize("words", [(*COMPARE, "--json", GOLDEN), ("golden", "update")])

@@ -8,10 +8,11 @@ import pytest
 import graphparity_modes.ops.golden  # noqa: F401 - pytester forgets the modules that a run imports
 import op_project
 from adopted_project import command, configure
-from graphparity.golden.target import OpTarget, Outcome
+from graphparity.base.result import read_result
+from graphparity.golden.actions import check_golden, update_golden
+from graphparity.golden.target import Outcome
 from graphparity.ops.case import OpCase
-from graphparity.ops.golden import check_op_golden, update_op_golden
-from graphparity.reports.json_file import read_result
+from graphparity.ops.golden import OpTarget
 
 GOLDEN = Path("golden/softmax.json")
 
@@ -31,7 +32,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 def target(candidate=op_project.right):
     case = OpCase.build(op_project.softmax_into, candidate, op_project.make_inputs(), None)
-    return OpTarget("softmax", GOLDEN, case.call, "check it", "update it")
+    return OpTarget("softmax", GOLDEN, "check it", "update it", case)
 
 
 def test_the_gate_runs_each_op_in_its_own_process_and_every_report_shows_it(run):
@@ -81,17 +82,17 @@ def test_a_mistake_in_an_op_table_is_laid_at_its_line(run, keys, words):
 
 
 def test_each_outcome_of_an_op_s_golden_file(run, monkeypatch):
-    assert update_op_golden(target(op_project.wrong)).outcome is Outcome.REFUSED
-    assert update_op_golden(target(), dry_run=True).outcome is Outcome.CREATED
-    assert check_op_golden(target()).outcome is Outcome.MISSING
-    assert update_op_golden(target()).outcome is Outcome.CREATED
+    assert update_golden(target(op_project.wrong)).outcome is Outcome.REFUSED
+    assert update_golden(target(), dry_run=True).outcome is Outcome.CREATED
+    assert check_golden(target()).outcome is Outcome.MISSING
+    assert update_golden(target()).outcome is Outcome.CREATED
     written = GOLDEN.read_bytes()
-    assert check_op_golden(target()).outcome is Outcome.MATCHES
-    assert check_op_golden(target(op_project.wrong)).outcome is Outcome.REGRESSED
-    assert (update_op_golden(target()).outcome, GOLDEN.read_bytes()) == (Outcome.UNCHANGED, written)
+    assert check_golden(target()).outcome is Outcome.MATCHES
+    assert check_golden(target(op_project.wrong)).outcome is Outcome.REGRESSED
+    assert (update_golden(target()).outcome, GOLDEN.read_bytes()) == (Outcome.UNCHANGED, written)
     monkeypatch.setenv("WIDTH", "8")
-    assert "were (x = float32[9, 3]" in str(stale := check_op_golden(target()))
-    assert (stale.outcome, update_op_golden(target()).outcome) == (Outcome.STALE, Outcome.UPDATED)
+    assert "were (x = float32[9, 3]" in str(stale := check_golden(target()))
+    assert (stale.outcome, update_golden(target()).outcome) == (Outcome.STALE, Outcome.UPDATED)
 
 
 @pytest.mark.parametrize(
@@ -107,11 +108,11 @@ def test_each_outcome_of_an_op_s_golden_file(run, monkeypatch):
     ],
 )
 def test_an_edited_golden_file_never_matches(run, edit, outcome):
-    update_op_golden(target())
+    update_golden(target())
     data = json.loads(GOLDEN.read_text())
     edit(data)
     GOLDEN.write_text(json.dumps(data))
-    assert check_op_golden(target()).outcome is outcome
+    assert check_golden(target()).outcome is outcome
 
 
 def test_the_fixture_puts_op_checks_and_their_goldens_in_the_summary(pytester):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from graphparity import ParityError, UsageError, Verdict
+from graphparity.base.result import read_result, write_json
 from graphparity.ops import assert_op, check_op
-from graphparity.reports.json_file import read_result, write_json
 
 
 def randn(*shape):

@@ -1,13 +1,15 @@
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 # Loaded here, because pytester forgets the modules that a run imports, and with them the fork server.
-import graphparity.pytest_plugin.outcome  # noqa: F401
-from graphparity.reports.json_file import read_result
+import graphparity.pytest_plugin.fixture  # noqa: F401
+from graphparity.base.result import read_result
+from graphparity.golden.folder import file_name
 
 HEADER = """
 import pytest
@@ -196,9 +198,41 @@ def test_a_run_that_checks_nothing_imports_neither_torch_nor_numpy(project):
 import sys
 def test_it():
     assert "graphparity.pytest_plugin.options" in sys.modules
-    assert not {"torch", "numpy", "graphparity.flow"} & sys.modules.keys()
+    assert not {"torch", "numpy", "graphparity.flow.run"} & sys.modules.keys()
 """
     Path("test_other.py").write_text(test)
     ran = project.runpytest_subprocess("-p", "no:hypothesispytest")
     ran.assert_outcomes(passed=1)
     ran.stdout.no_fnmatch_line("*= graphparity =*")
+
+
+def test_a_golden_file_is_found_under_either_spelling_of_its_reference(pytester):
+    pytester.makeini("[pytest]")
+    pytester.makepyfile(
+        test_it="""
+        def test_it(parity):
+            parity.golden("tiny:llama,layers=1", "graph(sizes=[2])", reference="graph", prompts=["a"], steps=2)
+    """
+    )
+    pytester.runpytest("--parity-update").assert_outcomes(passed=1)
+    (file,) = pytester.path.glob("golden/pytest/*.json")
+    file.rename(file.with_name(file_name("test_it.py::test_it against graph(sizes=[1,2,4,8])")))
+    pytester.runpytest().assert_outcomes(passed=1)
+
+
+@pytest.mark.slow
+def test_an_older_pytest_still_runs_and_is_told_what_the_fixture_needs(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "old", "pytest==6.2.5"],
+        check=True,
+    )
+    (tmp_path / "test_plain.py").write_text("def test_plain(): pass")
+    (tmp_path / "test_ours.py").write_text("def test_ours(parity): pass")
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "old"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+    def run(file):
+        command = [sys.executable, "-m", "pytest", "-p", "graphparity.pytest_plugin", "--assert=plain", file]
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
+
+    assert (plain := run("test_plain.py")).returncode == 0, plain.stderr
+    assert "need pytest 7 or later, and this is 6.2.5" in run("test_ours.py").stdout

@@ -3,9 +3,9 @@ from xml.etree import ElementTree
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from graphparity.base.check import Check, Finding, Verdict
 from graphparity.gate.rows import GateResult, Row, Status
 from graphparity.reports.junit import render_junit
-from graphparity.result import Check, Finding, Verdict
 
 
 def parsed(*rows):

@@ -1,8 +1,8 @@
 from markdown_it import MarkdownIt
 
+from graphparity.base.check import Check, Finding, Verdict
 from graphparity.gate.rows import GateResult, Row, Status
 from graphparity.reports.markdown import MAX_BYTES, render_markdown
-from graphparity.result import Check, Finding, Verdict
 
 PASSED = Row("fine", Check("m", "compile", "float32", Verdict.PASS), Status.PASS)
 

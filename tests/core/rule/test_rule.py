@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from graphparity.base.trace import Step, Trace
+from graphparity.base.workload import Batch, Request, Workload
 from graphparity.rule.compare import compare
 from graphparity.rule.noise import measure_noise
 from graphparity.rule.tolerance import Fixed, Measured
-from graphparity.trace import Step, Trace
-from graphparity.workloads.workload import Batch, Request, Workload
 
 VOCABULARY, TOP_K, NOISE = 40, 5, 1e-6
 

@@ -5,8 +5,8 @@ import pytest
 
 from core.scorers import scorer_doubles
 from graphparity import Result, UsageError
+from graphparity.base.schema import from_data
 from graphparity.cli.main import main
-from graphparity.schema import from_data
 from graphparity.scorers.compare import compare_scorers
 
 SMALL = {"batch_sizes": [2], "proposal_lengths": [3]}

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from checking import patch, reasons, small_check
+from graphparity.base.dotted import Named
 from graphparity.workers import worker
 from graphparity.workers.worker import Worker
 
@@ -78,7 +79,7 @@ def is_running(process):
 def test_a_device_that_a_fork_cannot_use_gets_workers_that_import_torch_themselves(monkeypatch):
     def has_torch(device):
         with Worker("a side", timeout=60, device=device, env={"CUDA_VISIBLE_DEVICES": ""}) as started:
-            return started.call("sys:modules.__contains__", "torch")
+            return started.call(Named("sys:modules.__contains__"), "torch")
 
     monkeypatch.setattr(worker, "_forks_reach", {})
     monkeypatch.setattr(

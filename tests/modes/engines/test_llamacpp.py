@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from graphparity import SHORT_PROMPTS, UsageError, Verdict, check
-from graphparity.baseline import Baselines
-from graphparity.case import Case
-from graphparity.flow import run_case
+from graphparity.base.case import Case
+from graphparity.flow.memo import Memo
+from graphparity.flow.run import run_case
 from graphparity_modes.engines.servers.client import Client
 from graphparity_modes.engines.servers.process import Process
 
@@ -35,12 +35,12 @@ def gguf(tmp_path_factory):
 @pytest.fixture(scope="module")
 def against_plain(gguf):
     """Checks these flags against a server without flash attention, which runs only once."""
-    baselines = Baselines()
+    memo = Memo()
 
     def run(flags, prompts=SHORT_PROMPTS, **options):
         mode, reference = (f'llamacpp(args="{SMALL} {each}")' for each in (flags, "-fa off"))
         case = Case.build(model=gguf, modes=[mode], reference=reference, prompts=prompts, steps=8, **options)
-        result = run_case(case, baselines=baselines)
+        result = run_case(case, memo=memo)
         print(repr(result))
         return result.checks[0]
 

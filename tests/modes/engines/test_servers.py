@@ -8,7 +8,7 @@ import pytest
 
 from engine_toy import PROMPTS
 from graphparity import UsageError, Verdict, check
-from graphparity.schema import to_data
+from graphparity.base.schema import to_data
 
 
 def judge(reference, candidate, arguments="", **options):

@@ -9,9 +9,9 @@ import pytest
 
 from engine_toy import PROMPTS
 from graphparity import ParityError, UsageError, Verdict, check, compare_logprobs
-from graphparity.reports.json_file import read_result, write_json
+from graphparity.base.result import read_result, write_json
 from graphparity_modes.engines.vllm.evidence import weigh
-from graphparity_modes.parts.vllm import Vllm
+from graphparity_modes.engines.vllm.part import Vllm
 from modes.engines.recorded_vllm import recorded
 
 

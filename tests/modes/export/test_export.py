@@ -3,16 +3,15 @@ import torch
 
 from graphparity import check
 from graphparity_modes.export.exported import ExportedFunction
-from graphparity_modes.holdings import Holdings
-from graphparity_modes.parts.export import Export
-from graphparity_modes.site import Site
+from graphparity_modes.export.part import Export
+from graphparity_modes.inprocess.site import Site, StepTensors
 
 SHORT = {"prompts": ["The tide goes out twice", "def f(x):"], "steps": 5}
 
 
-def exported(function):
-    site = Site(torch.device("cpu"))
-    return ExportedFunction(Export(), function, site), site
+def exported(function, tensors=None):
+    site = Site(torch.device("cpu"), tensors=tensors)
+    return Export().apply(function, site), site
 
 
 def test_a_saved_prefill_and_a_saved_decode_share_one_cache():
@@ -61,8 +60,7 @@ def test_artifacts_write_to_the_functions_own_state():
     def add_up(values):
         return state[0].add_(values.sum()) * 1
 
-    Holdings(places=((state, 0),)).declare(add_up)
-    function, _ = exported(add_up)
+    function, _ = exported(add_up, StepTensors(places=((state, 0),)))
     assert [function(torch.ones(size)).item() for size in (2, 3, 2)] == [2, 5, 7]
     assert state[0].item() == 7
 

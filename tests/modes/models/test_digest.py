@@ -1,7 +1,7 @@
 import json
 
-from graphparity.api import make_case
-from graphparity.golden.weights import weigh
+from graphparity.flow.api import make_case
+from graphparity.golden.record import weigh
 from graphparity.workers.worker import silent
 
 

@@ -3,6 +3,7 @@ import socket
 import pytest
 
 from graphparity import check
+from graphparity.base.dotted import Named
 from graphparity.workers.worker import Worker
 
 
@@ -48,4 +49,4 @@ def test_with_no_network_another_model_is_unverified(offline):
 @pytest.mark.slow
 def test_with_no_network_loading_never_waits_to_retry(offline):
     with Worker("the loader", timeout=600, env=offline) as worker:
-        assert worker.call("chat_models:waits_while_loading", "someone/cached") == []
+        assert worker.call(Named("chat_models:waits_while_loading"), "someone/cached") == []

@@ -4,10 +4,11 @@ import psutil
 import pytest
 
 from graphparity import UsageError, check
-from graphparity.api import make_case
-from graphparity.runner import RunSpec
-from graphparity.workers.worker import Worker, open_runner, silent
-from graphparity.workloads.workload import Batch, Request, Workload
+from graphparity.base.dotted import Named
+from graphparity.base.runner import RunSpec
+from graphparity.base.workload import Batch, Request, Workload
+from graphparity.flow.api import make_case
+from graphparity.workers.worker import Worker, worker_for
 
 PROMPTS = ["The tide goes out twice", "def f(x):", "one two one two one"]
 SHORT = {"prompts": PROMPTS, "steps": 4}
@@ -65,7 +66,7 @@ def test_a_rank_that_disagrees_with_a_right_rank_0_is_a_mismatch():
 @pytest.mark.parametrize(
     ("patch", "words"),
     [
-        ("die", "rank 1 died of signal 9"),
+        ("die", "rank 1 was killed (SIGKILL)"),
         ("fail", "rank 1 raised ZeroDivisionError"),
         pytest.param("hang", "rank 1 hung", marks=pytest.mark.slow),
     ],
@@ -81,8 +82,9 @@ def test_a_lost_rank_ends_the_check_and_leaves_no_process(patch, words, tmp_path
 
 def test_ranks_listen_on_loopback_only():
     case = make_case("tiny:llama", "tp")
-    with open_runner(RunSpec(case, case.modes[0]), "tp", silent) as runner:
-        first = psutil.Process(runner.call("os:getpid"))
+    with worker_for(case, "tp") as worker:
+        worker.open(Named(case.modes[0].runner), RunSpec(case, case.modes[0]))
+        first = psutil.Process(worker.call(os.getpid))
         ranks = [first, *first.children()]
         addresses = {connection.laddr.ip for rank in ranks for connection in rank.net_connections()}
     assert len(ranks) == 2 and os.getpid() != first.pid
@@ -111,9 +113,9 @@ def test_what_cannot_be_sharded_is_refused_before_anything_loads(model, mode, wo
 def test_ranks_that_are_spawned_instead_of_forked_run_too():
     case = make_case("tiny:llama", "tp")
     with Worker("tp", timeout=case.timeout) as worker:
-        worker.call("rank_doubles:start_ranks_as_on_a_gpu")
-        worker.open(case.modes[0].runner, RunSpec(case, case.modes[0]))
-        trace = worker.ask("run", Workload((Batch((Request((5, 3, 8), steps=2),)),)), None)
+        worker.call(Named("rank_doubles:start_ranks_as_on_a_gpu"))
+        runner = worker.open(Named(case.modes[0].runner), RunSpec(case, case.modes[0]))
+        trace = runner.run(Workload((Batch((Request((5, 3, 8), steps=2),)),)), None)
         worker.close()
     assert trace.counts["tp"]["collectives"] == 14 and not trace.doubts
 

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from graphparity import UsageError, check
-from graphparity.api import make_case
-from graphparity.mode_spec import parse_mode
-from graphparity.runner import RunSpec
-from graphparity.workers.worker import open_runner, silent
-from graphparity.workloads.workload import Batch, Request, Workload
-from graphparity_modes.speculation.ngram import NgramProposer
+from graphparity.base.mode import parse_mode
+from graphparity.base.runner import RunSpec
+from graphparity.base.workload import Batch, Request, Workload
+from graphparity.flow.api import make_case
+from graphparity.flow.side import run_side
+from graphparity.workers.worker import silent
+from graphparity_modes.speculation.proposers import NgramProposer
 
 PROMPTS = ["The tide goes out twice", "def f(x):", "one two one two one"]
 DRAFT = 'draft(model="tiny:llama,layers=2", k=3)'
@@ -17,8 +18,7 @@ DRAFT = 'draft(model="tiny:llama,layers=2", k=3)'
 
 def run(mode, workload, guide=None):
     case = make_case("tiny:llama", DRAFT)
-    with open_runner(RunSpec(case, parse_mode(mode)), mode, silent) as runner:
-        return runner.ask("run", workload, guide)
+    return run_side(RunSpec(case, parse_mode(mode)), lambda facts, encode: (workload, guide), silent).trace
 
 
 def one_batch(steps=32, stop_ids=()):

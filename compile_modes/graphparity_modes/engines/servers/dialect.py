@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from graphparity.completions import Completion
-from graphparity.errors import CouldNotRun, Unavailable, UsageError, first_line
-from graphparity.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
+from graphparity.base.completions import Completion
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.engines.driving import PREFILLED, Account, Ask
 from graphparity_modes.engines.servers.client import Client
@@ -88,18 +88,12 @@ class Dialect(ABC):
     def _tokenizer(self) -> Any:
         case = self.served.spec.case
         try:
-            import transformers
+            from graphparity_modes.models.hub import load_tokenizer
 
-            from graphparity_modes.models.hub import use_cache_if_offline
-
-            use_cache_if_offline(case.model)
-            return transformers.AutoTokenizer.from_pretrained(
-                case.model, trust_remote_code=case.trust_remote_code
-            )
-        except (ImportError, OSError, ValueError, Unavailable) as error:
+            return load_tokenizer(case.model, case.trust_remote_code)
+        except (ImportError, CouldNotRun) as lack:
             raise UsageError(
-                f"the server has no tokenizer, and {case.model}'s does not load ({first_line(error)[:120]}); "
-                "give the prompts as token ids"
+                f"the server has no tokenizer, and {lack}; give the prompts as token ids"
             ) from None
 
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from graphparity.completions import Completion, Top, best_of
-from graphparity.runner import Facts
-from graphparity.trace import Features
+from graphparity.base.completions import Completion, Top, best_of
+from graphparity.base.runner import Facts
+from graphparity.base.trace import Features
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.engines.driving import ALONE, Account, Ask
 from graphparity_modes.engines.servers.client import Refused

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphparity.errors import Unavailable, UsageError
+from graphparity.base.environment import is_secret, redacted
+from graphparity.base.errors import Unavailable, UsageError
 from graphparity_modes.engines.servers.client import hide
 
 HOST = "127.0.0.1"
@@ -69,8 +70,9 @@ class Process:
 
     def _copy_output(self, key: str) -> None:
         assert self._child.stdout is not None
+        secrets = {name: value for name, value in os.environ.items() if is_secret(name, value)}
         for raw in self._child.stdout:
-            self._lines.append(line := hide(key, raw.decode(errors="replace")))
+            self._lines.append(line := redacted(hide(key, raw.decode(errors="replace")), secrets))
             # A full disk must not stop this loop, or the server would block on its pipe.
             with contextlib.suppress(OSError), self.log_path.open("a", encoding="utf-8") as file:
                 file.write(line)

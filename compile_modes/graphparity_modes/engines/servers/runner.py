@@ -2,23 +2,23 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
-from graphparity.errors import CouldNotRun, UsageError, first_line, unknown
-from graphparity.runner import Facts, RunSpec
-from graphparity.trace import Guide, Trace
+from graphparity.base.errors import CouldNotRun, UsageError, first_line, unknown
+from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.trace import Guide, Trace
+from graphparity.base.workload import Workload
 from graphparity.workers.serve import heartbeat, progress
-from graphparity.workloads.workload import Workload
 from graphparity_modes.engines.driving import drive
 from graphparity_modes.engines.servers.client import Client, read_key
 from graphparity_modes.engines.servers.dialect import Dialect, Served
 from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect, variant_flags
+from graphparity_modes.engines.servers.part import BehindHttp
 from graphparity_modes.engines.servers.process import Process
 from graphparity_modes.engines.servers.sglang import SglangDialect
 from graphparity_modes.engines.servers.vllm import VllmDialect
-from graphparity_modes.parts.server import BehindHttp
 
 # By the owner that each names in /v1/models.
 DIALECTS: dict[str, type[Dialect]] = {
@@ -32,23 +32,20 @@ _HEALTH_SECONDS = 30.0  # SGLang's health check generates a token
 _SILENT_URL_SECONDS = 2.0  # a server that is said to be running gets this long to accept a connection
 
 
-class ServerRunner:
+class ServerRunner(AbstractContextManager["ServerRunner"]):
     def __init__(self, spec: RunSpec) -> None:
         (part,) = spec.mode.parts
         assert isinstance(part, BehindHttp)
         self._spec, self._part = spec, part
         key, command = read_key(part.api_key_env), part.command(spec.case) + variant_flags(spec.variant)
         self._process = process = Process(command, part.log, key) if command else None
-        self._client = Client(process.url if process else part.address, key, spec.case.timeout)
+        self._client = Client(process.url if process else part.url or "", key, spec.case.timeout)
         with self._blamed():
             self._await_health()
             card = self._card()
             served = Served(spec, self._client, card, command, lambda: process.log if process else "")
-            self._dialect = DIALECTS[part.speaks or card["owned_by"]](served)
+            self._dialect = DIALECTS[part.dialect or card["owned_by"]](served)
             self._facts = self._dialect.describe()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._process:
@@ -98,10 +95,10 @@ class ServerRunner:
 
     def _card(self) -> dict[str, Any]:
         cards = {card["id"]: card for card in self._client.json("/v1/models")["data"]}
-        if (name := self._part.served_model) and name not in cards:
+        if (name := self._part.served_name) and name not in cards:
             raise unknown("served_name", name, cards)
         card: dict[str, Any] = cards.get(name or self._spec.case.model) or next(iter(cards.values()))
-        if not self._part.speaks and card.get("owned_by") not in DIALECTS:
+        if not self._part.dialect and card.get("owned_by") not in DIALECTS:
             choices = ", ".join(DIALECTS)
             raise UsageError(f"the server does not say which engine it is; set dialect to one of {choices}")
         return card
@@ -117,8 +114,7 @@ class ServerRunner:
             except (LookupError, TypeError, ValueError, AttributeError, StopIteration) as error:
                 raise CouldNotRun(f"its answer has an unknown shape ({first_line(error)})") from None
         except CouldNotRun as failure:
-            side = "reference" if self._spec.mode == self._spec.case.reference else "candidate"
-            reason = f"the {side}'s server failed: {failure.reason}"
+            reason = f"the {self._spec.role}'s server failed: {failure.reason}"
             if not self._process:
                 raise CouldNotRun(reason) from None
             if ending := self._process.ending(patience=0.5):

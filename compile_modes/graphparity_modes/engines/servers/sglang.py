@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from graphparity.case import DTYPES
-from graphparity.completions import Completion
-from graphparity.runner import Facts
+from graphparity.base.case import DTYPES
+from graphparity.base.completions import Completion
+from graphparity.base.runner import Facts
 from graphparity_modes.engines.driving import Account, Ask
 from graphparity_modes.engines.servers.dialect import Dialect, Served, counter, logprob, require_length
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from graphparity.completions import Completion
-from graphparity.errors import CouldNotRun
-from graphparity.runner import Facts
-from graphparity.trace import Features
+from graphparity.base.completions import Completion
+from graphparity.base.errors import CouldNotRun
+from graphparity.base.runner import Facts
+from graphparity.base.trace import Features
 from graphparity_modes.engines.driving import Account, Ask
 from graphparity_modes.engines.servers.client import Refused
 from graphparity_modes.engines.servers.dialect import Dialect, Served, counter, logprob, require_length

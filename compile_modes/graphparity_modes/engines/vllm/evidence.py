@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphparity_modes.engines.driving import Account
-from graphparity_modes.parts.vllm import Vllm
+from graphparity_modes.engines.vllm.part import Vllm
 
 
 def weigh(part: Vllm, reports: Sequence[Mapping[str, Any]], captures_graphs: bool) -> Account:

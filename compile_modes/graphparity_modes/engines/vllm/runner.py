@@ -2,23 +2,23 @@
 
 import contextlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.metadata import version
-from typing import Any, Self
+from typing import Any
 
-from graphparity.case import DTYPES
-from graphparity.completions import Completion, best_of
-from graphparity.errors import CouldNotRun, UsageError
-from graphparity.request_outputs import read_output
-from graphparity.runner import Facts, RunSpec
-from graphparity.trace import Guide, Trace
+from graphparity.base.case import DTYPES
+from graphparity.base.completions import Completion, best_of
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.trace import Guide, Trace
+from graphparity.base.workload import Workload
+from graphparity.compat.request_outputs import read_output
 from graphparity.workers.serve import progress
-from graphparity.workloads.workload import Workload
 from graphparity_modes.engines.driving import ALONE, PREFILLED, Account, Ask, drive
 from graphparity_modes.engines.vllm.evidence import weigh
-from graphparity_modes.engines.vllm.keys import require_known_keys
+from graphparity_modes.engines.vllm.part import Vllm, require_known_keys
 from graphparity_modes.engines.vllm.start import Feeding, choose_feeding, llm_arguments
-from graphparity_modes.parts.vllm import Vllm
 
 # With any of these, vLLM runs another model than the one that transformers would load.
 _OTHER_WEIGHTS = (
@@ -31,7 +31,7 @@ _OTHER_WEIGHTS = (
 )
 
 
-class VllmRunner:
+class VllmRunner(AbstractContextManager["VllmRunner"]):
     def __init__(self, spec: RunSpec) -> None:
         (part,) = spec.mode.parts
         assert isinstance(part, Vllm)
@@ -45,9 +45,6 @@ class VllmRunner:
         self._llm = vllm.LLM(**arguments | needed)
         self._config = self._llm.llm_engine.vllm_config
         self._llm.collective_rpc("graphparity_watch")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         """Let its processes release their devices. Whatever is left is killed with the worker."""

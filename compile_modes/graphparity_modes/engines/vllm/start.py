@@ -8,10 +8,10 @@ from enum import Enum
 from importlib import import_module
 from typing import Any
 
-from graphparity.case import Case
-from graphparity.errors import first_line, unknown
+from graphparity.base.case import Case
+from graphparity.base.errors import first_line, unknown
 from graphparity_modes.engines.vllm import probe
-from graphparity_modes.parts.vllm import Vllm
+from graphparity_modes.engines.vllm.part import Vllm
 
 _DEFAULT_MAX_LOGPROBS = 20
 _FORCING = "graphparity_modes.engines.vllm.forcing"

@@ -1,1 +1,1 @@
-"""One module for each command, with `configure(parser)` and `run(arguments) -> exit code`."""
+"""One module for each command: `run(arguments) -> exit code`, and `configure(parser)` if it takes any."""

@@ -4,8 +4,7 @@ import argparse
 
 from graphparity.audit.trials import run_audit
 from graphparity.cli.case_flags import add_case_flags, case_from
-from graphparity.cli.console import add_quiet, show_progress
-from graphparity.cli.outputs import add_outputs, require_outputs, write_outputs
+from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_progress, write_outputs
 from graphparity.reports.audit_text import render_audit
 from graphparity.reports.html.page import audit_page
 

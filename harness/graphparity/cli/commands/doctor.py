@@ -1,11 +1,14 @@
 """Show what this machine can run, and why not."""
 
 import argparse
+from collections.abc import Callable
 
-from graphparity import registry
-from graphparity.case import Case
-from graphparity.reports.text import printable
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.text import printable
 from graphparity.workers.worker import Worker
+
+_examine: Callable[[str], list[tuple[str, bool, str]]] = registry.DOCTOR
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with Worker("the doctor", timeout=Case.timeout, device=arguments.device) as worker:
-        rows = worker.call(registry.DOCTOR, arguments.device)
+        rows = worker.call(_examine, arguments.device)
     width = max(len(name) for name, _, _ in rows)
     for name, present, detail in rows:
         print(printable(f"{'yes' if present else 'NO':<4}{name:<{width}}  {detail}".rstrip()))

@@ -6,15 +6,14 @@ import re
 import signal
 from pathlib import Path
 
-from graphparity.cli.console import add_quiet, show_progress
-from graphparity.cli.outputs import add_outputs, require_outputs, write_outputs
-from graphparity.errors import UsageError
+from graphparity.base.check import Verdict
+from graphparity.base.errors import UsageError
+from graphparity.base.result import read_result
+from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_progress, write_outputs
 from graphparity.explain.explanation import Explanation
 from graphparity.explain.stages import choose_check, explain
 from graphparity.reports.explanation_text import render_explanation
 from graphparity.reports.html.page import explanation_page
-from graphparity.reports.json_file import read_result
-from graphparity.result import Verdict
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -9,13 +9,13 @@ from contextlib import chdir, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from graphparity.baseline import Baselines
-from graphparity.cli.console import show_progress
+from graphparity.base.text import printable
 from graphparity.cli.gate_reports import add_report_flags, conclude, prepare_reports
+from graphparity.cli.outputs import show_progress
 from graphparity.cli.project_flags import add_project_flags, golden_target, orphan_notes, project_from
 from graphparity.config.project import Project
+from graphparity.flow.memo import Memo
 from graphparity.gate.rows import GateResult, Row
-from graphparity.gate.run import skipped_if_unavailable
 from graphparity.gate.shard import MAX_SHARDS
 from graphparity.gate.split import plan_shard
 from graphparity.gate.spread.cluster import AUTO, Cluster
@@ -23,8 +23,7 @@ from graphparity.gate.spread.jobs import Jobs
 from graphparity.gate.spread.need import need_of
 from graphparity.gate.spread.schedule import run_spread
 from graphparity.gate.stored import mark_unfinished
-from graphparity.gate.task import Task
-from graphparity.reports.text import printable
+from graphparity.gate.task import Task, skipped_if_unavailable
 
 _NO_GOLDENS = "no golden file was checked; `graphparity golden update` writes them"
 
@@ -87,10 +86,10 @@ def _running(tasks: list[Task], arguments: argparse.Namespace) -> Iterator[Itera
 
 
 def _one_by_one(tasks: list[Task], quiet: bool) -> Iterator[list[Row]]:
-    baselines = Baselines()
+    memo = Memo()
     for task in tasks:
         with show_progress(quiet) as progress:
-            rows = task.run(progress, baselines)
+            rows = task.run(progress, memo)
         yield rows
 
 

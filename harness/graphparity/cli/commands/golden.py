@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import chdir
 from functools import partial
+from typing import Any
 
-from graphparity.cli.console import show_progress
+from graphparity.base.errors import UsageError
+from graphparity.base.files import require_writable
+from graphparity.base.result import write_json
+from graphparity.base.text import printable
+from graphparity.cli.outputs import add_outputs, require_outputs, show_progress
 from graphparity.cli.project_flags import add_project_flags, golden_target, orphan_notes, project_from
 from graphparity.config.project import Project
-from graphparity.errors import UsageError
-from graphparity.files import require_writable
 from graphparity.gate.rows import GateResult, worst_exit_code
-from graphparity.gate.run import golden_rows
-from graphparity.golden.check import check_golden
-from graphparity.golden.target import OpTarget, Report, Target
-from graphparity.golden.update import update_golden
-from graphparity.reports.json_file import write_json
-from graphparity.reports.text import printable
+from graphparity.gate.task import golden_rows
+from graphparity.golden.actions import check_golden, update_golden
+from graphparity.golden.target import Report, Target
 from graphparity.workers.worker import Progress
 
 
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     check = actions.add_parser("check", help="compare today's reference and every mode with the files")
     check.set_defaults(action=_check)
     add_project_flags(check)
-    check.add_argument("--json", metavar="FILE", help="also write the result here")
+    add_outputs(check, html=False)
     update = actions.add_parser("update", help="write the files that are missing, stale or regressed")
     update.set_defaults(action=_update)
     add_project_flags(update)
@@ -48,9 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     return worst_exit_code(report.exit_code for report in reports)
 
 
-def _check(project: Project, targets: list[Target | OpTarget], arguments: argparse.Namespace) -> list[Report]:
-    if arguments.json:
-        require_writable(arguments.json)
+def _check(project: Project, targets: list[Target[Any]], arguments: argparse.Namespace) -> list[Report]:
+    require_outputs(arguments)
     reports = _each(project, targets, check_golden, arguments.quiet)
     notes = tuple(orphan_notes(project))
     for note in notes:
@@ -60,9 +59,7 @@ def _check(project: Project, targets: list[Target | OpTarget], arguments: argpar
     return reports
 
 
-def _update(
-    project: Project, targets: list[Target | OpTarget], arguments: argparse.Namespace
-) -> list[Report]:
+def _update(project: Project, targets: list[Target[Any]], arguments: argparse.Namespace) -> list[Report]:
     for target in [] if arguments.dry_run else targets:
         require_writable(project.root / target.path)
     update = partial(update_golden, force=arguments.force, dry_run=arguments.dry_run)
@@ -83,8 +80,8 @@ def _update(
 
 def _each(
     project: Project,
-    targets: list[Target | OpTarget],
-    act: Callable[[Target | OpTarget, Progress], Report],
+    targets: list[Target[Any]],
+    act: Callable[[Target[Any], Progress], Report],
     quiet: bool,
 ) -> list[Report]:
     reports = []

@@ -5,13 +5,9 @@ from importlib.resources import files
 from pathlib import Path
 
 from graphparity import config
+from graphparity.base.errors import UsageError
+from graphparity.base.files import write_text
 from graphparity.config.document import CONFIG_NAME, PYPROJECT, has_section
-from graphparity.errors import UsageError
-from graphparity.files import write_text
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -2,14 +2,10 @@
 
 import argparse
 
-from graphparity import registry
-from graphparity.errors import UsageError, first_line
-from graphparity.mode_spec import part_class
-from graphparity.reports.text import printable
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
+from graphparity.base import registry
+from graphparity.base.errors import UsageError, first_line
+from graphparity.base.part_spec import part_class
+from graphparity.base.text import printable
 
 
 def run(arguments: argparse.Namespace) -> int:

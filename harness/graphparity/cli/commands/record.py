@@ -3,25 +3,24 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from graphparity import registry
-from graphparity.case import Case
-from graphparity.cli.case_flags import add_case_flags, case_from
-from graphparity.cli.console import add_quiet, show_progress
-from graphparity.cli.server_flags import SERVER_FLAGS, modes_from
-from graphparity.errors import CouldNotRun, UsageError
-from graphparity.files import require_writable
-from graphparity.mode import Mode
-from graphparity.mode_spec import parse_mode
-from graphparity.preflight import preflight_side
-from graphparity.recorder import record_free, record_guided
-from graphparity.recording import ELSEWHERE, Recording
-from graphparity.reports.text import plural, printable
-from graphparity.result import Verdict
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.check import Verdict
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.files import require_writable
+from graphparity.base.mode import Mode, parse_mode
+from graphparity.base.text import plural, printable
+from graphparity.cli.case_flags import add_case_flags, case_options
+from graphparity.cli.outputs import add_quiet, show_progress
+from graphparity.cli.server_flags import modes_from
+from graphparity.flow.api import read_case
+from graphparity.flow.preflight import preflight
 from graphparity.rule.compare import unfit_reference
 from graphparity.rule.tolerance import DEFAULT_ATOL
-from graphparity.runner import RunSpec
-from graphparity.trace_file import read_trace, write_trace
+from graphparity.traces.file import Recording, read_trace, write_trace
+from graphparity.traces.record import record_free, record_guided
 
 _TWO_SIDED = ("reference", "atol", "decode_atol", "strict_prefill", "twin", "golden_answers")
 _WORKLOAD = ("prompts", "prompt_json", "steps", "batch_size", "effort", "aim")
@@ -48,8 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     traits = parse_mode(arguments.aim or side).traits
     guide = _read_guide(arguments) if arguments.guide else None
     require_writable(arguments.out)
-    if lack := preflight_side(RunSpec(case, side)):
-        raise lack
+    preflight(case, side)
     with show_progress(arguments.quiet) as progress:
         try:
             recording = record_guided(case, guide, progress) if guide else record_free(case, traits, progress)
@@ -67,8 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def case_of(arguments: argparse.Namespace) -> Case:
-    sides = {"reference": _side(arguments), "mode": [ELSEWHERE]}
-    case = case_from(_changed(arguments, **sides, **dict.fromkeys(SERVER_FLAGS)))
+    options: dict[str, Any] = {**case_options(arguments), "reference": _side(arguments)}
+    case = read_case(modes=[], **options)
     return replace(case, atol=DEFAULT_ATOL) if arguments.no_noise else case
 
 
@@ -79,12 +77,9 @@ def _side(arguments: argparse.Namespace) -> Mode:
             raise UsageError(f"{name.replace('_', '-')} concerns two sides; give it to compare or check")
     if len(arguments.mode or ()) > 1:
         raise UsageError("record runs one side; give --mode once")
-    plain = _changed(arguments, mode=[registry.PLAIN], enforce_eager=False)  # it has nothing to turn off
+    # Without --mode the side is eager, and --enforce-eager has nothing to turn off.
+    plain = argparse.Namespace(**vars(arguments) | {"mode": [registry.PLAIN], "enforce_eager": False})
     return parse_mode(modes_from(arguments if arguments.mode else plain)[0])
-
-
-def _changed(arguments: argparse.Namespace, **changes: object) -> argparse.Namespace:
-    return argparse.Namespace(**vars(arguments) | changes)
 
 
 def _read_guide(arguments: argparse.Namespace) -> Recording:

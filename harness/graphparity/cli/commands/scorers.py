@@ -3,10 +3,7 @@
 import argparse
 
 from graphparity.cli.case_flags import add_model_flags
-from graphparity.cli.console import add_quiet, show_progress
-from graphparity.files import require_writable
-from graphparity.reports.json_file import write_json
-from graphparity.reports.text import render
+from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_progress, show_result
 from graphparity.scorers import grid
 from graphparity.scorers.compare import OPTIONS, compare_scorers
 from graphparity.scorers.side import DEFAULT_REFERENCE, DEFAULT_SCORER
@@ -29,20 +26,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag("--seed", type=int, metavar="N", help="the same seed cuts the same proposals (default: 0)")
     flag("--atol", type=float, metavar="X", help="a fixed tolerance in place of the measured one")
     flag("--top-k", type=int, metavar="K", help="tokens compared one by one at each position")
-    flag("--json", metavar="FILE", help="also write the result here")
+    add_outputs(parser, html=False)
     add_quiet(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.json:
-        require_writable(arguments.json)
+    require_outputs(arguments)
     names = ("model", "scorer", "reference", "batch_sizes", "proposal_lengths", *OPTIONS)
     with show_progress(arguments.quiet) as progress:
         result = compare_scorers(**{name: getattr(arguments, name) for name in names}, progress=progress)
-    print(render(result), flush=True)
-    if arguments.json:
-        write_json(arguments.json, result)
-    return result.verdict.exit_code
+    return show_result(arguments, result)
 
 
 def _numbers(text: str) -> list[int]:

@@ -7,21 +7,28 @@ the cluster, with a code that would read as a mismatch.
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
-from typing import Self
+from typing import TYPE_CHECKING, Self, TypeVar
 from urllib.parse import urlsplit
 
-from graphparity.errors import CouldNotRun, Unavailable, UsageError
+from graphparity.base.dotted import Named
+from graphparity.base.errors import CouldNotRun, Unavailable, UsageError
 from graphparity.gate.spread.need import Need
 from graphparity.gate.spread.schedule import Ended, Event
 from graphparity.gate.task import Task
 from graphparity.workers.worker import Worker
 
+if TYPE_CHECKING:
+    from graphparity.gate.spread.driver import Driver
+
+T = TypeVar("T")
+
 AUTO = "auto"
 LEAST_WAIT_SECONDS = 120.0  # for a case to start, however short its timeout: Ray must first send the project
 SILENCE_SECONDS = 120.0  # a Ray worker that lives says so every few seconds
 
-_DRIVER = f"{__package__}.driver:Driver"
+_open_driver: Callable[[str, float, float], "Driver"] = Named(f"{__package__}.driver:Driver")
 _DRIVER_SECONDS = 180.0
 _REACH_SECONDS = 10.0
 _DRIVER_ENV = {
@@ -45,10 +52,10 @@ class Cluster:
         if place:
             _require_listener(self._address, place)
         with ExitStack() as stack:
-            driver = Worker("Ray's driver", timeout=_DRIVER_SECONDS, env=_DRIVER_ENV, preload=False)
-            self._driver = stack.enter_context(driver)
+            worker = Worker("Ray's driver", timeout=_DRIVER_SECONDS, env=_DRIVER_ENV, preload=False)
+            self._worker = stack.enter_context(worker)
             try:
-                driver.open(_DRIVER, self._address, LEAST_WAIT_SECONDS, SILENCE_SECONDS)
+                self._driver = worker.open(_open_driver, self._address, LEAST_WAIT_SECONDS, SILENCE_SECONDS)
             except CouldNotRun as failure:
                 raise CouldNotRun(f"cannot use the Ray cluster at {self._address}: {failure}") from None
             stack.pop_all()
@@ -56,18 +63,18 @@ class Cluster:
 
     def __exit__(self, *exception: object) -> None:
         """Ray stops the tasks of a driver that has gone."""
-        with self._driver:
+        with self._worker:
             if not self._running and not self._loss:
-                self._driver.close()
+                self._worker.close()
 
     def start(self, task: Task, need: Need) -> bool:
         self._running[task.name] = task
-        for warning in self._ask("start", task, need):
-            self._warn(str(warning))
+        for warning in self._unless_lost(partial(self._driver.start, task, need)):
+            self._warn(warning)
         return True
 
     def events(self) -> list[Event]:
-        events = self._ask("events")
+        events = self._unless_lost(self._driver.events)
         if self._loss:
             events = [Ended(name, task.not_run(self._loss)) for name, task in self._running.items()]
         for event in events:
@@ -75,9 +82,9 @@ class Cluster:
                 del self._running[event.name]
         return events
 
-    def _ask(self, method: str, *arguments: object) -> list[Event]:
+    def _unless_lost(self, ask: Callable[[], list[T]]) -> list[T]:
         try:
-            return [] if self._loss else list(self._driver.ask(method, *arguments))
+            return [] if self._loss else ask()
         except CouldNotRun as failure:
             reason = f"the Ray cluster at {self._address} was lost: {failure}"
             self._loss = CouldNotRun(reason, failure.output)

@@ -3,20 +3,21 @@
 import logging
 import sys
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import ray
 
-from graphparity.errors import CouldNotRun, first_line
+from graphparity.base.errors import CouldNotRun, first_line
+from graphparity.base.registry import MODEL_RUNNER
 from graphparity.gate.rows import Row
-from graphparity.gate.spread.guest import run_on_node
 from graphparity.gate.spread.need import CPU, GPU, VISIBLE_GPUS, Need
+from graphparity.gate.spread.remote import run_on_node
 from graphparity.gate.spread.schedule import Ended, Event
 from graphparity.gate.task import Task
-from graphparity.registry import MODE_DEMAND
 
 Resources = dict[str, float]
 
@@ -27,7 +28,7 @@ _NEVER_SENT = [".git", ".venv", "venv", "__pycache__"]
 
 
 @dataclass
-class _Flight:
+class _Submitted:
     task: Task
     request: Resources
     stream: Any
@@ -35,11 +36,11 @@ class _Flight:
     started: bool = False
 
 
-class Driver:
+class Driver(AbstractContextManager["Driver"]):
     def __init__(self, address: str, least_wait: float, silence: float) -> None:
         root = Path.cwd()
         # The nodes run this very release, whichever one they have installed.
-        packages = [import_module(name.partition(".")[0]).__path__[0] for name in (__name__, MODE_DEMAND)]
+        packages = [import_module(name.partition(".")[0]).__path__[0] for name in (__name__, MODEL_RUNNER)]
         environment = {"working_dir": str(root), "py_modules": packages, "excludes": _NEVER_SENT}
         try:
             ray.init(address, runtime_env=environment, logging_level=logging.ERROR, log_to_driver=False)
@@ -50,11 +51,8 @@ class Driver:
         # Counted once. Were a case cut down to the nodes that are left, a lost GPU would become a skip.
         self._first_nodes = _nodes()
         self._least_wait, self._silence = least_wait, silence
-        self._flights: dict[str, _Flight] = {}
+        self._submitted: dict[str, _Submitted] = {}
         self._heard = time.monotonic()  # from any case
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         ray.shutdown()
@@ -75,42 +73,42 @@ class Driver:
         )(run_on_node)
         variables = {} if "GPU" in request else {VISIBLE_GPUS: ""}  # Ray would leave every GPU in sight
         stream = remote.remote(task, variables, self._folders, task.golden_bytes())
-        self._flights[task.name] = _Flight(task, request, stream, time.monotonic())
+        self._submitted[task.name] = _Submitted(task, request, stream, time.monotonic())
         short = need.devices > most and not need.optional
         return [f"{task.name} needs {need.devices} {resource}, and no node has more than {most}"] * short
 
     def events(self) -> list[Event]:
-        streams = [flight.stream for flight in self._flights.values()]
+        streams = [case.stream for case in self._submitted.values()]
         ray.wait(streams, timeout=_POLL_SECONDS, fetch_local=False)
         ready, _ = ray.wait(streams, num_returns=len(streams), timeout=0, fetch_local=False)
         now, nodes = time.monotonic(), _nodes()
         if ready:
             self._heard = now
         events: list[Event] = []
-        for name, flight in list(self._flights.items()):
-            if flight.stream in ready:
-                flight.heard, flight.started = now, True
-                news = _receive(flight.stream)
-            elif news := self._overdue(flight, now, nodes):
-                ray.cancel(flight.stream, force=True)
+        for name, case in list(self._submitted.items()):
+            if case.stream in ready:
+                case.heard, case.started = now, True
+                news = _receive(case.stream)
+            elif news := self._overdue(case, now, nodes):
+                ray.cancel(case.stream, force=True)
             if not isinstance(news, str):
-                del self._flights[name]
+                del self._submitted[name]
                 events.append(Ended(name, news))
             elif news:
                 events.append(news)
         return events
 
-    def _overdue(self, flight: _Flight, now: float, nodes: list[Resources]) -> str | list[Row] | CouldNotRun:
+    def _overdue(self, case: _Submitted, now: float, nodes: list[Resources]) -> str | list[Row] | CouldNotRun:
         """Ray itself would wait for ever in each of these."""
-        patience = max(flight.task.timeout, self._least_wait)
-        wanted = " and ".join(f"{count:g} {name}" for name, count in flight.request.items())
-        if not any(_fits(flight.request, node) for node in nodes):
-            return flight.task.not_run(CouldNotRun(f"no live node has {wanted}; add one to the cluster"))
-        if flight.started and now - flight.heard > self._silence:
+        patience = max(case.task.timeout, self._least_wait)
+        wanted = " and ".join(f"{count:g} {name}" for name, count in case.request.items())
+        if not any(_fits(case.request, node) for node in nodes):
+            return case.task.not_run(CouldNotRun(f"no live node has {wanted}; add one to the cluster"))
+        if case.started and now - case.heard > self._silence:
             return CouldNotRun(f"its Ray worker was silent for {self._silence:g} s")
-        if not flight.started and now - max(flight.heard, self._heard) > patience:
+        if not case.started and now - max(case.heard, self._heard) > patience:
             reason = f"the cluster had no {wanted} free for {patience:g} s; if it is busy, raise the timeout"
-            return flight.task.not_run(CouldNotRun(reason))
+            return case.task.not_run(CouldNotRun(reason))
         return ""
 
 

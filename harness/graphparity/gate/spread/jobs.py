@@ -4,14 +4,14 @@ import math
 import os
 import threading
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Self
 
-from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.base import registry
+from graphparity.base.errors import CouldNotRun, UsageError, first_line
+from graphparity.base.text import plural
 from graphparity.gate.rows import Row
-from graphparity.gate.spread import guest
 from graphparity.gate.spread.need import (
     CPU,
     GPU,
@@ -21,25 +21,25 @@ from graphparity.gate.spread.need import (
     Need,
     thread_count,
 )
+from graphparity.gate.spread.remote import run_in_job
 from graphparity.gate.spread.schedule import Ended, Event
 from graphparity.gate.task import Task
-from graphparity.registry import GPU_COUNT
-from graphparity.reports.text import plural
-from graphparity.workers.lanes import core_count
+from graphparity.workers.concurrency import core_count
 from graphparity.workers.worker import Worker
 
+_count_gpus: Callable[[], int] = registry.GPU_COUNT
 _COUNTING_SECONDS = 300.0
 _MKL_THREADS = "MKL_NUM_THREADS"  # where it is set, torch prefers it
 
 
 @dataclass(frozen=True)
-class _Loan:
+class _Assignment:
     job: Worker
     kind: str
     gpus: list[str]
 
 
-class Jobs:
+class Jobs(AbstractContextManager["Jobs"]):
     """A job is a worker, so it and all that it started end when the gate does, however that ends."""
 
     def __init__(self, count: int, needs: Collection[Need], warn: Callable[[str], None]) -> None:
@@ -62,26 +62,23 @@ class Jobs:
             for name in (THREADS, *os.environ.keys() & {_MKL_THREADS})
         }
         self._idle: list[Worker] = []
-        self._loans: dict[str, _Loan] = {}
+        self._assigned: dict[str, _Assignment] = {}
         self._events: SimpleQueue[Event] = SimpleQueue()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         with ExitStack() as stack:
-            for job in (*self._idle, *(loan.job for loan in self._loans.values())):
+            for job in (*self._idle, *(each.job for each in self._assigned.values())):
                 stack.push(job)
 
     def start(self, task: Task, need: Need) -> bool:
-        loans = self._loans.values()
-        free = [gpu for gpu in self._gpus if not any(gpu in loan.gpus for loan in loans)]
+        assigned = self._assigned.values()
+        free = [gpu for gpu in self._gpus if not any(gpu in each.gpus for each in assigned)]
         wanted = need.share_of(len(self._gpus)) if need.kind == GPU else 0
-        undivided = need.kind not in (CPU, GPU) and any(loan.kind == need.kind for loan in loans)
+        undivided = need.kind not in (CPU, GPU) and any(each.kind == need.kind for each in assigned)
         if undivided or wanted > len(free):
             return False
         job = self._idle.pop() if self._idle else self._new_job()
-        self._loans[task.name] = _Loan(job, need.kind, free[:wanted])
+        self._assigned[task.name] = _Assignment(job, need.kind, free[:wanted])
         variables = self._threads | ({self._variable: ",".join(free[:wanted])} if wanted else {})
         threading.Thread(target=self._attend, args=(job, task, variables), daemon=True).start()
         return True
@@ -89,7 +86,7 @@ class Jobs:
     def events(self) -> list[Event]:
         if not isinstance(event := self._events.get(), Ended):
             return [event]
-        job = self._loans.pop(event.name).job
+        job = self._assigned.pop(event.name).job
         if isinstance(event.outcome, CouldNotRun):
             job.__exit__()
         else:
@@ -106,7 +103,7 @@ class Jobs:
     def _attend(self, job: Worker, task: Task, variables: dict[str, str]) -> None:
         outcome: list[Row] | CouldNotRun
         try:
-            outcome = job.call(f"{guest.__name__}:{guest.run_in_job.__name__}", task, variables)
+            outcome = job.call(run_in_job, task, variables)
         except CouldNotRun as failure:
             outcome = failure
         except Exception as error:  # or the gate would wait for this case for ever
@@ -116,7 +113,7 @@ class Jobs:
 
 def count_gpus() -> int:
     with Worker("the count of GPUs", timeout=_COUNTING_SECONDS, device=GPU) as worker:
-        return int(worker.call(GPU_COUNT))
+        return worker.call(_count_gpus)
 
 
 def _gpu_ids(variable: str) -> list[str]:

@@ -1,13 +1,13 @@
 """What a case must have to itself while it runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from graphparity.base import registry
+from graphparity.base.engine import engine_of
+from graphparity.base.mode import Mode
 from graphparity.config.matrix import Entry
-from graphparity.dotted import resolve
-from graphparity.engine import engine_of
-from graphparity.ops.entry import OpEntry
-from graphparity.registry import MODE_DEMAND
+from graphparity.config.op_entry import OpEntry
 
 CPU, GPU = "cpu", "cuda"
 # ROCm reads both, and prefers the second.
@@ -39,13 +39,16 @@ class Need:
         return available if self.pinned else min(self.devices, available)
 
 
+_demand_of: Callable[[Mode], Demand] = registry.MODE_DEMAND
+
+
 def need_of(entry: Entry | OpEntry) -> Need:
     if isinstance(entry, OpEntry):
         names = (entry.options.device, entry.options.reference_device)
         return _need(filter(None, names), [Demand(seeks_gpu=names[0] is None)], [entry.env])
     case, modes = entry.case, (entry.case.reference, *entry.case.modes)
     environments = [case.env, *(engine.env for engine in map(engine_of, modes) if engine)]
-    return _need([case.device], [resolve(MODE_DEMAND)(mode) for mode in modes], environments)
+    return _need([case.device], [_demand_of(mode) for mode in modes], environments)
 
 
 def _need(

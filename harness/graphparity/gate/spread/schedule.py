@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from graphparity.errors import CouldNotRun
+from graphparity.base.errors import CouldNotRun
 from graphparity.gate.rows import Row
 from graphparity.gate.spread.need import Need
 from graphparity.gate.task import Task

@@ -4,22 +4,21 @@ import base64
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from graphparity.files import write_text
+from graphparity.audit.outcome import Audit
+from graphparity.base.check import Check, Verdict
+from graphparity.base.files import write_text
+from graphparity.base.result import Result
+from graphparity.base.schema import to_data
+from graphparity.base.text import render_check
+from graphparity.explain.explanation import Departure, Explanation
+from graphparity.gate.rows import GateResult
 from graphparity.reports.audit_text import audit_tables, audit_totals
 from graphparity.reports.explanation_text import answers
-from graphparity.reports.text import render_check, summary
-from graphparity.result import Check, Result, Verdict
-from graphparity.schema import to_data
-
-if TYPE_CHECKING:
-    from graphparity.audit.outcome import Audit
-    from graphparity.explain.explanation import Departure, Explanation
-    from graphparity.gate.rows import GateResult
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,14 @@ class Page:
     checks: Sequence[dict[str, Any]]
     notes: Sequence[str] = ()
     tables: Sequence[Table] = ()
-    layers: Sequence["Departure"] = field(default=())
+    layers: Sequence[Departure] = ()
 
 
 def result_page(result: Result) -> Page:
-    return Page(summary(result), [_entry(check) for check in result.checks])
+    return Page(result.summary, [_entry(check) for check in result.checks])
 
 
-def gate_page(result: "GateResult") -> Page:
+def gate_page(result: GateResult) -> Page:
     entries = [
         _entry(row.check, f"{row.name}: ", "golden" * row.golden, row.status, row.remark)
         | {"ok": not row.exit_code}
@@ -51,13 +50,13 @@ def gate_page(result: "GateResult") -> Page:
     return Page(result.summary, entries, result.notes)
 
 
-def audit_page(audit: "Audit") -> Page:
+def audit_page(audit: Audit) -> Page:
     tables = [Table(f"Each {rows[0][0]}", rows) for rows in audit_tables(audit)]
     notes = list(audit_totals(audit)) if audit.trials else ["Nothing was injected: the check does not pass."]
     return Page(f"Audit: {audit.verdict.upper()}", [_entry(check) for check in audit.clean], notes, tables)
 
 
-def explanation_page(found: "Explanation") -> Page:
+def explanation_page(found: Explanation) -> Page:
     entries = [_entry(found.shrunk, label="shrunk")] if found.shrunk else []
     entries.append(_entry(found.check, label="as first run"))
     table = Table("Explanation", answers(found), has_heading=False)

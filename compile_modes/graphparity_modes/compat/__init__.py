@@ -1,0 +1,1 @@
+"""A serving engine's keyword arguments, translated into modes. Imports no torch."""

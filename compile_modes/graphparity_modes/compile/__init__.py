@@ -1,0 +1,1 @@
+"""The `compile` mode: torch.compile around the step function."""

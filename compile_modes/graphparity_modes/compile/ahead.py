@@ -1,0 +1,105 @@
+"""Compiles a run's next graphs on spare cores, while the candidate compiles this one.
+
+When Inductor's cache misses, the candidate forks. Each fork runs the graphs before its own uncompiled,
+compiles that one into Inductor's cache, and ends. The candidate still traces and runs everything itself, and
+finds the graph by Inductor's own key. A fork that fails or guesses wrong costs only time.
+"""
+
+import ctypes
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphparity.workers import serve
+from graphparity.workers.concurrency import allowed_at_once, own_share
+from graphparity_modes.compile.warm_up import fork_quietly
+from graphparity_modes.inprocess.site import Site
+from graphparity_modes.machine import private
+from graphparity_modes.machine.memory import free_bytes
+
+_MOST_HELPERS = 3  # the default workload has 6 graphs, and each helper traces all that come before its own
+_BYTES_PER_HELPER = 2 * 2**30
+_PATIENCE = 2  # times as long as the candidate's own last graph took
+_SEARCH_SECONDS = 60  # there may be no next graph, and then a helper only takes a core
+_HARD_PAUSE = 2  # omp_pause_hard
+
+Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
+
+
+class _Forked(BaseException):
+    """Takes a new helper out of Inductor, past every handler of errors."""
+
+
+def helper_count(site: Site, inputs: list[Any]) -> int:
+    """A helper writes its own copy of the KV cache, and compiling may copy the weights."""
+    tensors = {id(each): each for each in (*site.weights, *inputs) if isinstance(each, torch.Tensor)}
+    each = _BYTES_PER_HELPER + sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    threads = torch.get_num_threads()
+    sides = 1 + len(site.spec.case.modes) if site.spec else 1  # all may be running at once
+    spare = own_share(free_bytes(site.device) or 0, threads) // sides
+    return min(_MOST_HELPERS, allowed_at_once(threads) - 1, spare // each)
+
+
+class CompileAhead:
+    def __init__(self, backend: Backend, site: Site) -> None:
+        self._backend, self._site = backend, site
+        self._waiting: deque[int] = deque()  # the helper of each coming graph
+        self._to_skip: int | None = None  # in a helper: the graphs before its own
+        self._last_seconds = 0.0
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self._to_skip is not None:
+            return self._compile_in_helper(graph, inputs)
+        if self._waiting:
+            _await(self._waiting.popleft(), _PATIENCE * self._last_seconds)
+        started = time.monotonic()
+        try:
+            with private.on_compile_cache_miss(lambda: self._fork_helpers(inputs)):
+                compiled = self._backend(graph, inputs)
+        except _Forked:
+            return graph.forward
+        self._last_seconds = max(self._last_seconds, time.monotonic() - started)
+        return compiled
+
+    def _fork_helpers(self, inputs: list[Any]) -> None:
+        if self._waiting or not (count := helper_count(self._site, inputs)) or not _stop_openmp_threads():
+            return
+        for graphs_before in range(count):
+            if (process := fork_quietly()) is None:
+                return
+            if process == 0:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(_SEARCH_SECONDS)
+                self._to_skip = graphs_before
+                raise _Forked
+            self._waiting.append(process)
+
+    def _compile_in_helper(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self._to_skip:
+            self._to_skip -= 1
+            signal.alarm(_SEARCH_SECONDS)
+            return graph.forward
+        signal.alarm(0)
+        try:
+            self._backend(graph, inputs)
+        finally:
+            os._exit(0)
+
+
+def _await(process: int, seconds: float) -> None:
+    """A late helper is left alive: its lock keeps the candidate from loading a half-written kernel."""
+    deadline = time.monotonic() + seconds
+    while not os.waitpid(process, os.WNOHANG)[0] and time.monotonic() < deadline:
+        serve.heartbeat()
+        time.sleep(0.05)
+
+
+def _stop_openmp_threads() -> bool:
+    """A fork would wait for ever for the threads that it did not inherit. They start again when needed."""
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    return pause is not None and pause(_HARD_PAUSE) == 0

@@ -1,0 +1,121 @@
+"""torch.compile around a tensor function, with proof for each call that compiled code did the work."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphparity.base.dotted import resolve_function
+from graphparity.base.errors import Unavailable, UsageError, first_line, unknown
+from graphparity.workers.serve import progress
+from graphparity_modes.compile import fallbacks
+from graphparity_modes.compile.ahead import CompileAhead
+from graphparity_modes.compile.cuda_graphs import SKIPPED, replays_for
+from graphparity_modes.compile.settings import CompileSettings
+from graphparity_modes.compile.warm_up import WarmUp, has_spare_core
+from graphparity_modes.inprocess.site import Site, TensorFunction
+from graphparity_modes.machine import private
+from graphparity_modes.machine.memory import without_collection
+
+# Graph breaks around a few custom ops are normal. A step whose graphs read fewer of the model's weight
+# tensors than this ran the model eagerly, whatever was compiled around it.
+MIN_COMPILED_SHARE = 0.5
+
+
+def find_backend(part: CompileSettings, device: str) -> Callable[..., Any]:
+    backend: Any = part.backend
+    if ":" in backend:
+        # torch.compile hands mode and options on to a back end, as keywords.
+        keywords = [name for name in ("mode", "options") if getattr(part, name) not in (None, {}, "default")]
+        backend = resolve_function(backend, "graph_module", "inputs", keywords=keywords)
+    elif backend not in private.backend_names():
+        raise unknown("compile back end", backend, private.backend_names())
+    try:
+        configured = private.configured_backend(backend, part.mode, part.options, part.dynamic)
+    except RuntimeError as error:
+        reason = str(error).partition(", known options")[0].partition("\n")[0]
+        raise UsageError(f"torch.compile refuses {part}: {reason}") from None
+    if backend == "cudagraphs" and not device.startswith("cuda"):
+        raise Unavailable(f"the cudagraphs back end does nothing on {device}; use a CUDA device, or graph")
+    if backend == "inductor" and device == "cpu" and not private.cpp_compiler_works():
+        raise Unavailable("Inductor needs a C++ compiler and found none; install g++, or point CXX at one")
+    return configured
+
+
+class CompiledFunction:
+    def __init__(self, part: CompileSettings, function: TensorFunction, site: Site) -> None:
+        self._part, self._site = part, site
+        self._backend = find_backend(part, site.device.type)
+        if in_parallel := part.backend == "inductor" and has_spare_core(site):
+            self._backend = CompileAhead(self._backend, site)
+        # Options may choose another C++ compiler, and they hold only inside the back end.
+        self._warm_up = WarmUp(in_parallel and not part.options)
+        self._weights = {id(weight) for weight in site.weights}
+        self._graph_calls = 0
+        self._weights_read: set[int] = set()
+        self._breaks_before = private.graph_breaks()
+        site.counts(part).update(backend=part.backend, graphs=0, graph_breaks=0)
+        self._replays = replays_for(part, site)
+        # A model has a worker to itself. An op is checked in its caller's process, which must not change.
+        self._owns_process = bool(site.weights)
+        if self._owns_process:
+            private.raise_recompile_limit()
+        self._compiled = torch.compile(
+            function, backend=self._compile_graph, dynamic=part.dynamic, fullgraph=part.fullgraph
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._graph_calls, self._weights_read = 0, set()
+        # Tracing makes millions of objects that live on, and collecting them frees nothing.
+        with (
+            without_collection(),
+            self._warm_up.around_call(),
+            fallbacks.doubting_suppressed_errors(self._site),
+        ):
+            output = self._replays.call(self._compiled, args, kwargs)
+        self._account()
+        return output
+
+    def _compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        counts = self._site.counts(self._part)
+        progress(f"compiling graph {counts['graphs'] + 1}")
+        # With Inductor's freezing on, weights are attributes of the graph and not its inputs.
+        held = {id(weight) for weight in graph.parameters()}
+        self._warm_up.before_inductor()
+        try:
+            compiled = self._backend(graph, inputs)
+        except Exception as error:
+            if not private.is_dynamo_signal(error):
+                self._site.doubt(f"the back end failed, so a graph fell back to eager: {first_line(error)}")
+            raise
+        counts["graphs"] += 1
+        if self._owns_process:
+            gc.freeze()
+
+        def run_graph(*arguments: Any) -> Any:
+            self._graph_calls += 1
+            read = self._weights.intersection([*held, *map(id, arguments)])
+            self._weights_read |= read
+            return self._replays.run_graph(compiled, arguments, bool(read))
+
+        return run_graph
+
+    def _account(self) -> None:
+        site, counts = self._site, self._site.counts(self._part)
+        counts["graph_breaks"] = private.graph_breaks() - self._breaks_before
+        share = len(self._weights_read) / len(self._weights) if self._weights else 1.0
+        fallbacks.doubt_recompile_limit(site)
+        if private.skipped_cuda_graphs() and site.device.type == "cuda":
+            site.doubt(SKIPPED)
+        if not self._graph_calls:
+            fallbacks.doubt_switches(site)
+            return
+        if share < 1:
+            counts["weights_in_graphs"] = min(round(share, 2), counts.get("weights_in_graphs", 1.0))
+        if share >= MIN_COMPILED_SHARE:
+            self._replays.mark()
+        else:
+            site.doubt(
+                f"compiled graphs read only {share:.0%} of the weights; the rest of the model ran eagerly"
+            )

@@ -1,0 +1,163 @@
+"""The runner of `generate`: transformers' own loop, cache, padding and speculation."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from graphparity.base.errors import UsageError
+from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.trace import Guide, Path, Step, Trace
+from graphparity.base.workload import Request, Workload
+from graphparity.workers.serve import heartbeat, progress
+from graphparity_modes.compile.function import CompiledFunction
+from graphparity_modes.engines.driving import Account
+from graphparity_modes.engines.generate.part import Generate
+from graphparity_modes.inprocess.host import ModelHost
+from graphparity_modes.inprocess.readout import read_steps
+from graphparity_modes.inprocess.site import Site, StepTensors
+from graphparity_modes.models.load import load_model
+
+
+class GenerateRunner(ModelHost):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        (part,) = spec.mode.parts
+        assert isinstance(part, Generate)
+        self._part, self._site, self._config = part, Site(self.device), part.generation_config()
+        self._assistant = self._load_assistant(part.assistant_model) if part.assistant_model else None
+        self.model.generation_config = transformers.GenerationConfig()
+        self._widths: list[int] = []  # of each forward pass in one call of generate
+        self._passes = self._compiled_passes = self._drafted = self._accepted = 0
+        self._cache = "none"
+        self._watch_passes()
+        if part.compiles:
+            self._watch_compilation()
+
+    def describe(self) -> Facts:
+        provenance = {
+            **super().describe().provenance,
+            "generate": f"(transformers {transformers.__version__})",
+        }
+        largest = 1 if self._part.speculates else None
+        return replace(self.facts, provenance=provenance, largest_batch=largest, reloads_weights=False)
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        requests: list[list[Step]] = []
+        for index, (numbers, batch) in enumerate(workload.numbered()):
+            progress(f"batch {index + 1} of {len(workload.batches)}")
+            rows = dict(zip(numbers, batch.requests, strict=True))
+            # Every row runs as long as the longest, and transformers speculates for one row only.
+            reach = max(len(r.prompt) for r in batch.requests) + max(r.steps for r in batch.requests) - 1
+            together = not self._part.speculates and reach <= self.facts.context
+            for group in [rows] if together else [{number: row} for number, row in rows.items()]:
+                requests += self._generate(group, guide)
+        self._site.log.close()
+        account = self._account()
+        return Trace.of(
+            requests,
+            forced=guide is not None and not self._part.speculates,
+            features=account.features,
+            counts={self._part.name: account.counts, **self._site.log.counts},
+            doubts=(*self._site.log.doubts, *account.doubts),
+            texts=self.texts(requests),
+        )
+
+    def _generate(self, rows: dict[int, Request], guide: Guide | None) -> list[list[Step]]:
+        width, steps = max(len(r.prompt) for r in rows.values()), max(r.steps for r in rows.values())
+        padded = [[-1] * (width - len(request.prompt)) + list(request.prompt) for request in rows.values()]
+        ids = torch.tensor(padded, device=self.device)  # [rows, width]
+        guided = [[guide.row(number, step) for step in range(steps)] for number in rows] if guide else []
+        forcing = _Forcing(guide.tokens[guided].tolist()) if guide and not self._part.speculates else None
+        config = copy.deepcopy(self._config)
+        config.max_new_tokens = steps
+        self._widths.clear()
+        output = self.model.generate(
+            input_ids=ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            generation_config=config,
+            logits_processor=[forcing] if forcing else None,
+            assistant_model=self._assistant,
+        )
+        self._count(output, width, steps)
+        fed = output.sequences[:, width:].tolist()
+        emitted = torch.stack(forcing.choices, dim=1).tolist() if forcing else fed
+        path, requests = Path(ran=(str(self._part),), rows=len(rows)), []
+        for row, request in enumerate(rows.values()):
+            end = next((n for n in range(1, len(fed[row])) if request.ends_with(fed[row][:n])), len(fed[row]))
+            logits = torch.stack([step[row] for step in output.logits[:end]])  # [steps, vocabulary]
+            probes = guide.probes[guided[row][:end]] if guide else None
+            requests.append(read_steps(logits, emitted[row][:end], self.spec.case.top_k, probes, path))
+        return requests
+
+    def _count(self, output: Any, width: int, steps: int) -> None:
+        if cache := output.get("past_key_values") or output.get("cache"):
+            self._cache = type(cache).__name__
+        if self._part.speculates:
+            self._drafted += sum(self._widths) - width - (len(self._widths) - 1)
+            self._accepted += steps - len(self._widths)
+        self._passes += (len(self._widths) if self._part.speculates else steps) - 1
+
+    def _account(self) -> Account:
+        account = Account(counts={"decode_passes": self._passes})
+        account.features = {"cache": self._cache, "compilation": self._compiled_passes > 0}
+        account.speculation(self._part.speculates, self._drafted, self._accepted)
+        if self._part.compiles:
+            account.counts["compiled_passes"] = self._compiled_passes
+            if not self._passes:
+                account.doubts.append("generate compiles decode alone, and none ran; use 2 steps or more")
+            elif (missed := self._passes - self._compiled_passes) > 0:
+                account.doubts.append(f"generate ran {missed} of its {self._passes} decode passes eagerly")
+        return account
+
+    def _watch_passes(self) -> None:
+        prepare = self.model.prepare_inputs_for_generation
+
+        @functools.wraps(prepare)  # generate reads its signature
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            heartbeat()
+            inputs = prepare(*args, **kwargs)
+            self._widths.append(inputs["input_ids"].shape[1])
+            return inputs
+
+        self.model.prepare_inputs_for_generation = watched
+
+    def _watch_compilation(self) -> None:
+        """generate still decides what to compile and when. Only the call of torch.compile is ours."""
+        site = replace(self._site, tensors=StepTensors(weights=tuple(self.model.parameters())))
+        compiled = CompiledFunction(self._part.compiler(), self.model.__call__, site)
+
+        def watched(**inputs: Any) -> Any:
+            with self._site.step() as marks:
+                output = compiled(**inputs)
+            self._compiled_passes += bool(marks.ran or marks.excused)  # a CUDA graph's warm-up is excused
+            return output
+
+        self.model.get_compiled_call = lambda config: watched
+
+    def _load_assistant(self, name: str) -> Any:
+        case = self.spec.case
+        assistant, _ = load_model(name, case.dtype, self.device, case.trust_remote_code)
+        if (size := assistant.config.get_text_config(decoder=True).vocab_size) != self.facts.vocabulary:
+            raise UsageError(f"{name} has {size} token ids, and {case.model} has {self.facts.vocabulary}")
+        assistant.generation_config = transformers.GenerationConfig(**self._part.assistant_options)
+        return assistant
+
+
+class _Forcing:
+    """A logits processor that notes generate's own choice, then makes it take the reference's."""
+
+    def __init__(self, tokens: Sequence[Sequence[int]]) -> None:
+        self._tokens = torch.tensor(tokens)  # [rows, steps]
+        self.choices: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        step = min(len(self.choices), self._tokens.shape[1] - 1)  # generate may run ahead, and undo it
+        self.choices.append(scores.argmax(dim=-1))
+        forced = self._tokens[:, step, None].to(scores.device)
+        return torch.full_like(scores, -torch.inf).scatter_(1, forced, 0.0)

@@ -1,0 +1,127 @@
+import dataclasses
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from graphparity.base.engine import Engine
+from graphparity.base.environment import Variables, require_valid_variables
+from graphparity.base.errors import Unavailable, UsageError, unknown
+from graphparity.base.mode import Mode
+from graphparity.base.part import Part, Traits
+from graphparity.base.runner import RunSpec
+
+COMPILATION_KEYS = ("compilation_config", "cudagraph_capture_sizes", "additional_config")
+SPECULATION_KEYS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
+
+_LARGEST_AIMED_BUCKET = 512
+_USUAL_DRAFT_LENGTH = 3
+# `LLM` builds these from a dict, keeping only the keys that it knows.
+_FILTERED = {
+    "compilation_config": "CompilationConfig",
+    "attention_config": "AttentionConfig",
+    "structured_outputs_config": "StructuredOutputsConfig",
+    "profiler_config": "ProfilerConfig",
+}
+
+
+@dataclass(frozen=True)
+class Vllm(Engine):
+    """vLLM's offline LLM class. Keys that are not graphparity's go to it untouched."""
+
+    name = "vllm"
+    example = 'vllm(compilation_config={"cudagraph_mode": "FULL"}, max_model_len=2048, env={...})'
+    runner = "graphparity_modes.engines.vllm.runner:VllmRunner"
+
+    options: dict[str, Any] = field(default_factory=dict, metadata={"rest": True})
+    force: bool = field(default=True, kw_only=True, compare=False)
+    reference_env: Variables = field(
+        default_factory=dict, kw_only=True, compare=False, metadata={"variables": True}
+    )
+    # An object's repr may hold its address, which differs in the worker, so the spelling is settled once.
+    spelling: str = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_valid_variables(self.reference_env, "vllm.reference_env")
+        if "model" in self.options:
+            raise UsageError("vllm runs the case's model; give it as MODEL, not as vllm(model=...)")
+        if isinstance(self.options.get("hf_token"), str):
+            raise UsageError("vLLM's keys are printed in every report; export HF_TOKEN in place of hf_token")
+        if self.options.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
+            raise UsageError("only raw log-probabilities can be compared; remove logprobs_mode")
+        object.__setattr__(self, "spelling", Part.__str__(self))
+
+    def __str__(self) -> str:
+        return self.spelling
+
+    def arguments(self) -> dict[str, Any]:
+        return {key: _plain(value) for key, value in super().arguments().items()}
+
+    @property
+    def follows_dtype(self) -> bool:
+        return "dtype" not in self.options
+
+    @property
+    def speculates(self) -> bool:
+        return any(self.options.get(key) for key in SPECULATION_KEYS)
+
+    @property
+    def traits(self) -> Traits:
+        sizes = self.compilation("cudagraph_capture_sizes")
+        sizes = sizes if isinstance(sizes, list | tuple) else ()
+        config = self.options.get("speculative_config")
+        length = config.get("num_speculative_tokens") if isinstance(config, Mapping) else None
+        length = length if isinstance(length, int) and 0 < length < 64 else _USUAL_DRAFT_LENGTH
+        return Traits(
+            buckets=tuple(
+                size for size in sizes if isinstance(size, int) and 0 < size <= _LARGEST_AIMED_BUCKET
+            ),
+            draft_length=length if self.speculates else 0,
+        )
+
+    def compilation(self, name: str) -> Any:
+        """One setting of the compilation_config, however that was given."""
+        config = self.options.get("compilation_config")
+        config = {"mode": config} if isinstance(config, int) else config
+        found = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
+        return self.options.get(name) if found is None else found
+
+    def own_reference(self) -> Mode:
+        """Speculation goes too: a fault that both sides shared would cancel."""
+        kept = {k: v for k, v in self.options.items() if k not in COMPILATION_KEYS + SPECULATION_KEYS}
+        return Mode((Vllm(kept | {"enforce_eager": True}, env=self.reference_env, force=self.force),))
+
+    def preflight(self, spec: RunSpec) -> None:
+
+        require_known_keys(self.options)
+
+
+def _plain(value: Any) -> Any:
+    """A value as a spec can spell it. A caller's objects reach vLLM as they are, and are only shown so."""
+    if isinstance(value, Enum):
+        return int(value) if isinstance(value, int) else value.name
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, int | float | str):
+        return value
+    return f"<{type(value).__name__}>" if dataclasses.is_dataclass(value) else str(value)
+
+
+def require_known_keys(options: Mapping[str, Any]) -> None:
+    """vLLM takes many seconds to import, so that is done only if there is a dict to check."""
+    if find_spec("vllm") is None:
+        raise Unavailable(f"vLLM is not installed for {sys.executable}; install graphparity beside it")
+    for key, class_name in _FILTERED.items():
+        if not (isinstance(given := options.get(key), Mapping) and given):
+            continue
+        if kind := getattr(import_module("vllm.config"), class_name, None):
+            known = [field.name for field in dataclasses.fields(kind) if field.init]
+            for name in given:
+                if name not in known:
+                    raise unknown(f"{key} key", name, known)

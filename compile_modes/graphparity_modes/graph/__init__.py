@@ -1,0 +1,1 @@
+"""The `graph` mode: capture and replay of the step function. Only the recorder differs by device."""

@@ -1,0 +1,72 @@
+"""Capture with torch.cuda.CUDAGraph."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from graphparity.base.errors import first_line
+from graphparity_modes.graph.host_reads import HostRead
+from graphparity_modes.machine.memory import without_collection
+
+_WARM_UP_RUNS = 2
+_SIGNS_OF_WAITING = ("synchronizing CUDA operation", "Cannot copy between CPU and CUDA")
+
+
+class CudaRecorder:
+    name = "torch.cuda.CUDAGraph"
+
+    def __init__(self) -> None:
+        # Graphs share one pool, as in serving engines. That is safe because they never run at once,
+        # and each output is copied out before the next replay.
+        self._pool: Any = None
+
+    @cached_property
+    def _stream(self) -> Any:
+        """One side stream for all: cuBLAS keeps a workspace for each, and a pool reuses memory within one."""
+        return torch.cuda.Stream()
+
+    def warm_up(self, call: Callable[[], Any]) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for _ in range(_WARM_UP_RUNS):
+                call()
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def capture(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, may go on calling CUDA.
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        try:
+            # Collecting an older graph would destroy it, which CUDA forbids during a capture.
+            # When a capture fails to end, torch leaves its stream the current one.
+            with without_collection(), torch.cuda.stream(self._stream), capturing, _refusing_to_wait():
+                output = call()
+        except RuntimeError as error:
+            if "previous error during capture" in str(error) and error.__context__:
+                raise error.__context__ from None
+            raise
+        self._pool = graph.pool()
+        return output, graph.replay
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """torch then refuses before CUDA does. CUDA's refusal would spoil the process that checks an op."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    except RuntimeError as error:
+        if any(sign in str(error) for sign in _SIGNS_OF_WAITING):
+            raise HostRead(
+                "it waits for the device (as .item() does, or a copy to or from the host) during capture: "
+                f"{first_line(error)}"
+            ) from error
+        raise
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -1,0 +1,30 @@
+"""Which recorder a device has."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from graphparity.base.errors import Unavailable
+from graphparity_modes.graph.cpu import CpuRecorder
+from graphparity_modes.graph.cuda import CudaRecorder
+
+
+class Recorder(Protocol):
+    name: str
+
+    def warm_up(self, call: Callable[[], Any]) -> None:
+        """Run the call, so that whatever compiles or initialises lazily does so outside the capture."""
+
+    def capture(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Record the call. Returns its output, and a function that replays into that same output."""
+
+
+def recorder_for(device: str | torch.device, host_tensors: Sequence[torch.Tensor] = ()) -> Recorder:
+    """`host_tensors` would stay on the host beside a GPU, which a CPU cannot tell by itself."""
+    match torch.device(device).type:
+        case "cpu":
+            return CpuRecorder(host_tensors)
+        case "cuda":
+            return CudaRecorder()
+    raise Unavailable(f"there is no graph recorder for {device}; use cpu or cuda")

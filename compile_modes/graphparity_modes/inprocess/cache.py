@@ -1,0 +1,157 @@
+"""The KV cache. It lives across batches, its slots are reused, and all its state is tensors.
+
+A slot holds one request's keys and values by position. For each step the model is shown what `generate`
+would show it: a left-padded batch whose newest token is in the last column. So transformers builds every
+mask itself (sliding, chunked, ALiBi), and rolling back is only a lower position in the next step.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from graphparity.base.errors import Unavailable
+from graphparity_modes.machine import private
+
+_ATTENTION = ("full_attention", "sliding_attention", "chunked_attention", "moe", "mlp")
+_RECURRENT = ("conv", "linear_attention", "mamba", "hybrid", "hybrid_sliding")
+
+
+def layer_kinds(config: Any) -> list[str]:
+    config = config.get_text_config(decoder=True)
+    kinds = list(getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers)
+    for kind in kinds:
+        if kind not in _ATTENTION + _RECURRENT:
+            raise Unavailable(
+                f"{config.model_type} keeps state that the KV cache cannot hold ({kind} layers)"
+            )
+    return kinds
+
+
+def is_recurrent(config: Any) -> bool:
+    return any(kind in _RECURRENT for kind in layer_kinds(config))
+
+
+class SlotCache:
+    def __init__(self, config: Any, capacities: Sequence[int], device: torch.device) -> None:
+        """One slot for each capacity, and a spare one for padding to write to."""
+        self.kinds = layer_kinds(config)
+        self.states_per_layer = getattr(config, "number_of_conv_states", 1)
+        self.has_attention = not set(self.kinds) <= {"conv", "linear_attention", "mamba"}
+        self.spare_slot = len(capacities)
+        starts = [0, *accumulate(capacities)]
+        self.starts = torch.tensor(starts, device=device)  # [slots + 1] each slot's first cell
+        self.spare_cell = starts[-1]
+        self.blank_cell = starts[-1] + 1  # never written, so what is masked is zero and not stale
+        self.keys: list[Any] = [None] * len(self.kinds)  # by layer: [cells, heads, head size]
+        self.values: list[Any] = [None] * len(self.kinds)
+        self.states: list[dict[str, Tensor]] = [{} for _ in self.kinds]  # by layer: [slots + 1, ...]
+        private.keep_address(self.starts)
+
+    def allocate(self, like: Tensor, rows: int) -> Tensor:
+        """Shapes are learnt from the model's first pass, since no config tells them for every model."""
+        with torch.inference_mode(False):  # a patch may have turned it on
+            storage = torch.zeros((rows, *like.shape[1:]), dtype=like.dtype, device=like.device)
+        private.keep_address(storage)
+        return storage
+
+    def clear(self) -> None:
+        for tensor in (*self.keys, *self.values, *(t for states in self.states for t in states.values())):
+            if tensor is not None:
+                tensor.zero_()
+
+    def cells(self, positions: Tensor, slots: Tensor, span: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Where this step writes [B, T], where it reads [B, span], and which of those reads are real."""
+        starts = self.starts[slots][:, None]
+        writes = torch.where(positions >= 0, starts + positions, self.spare_cell)
+        history = positions[:, -1:] + torch.arange(1 - span, 1, device=positions.device)
+        reads = torch.where(history >= 0, starts + history, self.blank_cell)
+        return writes, reads, history >= 0
+
+
+class _AttentionLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
+    is_compileable = True
+    is_sliding = False  # a window is only a mask
+
+    def __init__(self, cache: SlotCache, index: int, writes: Tensor, reads: Tensor) -> None:
+        self.cache, self.index, self.writes, self.reads = cache, index, writes, reads
+        self.is_initialized = True
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return self._exchange(self.cache.keys, keys), self._exchange(self.cache.values, values)
+
+    def _exchange(self, stores: list[Any], new: Tensor) -> Tensor:
+        new = new.transpose(1, 2)  # [B, T, heads, head size]
+        if stores[self.index] is None:
+            stores[self.index] = self.cache.allocate(new[0], self.cache.blank_cell + 1)
+        store: Tensor = stores[self.index]
+        store[self.writes] = new
+        return (
+            store.index_select(0, self.reads.flatten())
+            .view(*self.reads.shape, *store.shape[1:])
+            .transpose(1, 2)
+        )
+
+    def get_seq_length(self) -> int:
+        return self.reads.shape[1] - self.writes.shape[1]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.reads.shape[1], 0
+
+    def get_max_length(self) -> int:
+        return self.reads.shape[1]
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        """The slots exist already."""
+
+
+class _RecurrentLayer(_AttentionLayer, cache_utils.LinearAttentionLayer):  # type: ignore[misc]
+    """transformers' own state layer, filled from the slots before a step and written back after it."""
+
+    lazy_initialization = cache_utils.LinearAttentionLayer.lazy_initialization
+
+    def __init__(self, cache: SlotCache, index: int, writes: Tensor, reads: Tensor) -> None:
+        cache_utils.LinearAttentionLayer.__init__(self, number_of_states=cache.states_per_layer)
+        _AttentionLayer.__init__(self, cache, index, writes, reads)
+
+    def load(self, slots: Tensor, begun: Tensor) -> None:
+        for name, store in self.cache.states[self.index].items():
+            kind, number = name[:-1], int(name[-1])
+            state = torch.where(begun.view(-1, *[1] * (store.ndim - 1)), store[slots], 0)
+            getattr(self, f"{kind}_states")[number] = state
+            getattr(self, f"is_{kind}_states_initialized")[number] = True
+            self.has_previous_state[number] = True
+            if kind == "conv":
+                self.conv_kernel_size[number] = state.shape[-1]
+
+    def save(self, slots: Tensor) -> None:
+        stores = self.cache.states[self.index]
+        for kind in ("conv", "recurrent"):
+            for number, state in getattr(self, f"{kind}_states").items():
+                if state is not None:
+                    if f"{kind}{number}" not in stores:
+                        stores[f"{kind}{number}"] = self.cache.allocate(state, self.cache.spare_slot + 1)
+                    stores[f"{kind}{number}"][slots] = state
+
+
+class StepCache(cache_utils.Cache):  # type: ignore[misc]
+    """The slots of one step's rows, behind transformers' cache interface."""
+
+    def __init__(self, cache: SlotCache, positions: Tensor, slots: Tensor, span: int) -> None:
+        writes, reads, self.attention_mask = cache.cells(positions, slots, span)
+        if not cache.has_attention:  # such a model wants a mask for its new tokens alone
+            self.attention_mask = positions >= 0
+        classes = [_RecurrentLayer if kind in _RECURRENT else _AttentionLayer for kind in cache.kinds]
+        super().__init__(layers=[layer(cache, index, writes, reads) for index, layer in enumerate(classes)])
+        self._slots = slots
+        self._recurrent = [layer for layer in self.layers if isinstance(layer, _RecurrentLayer)]
+        if positions.shape[1] == 1:  # state cannot roll back, so a wider step is always a prefill
+            for layer in self._recurrent:
+                layer.load(slots, begun=positions[:, 0] > 0)
+
+    def save(self) -> None:
+        for layer in self._recurrent:
+            layer.save(self._slots)

@@ -1,0 +1,123 @@
+"""What the in-process runner and the oracle share: a loaded model, and what it says about itself."""
+
+import platform
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+import torch
+import transformers
+
+from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.trace import Step
+from graphparity.rule.step_table import SHOWN_TOKENS
+from graphparity.workers.serve import progress
+from graphparity_modes.inprocess.cache import layer_kinds
+from graphparity_modes.machine.group import own_device
+from graphparity_modes.machine.memory import free_bytes
+from graphparity_modes.machine.precision import precision_now, settle_precision
+from graphparity_modes.models.load import load_model
+from graphparity_modes.models.masks import make_eager_mask_capturable
+from graphparity_modes.quantization import variants
+from graphparity_modes.quantization.layers import quantize
+from graphparity_modes.quantization.schemes import require_scheme
+
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
+_UNBOUNDED_CONTEXT = 2**20  # for ALiBi and state-space models that name none
+
+
+class ModelHost(AbstractContextManager["ModelHost"]):
+    exact = False  # no switch may trade precision for speed
+
+    def __init__(self, spec: RunSpec) -> None:
+        self.spec, case = spec, spec.case
+        self.device = own_device(case.device)
+        _settle_torch(self.device, case.seed)
+        free_memory = free_bytes(self.device)
+        progress(f"loading {case.model} in {case.dtype}")
+        self.model, self.tokenizer = load_model(case.model, case.dtype, self.device, case.trust_remote_code)
+        if self.exact or self.device.type == "cuda":  # only now, since a model's own code may set them
+            settle_precision(self.exact)
+        scheme = require_scheme(case.quantization, case.device) if case.quantization else None
+        self.quantized = quantize(self.model, scheme) if scheme else {}
+        if spec.variant == variants.NUDGE:
+            variants.nudge_embeddings(self.model)
+        config = self.model.config.get_text_config(decoder=True)
+        self.facts = Facts(
+            vocabulary=config.vocab_size,
+            context=context_of(self.model),
+            windows=_windows(config),
+            weight_count=sum(weight.numel() for weight in self.model.parameters()),
+            free_memory=free_memory,
+            reloads_weights=True,
+            variants=variants.VARIANTS if scheme and scheme.dynamic else (),
+            provenance=_provenance(self.model, self.device, case.dtype)
+            | ({"quantization": scheme.name, "torchao": version("torchao")} if scheme else {}),
+        )
+
+    def __exit__(self, *exception: object) -> None:
+        """The process ends with the runner, and that frees everything."""
+
+    def describe(self) -> Facts:
+        """A patch may have changed the precision since the model loaded."""
+        return replace(self.facts, provenance=self.facts.provenance | _gpu_provenance(self.device))
+
+    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
+        return [list(self.tokenizer.encode(prompt)) for prompt in prompts]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return [self.tokenizer.decode(list(tokens)) for tokens in sequences]
+
+    def texts(self, requests: Sequence[Sequence[Step]]) -> dict[int, str]:
+        """The text of each token that a report may show."""
+        shown = {
+            int(t) for steps in requests for step in steps for t in (step.token, *step.top_ids[:SHOWN_TOKENS])
+        }
+        return {token: self.tokenizer.decode([token]) for token in shown}
+
+
+def context_of(model: Any) -> int:
+    config = model.config.get_text_config(decoder=True)
+    contexts = [getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS]
+    return next((context for context in contexts if context > 0), _UNBOUNDED_CONTEXT)
+
+
+def _settle_torch(device: torch.device, seed: int) -> None:
+    torch.set_grad_enabled(False)
+    torch.manual_seed(seed)
+    transformers.logging.disable_progress_bar()
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        make_eager_mask_capturable()
+
+
+def _windows(config: Any) -> tuple[int, ...]:
+    if getattr(config, "layer_types", None) and set(layer_kinds(config)) == {"full_attention"}:
+        return ()
+    sizes = (
+        getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")
+    )
+    return tuple(sorted({size for size in sizes if isinstance(size, int) and size > 0}))
+
+
+def _provenance(model: Any, device: torch.device, dtype: str) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    return {
+        "dtype": dtype,
+        "device": str(device),
+        "hardware": torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "attention": getattr(model.config, "_attn_implementation", None),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+    }
+
+
+def _gpu_provenance(device: torch.device) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {}
+    precision = precision_now()
+    return {"cuda": torch.version.cuda, "tf32": precision["matmul_tf32"], "precision": precision}

@@ -1,0 +1,48 @@
+"""From logits to the rows of a trace, reduced on the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from graphparity.base.trace import Ints, Path, Step
+
+# Models rule a token out with the dtype's most negative number, which would swamp a mean.
+_RULED_OUT = -1e4
+
+
+def sample(logits: Tensor) -> list[int]:
+    """The runner's own greedy choice for each row of [N, vocabulary]."""
+    return logits.argmax(dim=-1).tolist()
+
+
+def read_steps(
+    logits: Tensor, tokens: Sequence[int], top_k: int, probes: Ints | None, path: Path
+) -> list[Step]:
+    """logits is [N, vocabulary]; tokens is what was emitted for each row; probes is [N, K]."""
+    wide = logits.to(torch.float64 if logits.device.type in ("cpu", "cuda") else torch.float32)
+    logprobs = wide.log_softmax(dim=-1)
+    logprobs = logprobs.masked_fill(logprobs < _RULED_OUT, -torch.inf)
+    finite = logprobs.isfinite()
+    top = logprobs.topk(min(top_k, logprobs.shape[-1]))
+    emitted = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
+    means = (logprobs.where(finite, 0).sum(dim=-1) / finite.sum(dim=-1)).tolist()
+    others = (~finite).sum(dim=-1).tolist()
+    scales = wide.gather(1, top.indices[:, :1])[:, 0].abs().tolist()
+    # Lists, since a small tensor that is kept splits the heap's room for logits, and each step takes more.
+    ids, values = top.indices.tolist(), top.values.tolist()
+    probed = None if probes is None else logprobs.gather(1, torch.tensor(probes, device=wide.device)).tolist()
+    return [
+        Step(
+            token=token,
+            token_logprob=emitted[row],
+            top_ids=ids[row],
+            top_logprobs=values[row],
+            probe_logprobs=None if probed is None else probed[row],
+            vocab_mean=means[row],
+            vocab_nonfinite=others[row],
+            logit_scale=scales[row],
+            path=path,
+        )
+        for row, token in enumerate(tokens)
+    ]

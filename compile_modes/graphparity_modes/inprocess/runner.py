@@ -1,0 +1,70 @@
+"""The runner of every in-process mode: applies the mode's parts stage by stage, then runs the batches."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from graphparity.base.part import Stage
+from graphparity.base.runner import RunSpec
+from graphparity.base.trace import Guide, Step, Trace
+from graphparity.base.workload import Workload
+from graphparity.workers.serve import progress
+from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
+from graphparity_modes.inprocess.host import ModelHost
+from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.inprocess.site import Site
+from graphparity_modes.quantization import variants
+
+
+class ModelRunner(ModelHost):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        self.site = Site(self.device, spec)
+        if self.quantized:
+            self.site.log.counts["quantization"] = self.quantized
+        if not spec.mode.parts:  # even if a factory compiled its model
+            torch.compiler.set_stance("force_eager")
+        for part in (*spec.mode.at(Stage.MODEL), *spec.mode.at(Stage.LAUNCH)):  # a patch sees whole weights
+            self.model = part.apply(self.model, self.site)
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        if self.spec.variant == variants.SPLIT:
+            workload = variants.split_batches(workload)
+        loop = PlainLoop(guide, self.spec.case.top_k)
+        # Noise is measured on the reference's own tokens, and only the plain loop can be fed them.
+        for part in () if self.spec.variant else self.spec.mode.at(Stage.LOOP):
+            loop = part.apply(loop, self.site)
+        layout = Layout.of(workload, self.facts.context)
+        loop.begin(self, layout)
+        executor = self.make_executor(layout, loop.decode_width)
+        requests: list[list[Step]] = []
+        forced, until = guide is not None and loop.forces, self.spec.until
+        for index, (numbers, batch) in enumerate(workload.numbered()):
+            if index and until and until(Trace.of(requests, forced=forced, stopped_early=True)):
+                return replace(self.trace(requests, forced), stopped_early=True)
+            progress(f"batch {index + 1} of {len(workload.batches)}")
+            if batch.reload_weights:
+                _reload_weights(self.model)
+            executor.span = layout.spans[index]
+            rows = list(map(Row, numbers, batch.requests, layout.slots[index]))
+            loop.run_batch(executor, rows)
+            requests += [row.steps for row in rows]
+        loop.finish()
+        return self.trace(requests, forced)
+
+    def make_executor(self, layout: Layout, decode_width: int, *wraps: Wrap) -> Executor:
+        return Executor(self.model, self.spec.mode, self.site, layout, decode_width, *wraps)
+
+    def trace(self, requests: Sequence[Sequence[Step]], forced: bool) -> Trace:
+        log = self.site.log
+        log.close()
+        return Trace.of(
+            requests, forced=forced, counts=log.counts, doubts=tuple(log.doubts), texts=self.texts(requests)
+        )
+
+
+def _reload_weights(model: Any) -> None:
+    """As after a weight update or a wake-up, but with the same values, so that no right answer changes."""
+    model.load_state_dict(model.state_dict(), strict=False)

@@ -1,0 +1,117 @@
+"""Where a part is applied: what it may know of its surroundings, and where it leaves its evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from graphparity.base.part import Part
+from graphparity.base.runner import RunSpec
+from graphparity.base.trace import Path
+
+if TYPE_CHECKING:  # a mode's declaration imports this module
+    import torch
+
+TensorFunction = Callable[..., Any]
+
+
+@dataclass
+class Marks:
+    """The path of the step that is running."""
+
+    ran: set[str] = field(default_factory=set)
+    excused: set[str] = field(default_factory=set)
+    padded_to: int | None = None
+
+    def path(self, rows: int) -> Path:
+        return Path(tuple(sorted(self.ran)), tuple(sorted(self.excused)), rows, self.padded_to)
+
+
+@dataclass
+class EvidenceLog:
+    """What the parts of one side have reported so far."""
+
+    marks: Marks = field(default_factory=Marks)
+    always: set[str] = field(default_factory=set)
+    counts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+    closers: list[Callable[[], None]] = field(default_factory=list)  # each may still add a doubt at the end
+
+    def close(self) -> None:
+        for closer in self.closers:
+            closer()
+
+
+@dataclass(frozen=True)
+class StepTensors:
+    """The tensors that a step function uses besides its arguments."""
+
+    module: torch.nn.Module | None = None  # holds what it only reads
+    places: tuple[tuple[Any, Any], ...] = ()  # a container and a key for each tensor that it writes
+    weights: tuple[torch.Tensor, ...] = ()  # those of the decoder, which every step must read
+    padding_row: tuple[Any, ...] = ()  # a decode step's arguments for one row that harms nothing
+
+    @property
+    def state(self) -> list[torch.Tensor]:
+        return [container[key] for container, key in self.places]
+
+    @contextmanager
+    def using(self, state: Sequence[torch.Tensor]) -> Iterator[None]:
+        """Let the function write to these tensors in place of its own."""
+        own = self.state
+        self._put(state)
+        try:
+            yield
+        finally:
+            self._put(own)
+
+    def _put(self, state: Sequence[torch.Tensor]) -> None:
+        for (container, key), tensor in zip(self.places, state, strict=True):
+            container[key] = tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    device: torch.device
+    spec: RunSpec | None = None  # None for an op
+    tensors: StepTensors | None = None  # for step and capture parts: what a model's step reads and writes
+    log: EvidenceLog = field(default_factory=EvidenceLog)
+
+    @property
+    def weights(self) -> tuple[torch.Tensor, ...]:
+        return self.tensors.weights if self.tensors else ()
+
+    def mark(self, part: Part) -> None:
+        """This part produced the running step."""
+        self.log.marks.ran.add(str(part))
+
+    def mark_always(self, part: Part) -> None:
+        """This part is in every step from now on."""
+        self.log.always.add(str(part))
+
+    def excuse(self, part: Part) -> None:
+        """By design, the running step is not this part's."""
+        self.log.marks.excused.add(str(part))
+
+    def counts(self, part: Part) -> dict[str, Any]:
+        """What the part did, shown as its evidence. Values must be fit for JSON."""
+        return self.log.counts.setdefault(part.name, {})
+
+    def count(self, part: Part, name: str, amount: int = 1) -> None:
+        counts = self.counts(part)
+        counts[name] = counts.get(name, 0) + amount
+
+    def doubt(self, reason: str) -> None:
+        """The check cannot pass, for this reason."""
+        if reason not in self.log.doubts:
+            self.log.doubts.append(reason)
+
+    @contextmanager
+    def step(self) -> Iterator[Marks]:
+        outer, self.log.marks = self.log.marks, Marks(ran=set(self.log.always))
+        try:
+            yield self.log.marks
+        finally:
+            self.log.marks = outer

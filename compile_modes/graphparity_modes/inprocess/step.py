@@ -1,0 +1,85 @@
+"""The one step function. Every in-process mode wraps it or calls it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphparity_modes.inprocess.cache import SlotCache, StepCache
+from graphparity_modes.models.layers import unwrapped
+
+NO_POSITION = -1  # marks left padding
+
+StepFunction = Callable[[Tensor, Tensor, Tensor, int, bool], Tensor]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """New tokens for one row."""
+
+    tokens: Sequence[int]
+    start: int  # the first one's position
+    slot: int
+
+
+def forward_parameters(model: Any) -> set[str]:
+    """A patch often wraps `forward` in (*args, **kwargs), so transformers' own class is asked as well."""
+    classes = [
+        kind
+        for kind in type(unwrapped(model) if _passes_on(model) else model).__mro__
+        if "forward" in vars(kind)
+    ]
+    forwards = [model.forward, *(vars(kind)["forward"] for kind in classes)]
+    return {name for forward in forwards for name in inspect.signature(forward).parameters}
+
+
+def _passes_on(model: Any) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
+
+
+def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
+    cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+
+    def step(tokens: Tensor, positions: Tensor, slots: Tensor, span: int, every_position: bool) -> Tensor:
+        """tokens and positions are [B, T], left-padded; slots is [B]; each row sees `span` columns.
+
+        Returns logits: [B, T, vocabulary] for every position, or else [B, 1, vocabulary] for the last.
+        """
+        view = StepCache(cache, positions, slots, span)
+        inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": view.attention_mask.long()}
+        if "position_ids" in accepted:
+            inputs["position_ids"] = positions.clamp(min=0)
+        if "logits_to_keep" in accepted:
+            inputs["logits_to_keep"] = 0 if every_position else 1
+        logits: Tensor = model(**inputs, **{cache_name: view}, use_cache=True).logits
+        view.save()
+        return logits if every_position else logits[:, -1:]
+
+    return step
+
+
+def step_inputs(feeds: Sequence[Feed], device: torch.device, width: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    """Tokens, positions and slots, left-padded to `width` or else to the longest row."""
+    width = width or max(len(feed.tokens) for feed in feeds)
+    tokens = [[0] * (width - len(feed.tokens)) + list(feed.tokens) for feed in feeds]
+    positions = [
+        [NO_POSITION] * (width - len(feed.tokens)) + list(range(feed.start, feed.start + len(feed.tokens)))
+        for feed in feeds
+    ]
+    tensor = partial(torch.tensor, device=device)
+    return tensor(tokens), tensor(positions), tensor([feed.slot for feed in feeds])
+
+
+def prepare_step(
+    model: Any, capacities: Sequence[int], device: torch.device
+) -> tuple[StepFunction, SlotCache]:
+    """A step function whose cache is allocated, by one pass over the spare slot."""
+    cache = SlotCache(model.config, capacities, device)
+    step = make_step(model, cache, forward_parameters(model))
+    with torch.compiler.set_stance("force_eager"):  # a patch may have compiled part of the model
+        step(*step_inputs([Feed([0], 0, cache.spare_slot)], device), 2, False)
+    return step, cache

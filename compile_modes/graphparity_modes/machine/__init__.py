@@ -1,0 +1,1 @@
+"""Devices, memory, precision switches, process groups, and torch's private APIs."""

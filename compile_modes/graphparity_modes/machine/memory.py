@@ -1,0 +1,71 @@
+"""How much memory a device has left, and when Python may free some."""
+
+import gc
+import re
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+# By the controller that /proc/self/cgroup names: its folder, the file with its limit, and the figure in
+# memory.stat for what it cannot give back.
+_CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
+_PROCESS_LIMITS = {resource.RLIMIT_DATA: "VmData", resource.RLIMIT_AS: "VmSize"}
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """None where the device does not say."""
+    if device.type == "cpu":
+        return free_host_bytes(Path("/"))
+    backend = getattr(torch, device.type)
+    return int(backend.mem_get_info(device)[0]) if hasattr(backend, "mem_get_info") else None
+
+
+def free_host_bytes(root: Path) -> int | None:
+    """A container or a batch job sees the whole machine in /proc/meminfo, and its own cap only elsewhere."""
+    available = _number(root / "proc/meminfo", r"MemAvailable:\s+(\d+)")
+    if available is None:
+        return None
+    return max(0, min([available * 1024, *_left_in_cgroups(root), *_left_to_process(root)]))
+
+
+def _left_in_cgroups(root: Path) -> Iterator[int]:
+    for controllers, own in re.findall(r"^\d+:([^:]*):/(.*)$", _text(root / "proc/self/cgroup"), re.M):
+        for controller in _CGROUPS.keys() & controllers.split(","):
+            mount, limit_file, held = _CGROUPS[controller]
+            for group in (Path(own), *Path(own).parents):
+                folder = root / "sys/fs/cgroup" / mount / group
+                if (limit := _number(folder / limit_file, r"(\d+)")) is not None:
+                    yield limit - (_number(folder / "memory.stat", rf"\b{held} (\d+)") or 0)
+
+
+def _left_to_process(root: Path) -> Iterator[int]:
+    for kind, figure in _PROCESS_LIMITS.items():
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - 1024 * (_number(root / "proc/self/status", rf"{figure}:\s+(\d+)") or 0)
+
+
+def _number(path: Path, pattern: str) -> int | None:
+    found = re.search(pattern, _text(path))
+    return int(found[1]) if found else None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Python's garbage collector does not run inside."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,0 +1,71 @@
+"""Tensors as views of bytes."""
+
+from typing import Any
+
+import torch
+
+from graphparity_modes.machine import private
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """It is no more than a storage, a dtype, an offset and strides."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def elements_of(storage: torch.UntypedStorage, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+
+
+def view_like(
+    tensor: torch.Tensor, storage: torch.UntypedStorage, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """The same offset, shape and strides over another storage."""
+    view = torch.empty(0, dtype=dtype or tensor.dtype, device=storage.device)
+    view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return view.conj() if tensor.is_conj() else view
+
+
+def span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses from its first byte to just past its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + ((last + 1) * tensor.itemsize if tensor.numel() else 0)
+
+
+def bytes_under(tensor: torch.Tensor, marks: torch.Tensor, first_address: int) -> torch.Tensor:
+    """Of `marks`, which has one element for each byte from that address on, those that the tensor covers."""
+    strides = [stride * tensor.itemsize for stride in tensor.stride()]
+    return marks.as_strided(
+        (*tensor.shape, tensor.itemsize), (*strides, 1), tensor.data_ptr() - first_address
+    )
+
+
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Some element is in both. Two columns of one matrix do not overlap."""
+    (start, end), (other_start, other_end) = span(one), span(other)
+    if one.device != other.device or max(start, other_start) >= min(end, other_end):
+        return False
+    first = min(start, other_start)
+    marks = torch.zeros(max(end, other_end) - first, dtype=torch.bool, device="cpu")
+    bytes_under(one, marks, first).fill_(True)
+    return bool(bytes_under(other, marks, first).any())
+
+
+def gaps_between(views: list[torch.Tensor]) -> torch.Tensor | None:
+    """The bytes of their one storage that none of these views covers, if there are any."""
+    storage = views[0].untyped_storage()
+    if any(view.is_contiguous() and view.nbytes == storage.nbytes() for view in views):
+        return None
+    gaps = torch.ones(storage.nbytes(), dtype=torch.bool, device="cpu")
+    for view in views:
+        if view.numel():
+            bytes_under(view, gaps, storage.data_ptr()).fill_(False)
+    return gaps if gaps.any() else None
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [leaf for leaf in private.flatten(value)[0] if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,117 @@
+"""The oracle: the same weights at higher precision, one request at a time, in one pass, with no cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.trace import Guide, Ints, Path, Step, Trace
+from graphparity.base.workload import Workload
+from graphparity.rule.noise import gap
+from graphparity.rule.tolerance import PRECISIONS
+from graphparity.workers.serve import heartbeat, progress
+from graphparity_modes.inprocess.host import ModelHost
+from graphparity_modes.inprocess.readout import read_steps, sample
+from graphparity_modes.inprocess.step import forward_parameters
+from graphparity_modes.oracle.routing import NearTies
+from graphparity_modes.oracle.widen import widen
+
+_POSITIONS_AT_ONCE = 32
+
+
+class OracleRunner(ModelHost):
+    exact = True
+
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        torch.compiler.set_stance("force_eager")
+        self._dtype = torch.float64 if spec.case.dtype == "float32" else torch.float32
+        if self._dtype is torch.float64 and self.device.type not in ("cpu", "cuda"):
+            self.device = torch.device("cpu")  # few other devices have float64
+            self.model.to(self.device)
+        self._accepted = forward_parameters(self.model)
+        widen(self.model, self._dtype, self.device)
+
+    @cached_property
+    def _takes_positions(self) -> bool:
+        """A model's own code may read `logits_to_keep` only as a count, or pass over it."""
+        tokens = torch.arange(3, device=self.device)
+        try:
+            logits = self.model(input_ids=tokens[None], use_cache=False, logits_to_keep=tokens[:2]).logits
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return False
+        return bool(logits.shape[1] == 2)
+
+    def describe(self) -> Facts:
+        dtype = str(self._dtype).removeprefix("torch.")
+        return replace(self.facts, provenance={**super().describe().provenance, "dtype": dtype})
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        assert guide is not None, "the oracle only ever scores another side's tokens"
+        requests = []
+        for number, request in enumerate(workload.requests):
+            progress(f"request {number + 1} of {len(workload.requests)}")
+            forced = guide.tokens_of(number)
+            tokens = torch.tensor([[*request.prompt, *forced[:-1]]], device=self.device)
+            requests.append(
+                self._score(tokens, guide.probes[guide.offsets[number] : guide.offsets[number + 1]])
+            )
+        return Trace.of(requests, forced=True)
+
+    def _score(self, tokens: Tensor, probes: Ints) -> list[Step]:
+        """Where the model chooses experts, also measure what its near-tied choices could change."""
+        routing = NearTies(PRECISIONS[self.spec.case.dtype].near_tie)
+        steps = self._pass(tokens, probes, routing)
+        straight, jumps = np.array([step.probe_logprobs for step in steps]), np.zeros(len(steps))
+        for flipped in routing.alternatives():
+            other = np.array([step.probe_logprobs for step in self._pass(tokens, probes, flipped)])
+            jumps = np.maximum(jumps, np.abs(gap(other, straight)).max(axis=1))
+        return [replace(step, jump=float(jump)) for step, jump in zip(steps, jumps, strict=True)]
+
+    def _pass(self, tokens: Tensor, probes: Ints, routing: NearTies) -> list[Step]:
+        heartbeat()
+        steps: list[Step] = []
+        for logits in self._logits(tokens, len(probes), routing):
+            own = probes[len(steps) : len(steps) + len(logits)]
+            steps += read_steps(logits, sample(logits), self.spec.case.top_k, own, Path())
+        return steps
+
+    def _logits(self, tokens: Tensor, count: int, routing: NearTies) -> Iterator[Tensor]:
+        """For the last `count` positions, a few at a time: a long request's would outweigh the model."""
+        if "logits_to_keep" not in self._accepted:
+            with routing:
+                logits = self.model(input_ids=tokens, use_cache=False).logits[0, -count:]
+            yield from logits.split(_POSITIONS_AT_ONCE)
+            return
+        wanted = torch.arange(tokens.shape[1] - count, tokens.shape[1], device=self.device)
+        in_pieces = count > _POSITIONS_AT_ONCE and self._takes_positions
+        with _decoder_run_once(self.model):
+            for piece in wanted.split(_POSITIONS_AT_ONCE) if in_pieces else [count]:
+                with routing:
+                    logits = self.model(input_ids=tokens, use_cache=False, logits_to_keep=piece).logits[0]
+                yield from logits[-count:].split(_POSITIONS_AT_ONCE)
+
+
+@contextmanager
+def _decoder_run_once(model: Any) -> Iterator[None]:
+    """Later calls, which must have the same tokens, run only what follows it: the head and any capping."""
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
+    forward = decoder.forward
+    outputs: list[Any] = []
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    has_head = head is None or any(module is head for module in decoder.modules())
+
+    def remembered(*args: Any, **kwargs: Any) -> Any:
+        if not outputs:
+            outputs.append(forward(*args, **kwargs))
+        return outputs[0]
+
+    with nullcontext() if has_head else mock.patch.object(decoder, "forward", remembered):
+        yield

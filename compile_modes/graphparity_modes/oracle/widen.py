@@ -1,0 +1,57 @@
+"""Run a model at higher precision than its weights are stored in."""
+
+from typing import Any
+
+import torch
+
+from graphparity_modes.machine.memory import free_bytes
+from graphparity_modes.quantization.layers import dequantize
+
+
+def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """All at once if that fits with room to spare; otherwise each module only while it runs."""
+    if hasattr(model, "set_experts_implementation") and any("experts" in n for n, _ in model.named_modules()):
+        model.set_experts_implementation("eager")  # the grouped kernels have no float64
+    free = free_bytes(device)
+    fits = free is None or 2 * dtype.itemsize * sum(weight.numel() for weight in model.parameters()) < free
+    dequantize(model, dtype, at_once=fits)
+    if fits:
+        for tensor in (*model.parameters(), *model.buffers()):
+            _widen_tensor(tensor, dtype)
+    else:
+        widen_layer_by_layer(model, dtype)
+
+
+def widen_layer_by_layer(model: Any, dtype: torch.dtype) -> None:
+    for buffer in model.buffers():
+        _widen_tensor(buffer, dtype)
+    # A whole layer at a time, since a module may read its children's weights without calling them.
+    layers = [layer for stack in model.modules() if isinstance(stack, torch.nn.ModuleList) for layer in stack]
+    inside = {module for layer in layers for module in layer.modules()}
+    for module in model.modules():
+        if module in layers or module not in inside:
+            _widen_while_running(module, list(module.parameters(recurse=module in layers)), dtype)
+
+
+def _widen_while_running(
+    module: torch.nn.Module, weights: list[torch.nn.Parameter], dtype: torch.dtype
+) -> None:
+    stored: list[torch.Tensor] = []
+
+    def before(*hook_arguments: Any) -> None:
+        stored[:] = [weight.data for weight in weights]
+        for weight in weights:
+            _widen_tensor(weight, dtype)
+
+    def after(*hook_arguments: Any) -> None:
+        for weight, data in zip(weights, stored, strict=True):
+            weight.data = data
+        stored.clear()
+
+    module.register_forward_pre_hook(before)
+    module.register_forward_hook(after)
+
+
+def _widen_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    if tensor.is_floating_point():
+        tensor.data = tensor.data.to(dtype)

@@ -1,0 +1,1 @@
+"""The `patch` mode: a user's function changes the candidate's model."""

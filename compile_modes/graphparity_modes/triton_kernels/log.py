@@ -1,0 +1,52 @@
+"""What is recorded of Triton launches, and how they fail. It can be imported without Triton."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graphparity.base.errors import CouldNotRun
+from graphparity_modes.machine import private
+from graphparity_modes.machine.storage import tensors_in
+
+# What kernels are compiled for when there is no GPU: it has float8 and tensor descriptors.
+GPU_CAPABILITY = 90
+GPU_TARGET = f"sm_{GPU_CAPABILITY}"
+
+
+class WantsGpu(BaseException):
+    """A kernel got CPU tensors on a machine with a GPU. No launcher's own `except` may swallow this."""
+
+
+class OutOfBounds(RuntimeError):
+    def __init__(self, message: str, writes: bool, storage: torch.UntypedStorage) -> None:
+        super().__init__(message)
+        self.writes, self.storage = writes, storage
+
+
+class Uninterpretable(CouldNotRun):
+    """The interpreter failed, which says nothing of how the kernel runs on a GPU."""
+
+
+@dataclass
+class LaunchLog:
+    """What an op check wants done at each launch, and what came of it."""
+
+    gpu_compile: bool = False
+    prefer_gpu: bool = False
+    count: int = 0
+    kernels: dict[str, str] = field(default_factory=dict)  # by name: what ran it
+    compiled: set[str] = field(default_factory=set)
+    compile_errors: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)  # an ordered set
+    failure: Exception | None = None  # kept here, since a launcher may catch it
+
+
+def kernel_tensors(arguments: Any) -> list[torch.Tensor]:
+    """Also those inside a tensor descriptor or a reinterpreted tensor."""
+    return tensors_in([getattr(leaf, "base", leaf) for leaf in private.flatten(arguments)[0]])
+
+
+def is_interpreted(kernel: Any) -> bool:
+    """It was defined under TRITON_INTERPRET=1."""
+    return type(kernel).__name__ == "InterpretedFunction"

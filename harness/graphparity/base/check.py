@@ -1,0 +1,161 @@
+"""A check: the verdict on one mode, and all that was found on the way to it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from graphparity.base.case import Case
+from graphparity.base.errors import CouldNotRun, Unavailable
+from graphparity.base.workload import Workload
+
+USAGE_EXIT_CODE = 2
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    MISMATCH = "mismatch"
+    UNVERIFIED = "unverified"
+
+    @property
+    def exit_code(self) -> int:
+        return {Verdict.PASS: 0, Verdict.MISMATCH: 1, Verdict.UNVERIFIED: 3}[self]
+
+    @staticmethod
+    def of(findings: Sequence["Finding"], reasons: Sequence[str] = ()) -> "Verdict":
+        """For every kind of check. A mismatch needs no evidence, so findings outrank reasons for doubt."""
+        return Verdict.MISMATCH if findings else Verdict.UNVERIFIED if reasons else Verdict.PASS
+
+    @staticmethod
+    def worst(verdicts: Iterable["Verdict"]) -> "Verdict":
+        """Mismatch outranks unverified, which outranks pass. No verdict at all is not a pass."""
+        seen = set(verdicts)
+        if Verdict.MISMATCH in seen:
+            return Verdict.MISMATCH
+        return Verdict.PASS if seen == {Verdict.PASS} else Verdict.UNVERIFIED
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One difference, and where it is: a request and step, or a tensor and index."""
+
+    kind: str
+    message: str
+    request: int | None = None
+    step: int | None = None
+    tensor: str | None = None
+    index: tuple[int, ...] | None = None
+    place: str = ""  # the same in words
+    error: float | None = None
+    limit: float | None = None
+    count: int | None = None  # how many of the tensor's elements differ
+    expected: str | None = None  # both values at the index, as text, which holds any integer exactly
+    actual: str | None = None
+
+
+@dataclass(frozen=True)
+class Level:
+    """One statistic, pooled over a workload."""
+
+    rms: float
+    worst: float
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How far rounding alone moves the reference, in nats."""
+
+    source: str
+    precision: str  # the row of the tolerance table that applies
+    steps: int
+    levels: dict[str, Level]  # by statistic
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How much was compared, and how it went."""
+
+    requests: int = 0
+    steps: int = 0
+    differing: int = 0
+    differing_padded: int = 0
+    ties: int = 0
+    prefill_ties: int = 0
+    jumpy: int = 0  # steps that were allowed the effect of a near-tied choice inside the model
+    margin: float = 0.0  # the largest error over its limit; above 1 fails
+    sensitivity: float | None = None  # an error this large in one log-probability is a finding
+    tensors: int = 0  # an op check has these in place of requests and steps
+    elements: int = 0
+
+
+@dataclass(frozen=True)
+class Coverage:
+    reached: tuple[str, ...] = ()
+    missed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Top:
+    emitted: int
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class StepTokens:
+    request: int
+    step: int
+    reference: Top
+    candidate: Top
+
+
+@dataclass(frozen=True)
+class StepTable:
+    """Single steps, for a report: each one's error over its limit, and both sides' top tokens."""
+
+    ratios: tuple[tuple[float, ...], ...]  # by request, then compared step; above 1 fails
+    tokens: tuple[StepTokens, ...]
+    texts: dict[str, str]  # by token id
+    prompts: tuple[str, ...] = ()  # by request; empty where the reference could not spell them
+
+
+@dataclass(frozen=True)
+class Check:
+    """One mode against its reference."""
+
+    model: str
+    mode: str
+    dtype: str
+    verdict: Verdict
+    findings: tuple[Finding, ...] = ()
+    reasons: tuple[str, ...] = ()  # why it is unverified
+    unavailable: bool = False  # unverified because this machine lacks a device or package
+    output: str = ""  # a failed worker's last words
+    notes: tuple[str, ...] = ()
+    engine: str = ""
+    twin_of: str | None = None  # the half-precision dtype whose float32 twin this is
+    tally: Tally = Tally()
+    noise: Noise | None = None
+    evidence: dict[str, dict[str, Any]] = field(default_factory=dict)
+    coverage: Coverage = Coverage()
+    provenance: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0
+    rerun: str = ""
+    workload_digest: str | None = None
+    case: Case | None = None
+    workload: Workload | None = None
+    steps: StepTable | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict is Verdict.PASS
+
+    def not_run(self, failure: CouldNotRun) -> "Check":
+        """This check, ended by a side that could not run."""
+        return replace(
+            self,
+            verdict=Verdict.UNVERIFIED,
+            reasons=(failure.reason,),
+            output=failure.output,
+            unavailable=isinstance(failure, Unavailable),
+        )

@@ -1,0 +1,53 @@
+"""An engine is a part that stands alone, and runs the model by its own means."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from graphparity.base.environment import Variables, require_valid_variables
+from graphparity.base.errors import UsageError
+from graphparity.base.mode import Mode
+from graphparity.base.part import Part, Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine(Part):
+    """Its runner reports `Trace.features`: what the engine itself shows that it used."""
+
+    stage = Stage.ENGINE
+    # Otherwise its worker starts bare: it sees every accelerator, and imports torch only if it must.
+    preloads: ClassVar[bool] = False
+
+    env: Variables = field(default_factory=dict, metadata={"variables": True})  # for this side alone
+    # A field that does not change what runs is left out of ==, so that it cannot make a side differ
+    # from its own reference.
+    waive_evidence: bool = field(default=False, compare=False)
+
+    def __post_init__(self) -> None:
+        require_valid_variables(self.env, f"{self.name}.env")
+
+    @property
+    def family(self) -> str | None:
+        """Sides of one family share their rounding. None where only the running engine can say."""
+        return self.name
+
+    @property
+    def follows_dtype(self) -> bool:
+        """Whether the case's dtype decides what it computes in."""
+        return True
+
+    def own_reference(self) -> Mode:
+        """The reference, where the user names none."""
+        return Mode()
+
+
+def engine_of(mode: Mode) -> Engine | None:
+    return next((part for part in mode.parts if isinstance(part, Engine)), None)
+
+
+def default_reference(modes: tuple[Mode, ...]) -> Mode:
+    each = [engine.own_reference() if (engine := engine_of(mode)) else Mode() for mode in modes]
+    if not all(reference.parts for reference in each):
+        return Mode()
+    if any(reference != each[0] for reference in each):
+        raise UsageError("these modes have different eager references; name one with --reference")
+    return each[0] if each else Mode()

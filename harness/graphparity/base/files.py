@@ -1,0 +1,130 @@
+"""Reading what users wrote, and writing without ever leaving half a file."""
+
+import codecs
+import errno
+import json
+import os
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from graphparity.base.errors import UsageError
+from graphparity.base.limits import MAX_FILE_BYTES, require_shallow, too_deep
+
+LFS_POINTER = "version https://git-lfs"
+_LONGEST_NAME = 255
+
+
+def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark; any line ending becomes a newline."""
+    try:
+        with Path(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # a pipe has none
+            raw = b"" if size > limit else file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {_cause(error)}") from None
+    if max(size, len(raw)) > limit:
+        raise UsageError(f"{path} is over the limit of {limit // 2**20} MiB; split it")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = _with_newlines(raw.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        before = _with_newlines(error.object[: error.start].decode("utf-16" if wide else "utf-8", "replace"))
+        raise _not_text(path, before, f"not {'UTF-16' if wide else 'UTF-8'} text") from None
+    if "\0" in text:
+        cause = "it holds NUL bytes, as a binary file does, or UTF-16 with no byte-order mark"
+        raise _not_text(path, text.partition("\0")[0], cause)
+    return text.replace("\n\ufeff", "\n")  # files that were joined keep their marks
+
+
+def read_json(path: str | Path, schema: int, fix: str) -> Any:
+    """For a stored file of at most this `schema`. `fix` says how to get a whole one."""
+    text = read_text(path)
+    try:
+        data = json.loads(text)
+    except ValueError as error:
+        raise UsageError(f"{path} is not whole JSON ({error}); {fix}") from None
+    except RecursionError:
+        raise too_deep(path) from None
+    require_shallow(data, path)
+    if isinstance(data, dict) and type(data.get("schema")) is int and data["schema"] > schema:
+        raise UsageError(f"{path} has schema {data['schema']}, newer than {schema}; upgrade graphparity")
+    return data
+
+
+def require_readable_size(path: str | Path, text: str) -> None:
+    """Before writing a file that is only good for being read back. `text` is ASCII."""
+    if len(text) > MAX_FILE_BYTES:
+        raise UsageError(
+            f"{path} would be over the limit of {MAX_FILE_BYTES // 2**20} MiB; "
+            "use fewer prompts or steps, or a smaller top_k"
+        )
+
+
+def require_writable(path: str | Path) -> None:
+    """Fail before a long run, not after it."""
+    if max(map(len, map(os.fsencode, Path(path).absolute().parts))) > _LONGEST_NAME:
+        raise UsageError(f"cannot write {str(path)[:60]}...: the name is too long; shorten it")
+    try:
+        if Path(path).is_dir():
+            raise UsageError(f"cannot write {path}: it is a folder; name a file")
+        if Path(path).exists() and not os.access(path, os.W_OK):
+            raise UsageError(f"cannot write {path}: it is read-only; choose another place")
+        if _is_stream(Path(path)):
+            return
+        folder = next(place for place in Path(path).resolve().parents if place.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise UsageError(f"cannot write {path}: {folder} is not a writable folder; choose another place")
+        with tempfile.TemporaryFile(dir=folder) as probe:  # only a write shows a full disk
+            probe.write(b"\n")
+    except (OSError, RuntimeError) as error:  # the second is a loop of links
+        raise _unwritable(path, error) from None
+
+
+def write_text(path: str | Path, text: str) -> None:
+    """Replace the file in one step, so that a reader or a crash sees the old one or the new one."""
+    data = text.encode("utf-8", "backslashreplace")
+    try:
+        if _is_stream(Path(path)):
+            Path(path).write_bytes(data)
+        else:
+            _replace(Path(path).resolve(), data)
+    except (OSError, RuntimeError) as error:
+        raise _unwritable(path, error) from None
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device cannot be replaced."""
+    return path.exists() and not path.is_file()
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _not_text(path: str | Path, before: str, cause: str) -> UsageError:
+    line = before.count("\n") + 1
+    return UsageError(f"{path}, line {line}: {cause}; save the file as UTF-8")
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _unwritable(path: str | Path, error: Exception) -> UsageError:
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return UsageError(f"cannot write {path}: {_cause(error)}; {'make room, or ' * full}choose another place")
+
+
+def _replace(target: Path, data: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,86 @@
+"""The only place where the core names a mode or a runner, and only as dotted strings."""
+
+from functools import cache
+from importlib.metadata import entry_points
+
+from graphparity.base.dotted import Named
+
+ENTRY_POINT_GROUP = "graphparity.modes"
+
+PLAIN = "eager"  # the mode with no parts
+DEFAULT_MODE = "compile"
+IN_PROCESS_ENGINE = "transformers"
+INJECT = "inject"  # the part through which an audit makes its changes
+
+PARTS = {
+    "compile": "graphparity_modes.compile.part:Compile",
+    "graph": "graphparity_modes.graph.part:Graph",
+    "patch": "graphparity_modes.patch.part:Patch",
+    INJECT: "graphparity_modes.faults.part:Inject",
+    "export": "graphparity_modes.export.part:Export",
+    "ngram": "graphparity_modes.speculation.part:Ngram",
+    "draft": "graphparity_modes.speculation.part:Draft",
+    "tp": "graphparity_modes.parallel.part:TensorParallel",
+    "generate": "graphparity_modes.engines.generate.part:Generate",
+    "vllm": "graphparity_modes.engines.vllm.part:Vllm",
+    "server": "graphparity_modes.engines.servers.part:Server",
+    "llamacpp": "graphparity_modes.engines.servers.part:LlamaCpp",
+}
+
+MODEL_RUNNER = "graphparity_modes.inprocess.runner:ModelRunner"
+SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
+
+# Each is given its type where it is used.
+ORACLE_RUNNER = Named("graphparity_modes.oracle.runner:OracleRunner")
+FAULT_CATALOGUE = Named("graphparity_modes.faults.library:catalogue")
+OBSERVING_RUNNER = Named("graphparity_modes.explain.runner:ObservingRunner")
+PARTLY_COMPILED_RUNNER = Named("graphparity_modes.explain.runner:PartlyCompiledRunner")
+COMPILER_STAGES = Named("graphparity_modes.explain.stages:compiler_stages")
+COMPILER_BISECTOR = Named("graphparity_modes.explain.bisector:bisect_inductor")
+WEIGHTS_DIGEST = Named("graphparity_modes.models.digest:digest_weights")
+CHAT_TEMPLATE = Named("graphparity_modes.models.chat:apply_template")
+DOCTOR = Named("graphparity_modes.preflight:examine")
+PREFLIGHT = Named("graphparity_modes.preflight:preflight")
+MODE_DEMAND = Named("graphparity_modes.engines.demand:demand_of")
+GPU_COUNT = Named("graphparity_modes.machine.devices:count_gpus")
+DEVICE_TRIAL = Named("graphparity_modes.machine.devices:try_device")
+
+OP_FLOW = Named("graphparity_modes.ops.flow:run_op_case")
+OP_RECORD = Named("graphparity_modes.ops.golden:record_op")
+OP_REPLAY = Named("graphparity_modes.ops.golden:replay_op")
+
+# What `graphparity.ops` exports.
+OP_NAMES = {
+    "check_op": "graphparity.ops.api",
+    "assert_op": "graphparity.ops.api",
+    "dtypes": "graphparity_modes.ops.strategies",
+    "sizes": "graphparity_modes.ops.strategies",
+    "tensors": "graphparity_modes.ops.strategies",
+    "load_inputs": "graphparity_modes.ops.saved",
+    "save_inputs": "graphparity_modes.ops.saved",
+}
+
+# By engine: turns `compare_logprobs`'s runner_kwargs into the options of a case.
+KWARGS_TRANSLATORS = {
+    IN_PROCESS_ENGINE: "graphparity_modes.compat.in_process:translate_runner_kwargs",
+    "vllm": "graphparity_modes.compat.vllm:translate_runner_kwargs",
+}
+
+# Imported once, before workers are forked, so that each starts at once. None may compute anything.
+PRELOAD = (
+    "graphparity_modes.inprocess.runner",
+    "graphparity_modes.oracle.runner",
+    "graphparity_modes.compile.function",
+    "graphparity_modes.patch.fingerprint",
+    "transformers.modeling_utils",
+    "transformers.modeling_layers",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+)
+
+
+@cache
+def known_parts() -> dict[str, str]:
+    """Ours and third parties'. A third party cannot take over one of our names."""
+    added = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    return PARTS | {name: target for name, target in added.items() if name not in (*PARTS, PLAIN)}

@@ -1,0 +1,69 @@
+"""A runner executes a workload in a worker and returns a trace. It judges nothing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, Self
+
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.mode import Mode
+from graphparity.base.trace import Guide, Trace
+from graphparity.base.workload import Workload
+
+UNKNOWN_VOCABULARY = 2**31  # for a server that does not say
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """One side of a case: what a runner is built from."""
+
+    case: Case
+    mode: Mode
+    variant: str | None = None  # a harmless change from `Facts.variants`, to measure noise by
+    role: Literal["reference", "candidate", "oracle"] = "candidate"
+    # Asked between batches, with the trace so far. A runner may stop once it says yes, and need not ask.
+    until: Callable[[Trace], bool] | None = None
+
+    @property
+    def name(self) -> str:
+        if self.variant:
+            return f"the {self.role} with {self.variant}"
+        return "the oracle" if self.role == "oracle" else f"the {self.role} ({self.mode})"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a loaded model says about itself."""
+
+    vocabulary: int
+    context: int
+    windows: tuple[int, ...] = ()
+    max_top_k: int | None = None  # accepted from other packages' runners, and not used
+    weight_count: int = 0
+    free_memory: int | None = None  # bytes on the device, were this model unloaded
+    # Where there are any, noise is measured by these harmless changes instead of by the oracle.
+    variants: tuple[str, ...] = ()
+    provenance: dict[str, Any] = field(default_factory=dict)
+    engine: str = registry.IN_PROCESS_ENGINE
+    fallback_variants: tuple[str, ...] = ()  # the same as `variants`, where the oracle proves unable to run
+    precision: str | None = None  # the dtype of its coarsest rounding, where the case does not decide that
+    unmeasurable: str | None = None  # why nothing at hand can measure its noise
+    largest_batch: int | None = None  # it runs a larger batch in pieces
+    reloads_weights: bool = False  # it honours `Batch.reload_weights`
+    spelling: tuple[int, ...] = ()  # one sentence's token ids, to tell tokenizers apart; the flow fills it in
+
+
+class Runner(Protocol):
+    """Its class is called with a `RunSpec`, in a fresh worker."""
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def describe(self) -> Facts: ...
+
+    def encode(self, prompts: Sequence[str]) -> list[list[int]]: ...
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]: ...
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace: ...

@@ -1,0 +1,112 @@
+"""Text for a terminal or an assertion message, chiefly that of a check."""
+
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+from graphparity.base.check import Check, Finding
+
+_SHOWN_FINDINGS = 3
+_SHOWN_GAPS = 6
+_SHOWN_OUTPUT_LINES = 14
+_LONGEST_RERUN = 2000
+
+
+def printable(text: str) -> str:
+    """Prompts, tokens and logs must not steer the terminal."""
+    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def render_check(check: Check) -> str:
+    return "\n".join([headline(check), *(f"  {printable(line)}" for line in _details(check))])
+
+
+def headline(check: Check) -> str:
+    words = [check.verdict.upper(), check.model, check.mode, check.dtype]
+    if check.case and check.case.quantization:
+        words.append(check.case.quantization)
+    if check.twin_of:
+        words.append(f"(twin of {check.twin_of})")
+    if ties := check.tally.ties:
+        at_prefill = f", {check.tally.prefill_ties} at prefill" if check.tally.steps else ""
+        words.append(f"{plural(ties, 'tie')}{at_prefill}")
+    return printable("  ".join(word for word in words if word))
+
+
+def _details(check: Check) -> Iterator[str]:
+    for finding in check.findings[:_SHOWN_FINDINGS]:
+        yield from _finding(finding)
+    yield from check.reasons
+    if check.output:
+        yield "its last output:"
+        yield from (f"  | {line}" for line in check.output.splitlines()[-_SHOWN_OUTPUT_LINES:])
+    if check.tally.steps:
+        yield from _measurements(check)
+    if check.tally.tensors:
+        yield from _op_measurements(check)
+    yield from check.notes
+    for name, counts in check.evidence.items():
+        yield f"evidence: {name}: {', '.join(_count(key, value) for key, value in counts.items())}"
+    if reached := len(check.coverage.reached):
+        missed = check.coverage.missed
+        more = f"; and {len(missed) - _SHOWN_GAPS} more" if len(missed) > _SHOWN_GAPS else ""
+        gaps = f"; not reached: {'; '.join(missed[:_SHOWN_GAPS])}{more}" if missed else ""
+        yield f"coverage: {reached} of {reached + len(missed)} triggers{gaps}"
+    if check.engine:
+        known = {key: check.provenance[key] for key in (check.engine, "torch") if key in check.provenance}
+        versions = ", ".join(f"{name} {version}" for name, version in known.items())
+        device = f" on {check.provenance['device']}" if "device" in check.provenance else ""
+        yield f"engine: {versions if check.engine in known else check.engine}{device}"
+    if check.rerun and not check.ok:
+        short = len(check.rerun) <= _LONGEST_RERUN
+        yield f"rerun: {check.rerun if short else 'too long to show; see `rerun` in the JSON result'}"
+
+
+def _finding(finding: Finding) -> Iterator[str]:
+    if finding.place:
+        yield finding.place
+    yield f"  {finding.message}"
+    if finding.error is not None and finding.limit is not None:
+        yield f"  error {finding.error:.3g}, limit {finding.limit:.3g}"
+
+
+def _measurements(check: Check) -> Iterator[str]:
+    tally = check.tally
+    if tally.differing:
+        padded = ", all in padded batches" if tally.differing_padded == tally.differing else ""
+        yield f"{tally.differing} of {tally.steps} steps differ{padded}"
+    elif not check.findings:
+        yield (
+            f"{plural(tally.steps, 'step')} of {plural(tally.requests, 'request')} agree; "
+            f"the worst error is {tally.margin:.0%} of its limit"
+        )
+    if check.noise:
+        yield f"measured noise {check.noise.levels['spread'].rms:.2g} ({check.noise.source})"
+    if tally.sensitivity is not None:
+        kind = "measured" if check.noise else "fixed"
+        which = "any top token's" if check.noise else "a chosen token's"
+        yield f"{kind} tolerance: an error of {tally.sensitivity:.3g} in {which} log-probability is seen"
+    if tally.jumpy:
+        yield f"{plural(tally.jumpy, 'step')} had a wider limit, for a near-tied choice of experts"
+
+
+def _op_measurements(check: Check) -> Iterator[str]:
+    tally = check.tally
+    if rest := check.findings[_SHOWN_FINDINGS:]:
+        yield f"also: {'; '.join(finding.place for finding in rest)}"
+    elif not check.findings:
+        how = f"; the worst error is {tally.margin:.0%} of its limit" if tally.margin else " exactly"
+        yield f"{plural(tally.elements, 'element')} of {plural(tally.tensors, 'tensor')} agree{how}"
+
+
+def _count(key: str, value: Any) -> str:
+    if isinstance(value, dict):
+        value = "{" + ", ".join(f"{name}: {count}" for name, count in value.items()) + "}"
+    elif isinstance(value, list | tuple):
+        value = "; ".join(map(str, value))
+    return f"{key.replace('_', ' ')} {value}"

@@ -1,0 +1,121 @@
+"""What one side did, step by step: flat arrays with offsets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphparity.base.check import Finding
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Features = dict[str, bool | str]
+
+
+@dataclass(frozen=True)
+class Path:
+    """How one step ran. Parts are named by their canonical strings."""
+
+    ran: tuple[str, ...] = ()
+    excused: tuple[str, ...] = ()  # parts that declared that this step is not theirs
+    rows: int | None = None
+    padded_to: int | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One row of a trace, for runners to build traces from."""
+
+    token: int
+    token_logprob: float
+    top_ids: Sequence[int] | Ints
+    top_logprobs: Sequence[float] | Floats
+    probe_logprobs: Sequence[float] | Floats | None = None
+    vocab_mean: float | None = None
+    vocab_nonfinite: int | None = None
+    logit_scale: float | None = None
+    jump: float | None = None
+    path: Path = Path()
+
+
+_COLUMNS = {
+    "tokens": ("token", np.int64),
+    "token_logprobs": ("token_logprob", np.float64),
+    "top_ids": ("top_ids", np.int64),
+    "top_logprobs": ("top_logprobs", np.float64),
+    "probe_logprobs": ("probe_logprobs", np.float64),
+    "vocab_mean": ("vocab_mean", np.float64),
+    "vocab_nonfinite": ("vocab_nonfinite", np.int64),
+    "logit_scale": ("logit_scale", np.float64),
+    "jump": ("jump", np.float64),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Request r owns rows offsets[r] to offsets[r + 1]. A column that a runner cannot fill is None."""
+
+    offsets: Ints  # [requests + 1]
+    tokens: Ints  # [steps] what the runner itself emitted
+    token_logprobs: Floats  # [steps]
+    top_ids: Ints  # [steps, K] best first
+    top_logprobs: Floats  # [steps, K]
+    paths: tuple[Path, ...]  # [steps]
+    probe_logprobs: Floats | None = None  # [steps, probes]
+    vocab_mean: Floats | None = None  # [steps] of the finite log-probabilities
+    vocab_nonfinite: Ints | None = None  # [steps] how many others there are
+    logit_scale: Floats | None = None  # [steps] the size of the largest logit
+    jump: Floats | None = None  # [steps] how far a near-tied discrete choice inside the model can move it
+    forced: bool = False  # it was fed the guide's tokens
+    counts: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each part did, by part name
+    doubts: tuple[str, ...] = ()  # why the runner itself cannot vouch for its path
+    texts: dict[int, str] = field(default_factory=dict)  # token id to text, for messages
+    # What an engine itself shows that it used. One that it shows to be off is False; an unknown is absent.
+    features: Features = field(default_factory=dict)
+    tokens_only: bool = False  # its log-probabilities were false, and NaN stands in their place
+    notes: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()  # faults that show on this side alone, with no comparison
+    stopped_early: bool = False  # `RunSpec.until` ended the run, so the later requests are not missing
+
+    @staticmethod
+    def of(requests: Sequence[Sequence[Step]], **extras: Any) -> "Trace":
+        steps = [step for request in requests for step in request]
+        columns: dict[str, Any] = {}
+        for column, (attribute, dtype) in _COLUMNS.items():
+            values = [getattr(step, attribute) for step in steps]
+            filled = all(value is not None for value in values)
+            columns[column] = np.array(values, dtype=dtype) if filled else None
+        offsets = np.cumsum([0, *map(len, requests)], dtype=np.int64)
+        return Trace(offsets=offsets, paths=tuple(step.path for step in steps), **columns, **extras)
+
+    @property
+    def request_count(self) -> int:
+        return len(self.offsets) - 1
+
+    def span(self, request: int) -> slice:
+        return slice(int(self.offsets[request]), int(self.offsets[request + 1]))
+
+    def guide(self) -> "Guide":
+        return Guide(self.offsets, self.tokens, self.top_ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Guide:
+    """The reference's tokens, to be forced, and its top ids, to be probed."""
+
+    offsets: Ints  # [requests + 1]
+    tokens: Ints  # [steps]
+    probes: Ints  # [steps, K]
+
+    def length(self, request: int) -> int:
+        return int(self.offsets[request + 1] - self.offsets[request])
+
+    def row(self, request: int, step: int) -> int:
+        """A free run may outlast the guide; such steps are never compared, so any row will do."""
+        return int(self.offsets[request]) + min(step, self.length(request) - 1)
+
+    def tokens_of(self, request: int) -> list[int]:
+        return [int(token) for token in self.tokens[self.offsets[request] : self.offsets[request + 1]]]

@@ -1,0 +1,69 @@
+"""Batches of token-id requests, in order: many faults live in what the last batch left behind."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from graphparity.base.errors import UsageError
+from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_STEPS
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    steps: int  # counts the prefill token
+    stop_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.prompt or self.steps < 1:
+            raise UsageError("a request needs at least one prompt token and one step")
+        if self.steps > MAX_STEPS:
+            raise UsageError(f"a request is over the limit of {MAX_STEPS:,} steps; use fewer")
+        if not 0 <= min(self.prompt) <= max(self.prompt) <= LARGEST_TOKEN_ID:
+            raise UsageError("a request's prompt holds a number that is no token id; correct it")
+
+    @property
+    def positions(self) -> int:
+        """How many positions it fills: the last token is emitted but never fed."""
+        return len(self.prompt) + self.steps - 1
+
+    def ends_with(self, tokens: Sequence[int]) -> bool:
+        return len(tokens) >= self.steps or (len(tokens) > 0 and tokens[-1] in self.stop_ids)
+
+
+@dataclass(frozen=True)
+class Batch:
+    requests: tuple[Request, ...]
+    reload_weights: bool = False  # load the same weights again, in place, before this batch
+
+    def __post_init__(self) -> None:
+        if not self.requests:
+            raise UsageError("a batch needs at least one request")
+
+
+@dataclass(frozen=True)
+class Workload:
+    batches: tuple[Batch, ...]
+
+    @cached_property
+    def requests(self) -> tuple[Request, ...]:
+        return tuple(request for batch in self.batches for request in batch.requests)
+
+    @cached_property
+    def digest(self) -> str:
+        """Covers token ids, batches and steps alone."""
+        content = [[[request.prompt, request.steps] for request in batch.requests] for batch in self.batches]
+        return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()[:16]
+
+    def numbered(self) -> Iterator[tuple[range, Batch]]:
+        """Each batch with the numbers of its requests."""
+        first = 0
+        for batch in self.batches:
+            yield range(first, first + len(batch.requests)), batch
+            first += len(batch.requests)
+
+    def seat(self, request: int) -> tuple[int, int]:
+        """A request's row, and the size of its batch."""
+        return next((request - rows.start, len(rows)) for rows, _ in self.numbered() if request in rows)

@@ -1,0 +1,83 @@
+"""`compare_outputs`: the rule, on vLLM outputs that a caller already has. Imports no vLLM and no torch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from graphparity.base.case import Case
+from graphparity.base.check import Check, Verdict
+from graphparity.base.completions import Completion, is_placeholder, trace_of
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.result import Result
+from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts
+from graphparity.base.trace import Path
+from graphparity.base.workload import Batch, Request, Workload
+from graphparity.flow.baseline import StoredBaseline
+from graphparity.flow.judge import judge
+from graphparity.flow.side import Side
+from graphparity.rule.evidence import Waiver
+from graphparity.rule.tolerance import DEFAULT_ATOL
+
+_FACTS = Facts(UNKNOWN_VOCABULARY, context=0, engine="vllm")
+_HOW_TO_WAIVE = 'outputs hold none: pass waive_evidence=True, or use compare_logprobs(..., engine="vllm")'
+
+
+def compare_outputs(
+    reference: Sequence[Any],
+    candidate: Sequence[Any],
+    atol: float = DEFAULT_ATOL,
+    decode_atol: float | None = None,
+    *,
+    waive_evidence: bool = False,
+) -> Result:
+    """Assert that two lists of `RequestOutput`s, greedy and with `logprobs`, agree by the fixed rule.
+
+    Outputs cannot show that a fast path made them, so agreement is `unverified` unless evidence is
+    waived. Raises ParityError, an AssertionError, unless the verdict is `pass`.
+    """
+    __tracebackhide__ = True
+    options = Case.build(
+        model="outputs", modes=[], atol=DEFAULT_ATOL if atol is None else atol, decode_atol=decode_atol
+    )
+    ours, theirs = _side(reference, "reference"), _side(candidate, "candidate")
+    if any(one is other for one, other in zip(reference, candidate, strict=False)):
+        raise UsageError("both sides hold the same output, which proves nothing; pass the fast run's as well")
+    theirs = replace(theirs, waiver=Waiver(waive_evidence, _HOW_TO_WAIVE))
+    blank = Check("", "vLLM outputs", "", Verdict.UNVERIFIED, engine=_FACTS.engine)
+    return Result((judge(blank, StoredBaseline(ours, None, options), theirs),)).assert_ok()
+
+
+def read_output(output: Any) -> Completion:
+    (only,) = output.outputs
+    tops = [{id_: entry.logprob for id_, entry in (step or {}).items()} for step in only.logprobs or ()]
+    return Completion(list(only.token_ids), tops)
+
+
+def _side(outputs: Sequence[Any], side: str) -> Side:
+    try:
+        completions = [read_output(output) for output in outputs]
+        prompts = [tuple(outputs[number].prompt_token_ids) for number in range(len(completions))]
+    except (AttributeError, TypeError, ValueError):
+        raise UsageError(f"the {side} must be a list of RequestOutputs, each with one completion") from None
+    steps = [pair for each in completions for pair in zip(each.tokens, each.tops, strict=False)]
+    if not (widths := [len(top) for token, top in steps if top and not is_placeholder(token, top)]):
+        raise UsageError(f"the {side} holds no log-probabilities; generate with SamplingParams(logprobs=20)")
+    # Nothing here says whether the engine speculated, except its placeholders. One entry alone may be true.
+    speculates = any(is_placeholder(token, top) for token, top in steps)
+    if speculates and max(widths) == 1:
+        raise UsageError(f"the {side} lists one token a step; generate with SamplingParams(logprobs=20)")
+    try:
+        trace = trace_of(completions, min(widths), speculates, Path())
+    except CouldNotRun as lack:
+        raise UsageError(f"in the {side}, {lack}") from None
+    requests = tuple(
+        Request(prompt, len(each.tokens)) for prompt, each in zip(prompts, completions, strict=True)
+    )
+    texts = {
+        id_: text
+        for output in outputs
+        for step in output.outputs[0].logprobs or ()
+        for id_, entry in (step or {}).items()
+        if (text := getattr(entry, "decoded_token", None))
+    }
+    return Side(f"the {side}", _FACTS, Workload((Batch(requests),)), replace(trace, texts=texts))

@@ -1,0 +1,74 @@
+"""Runs a failed case again with another workload or mode, within a time budget."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from graphparity.base.case import Case
+from graphparity.base.check import Check
+from graphparity.base.mode import Mode
+from graphparity.base.workload import Workload
+from graphparity.flow.baseline import Baseline, LiveBaseline, exactly
+from graphparity.flow.run import run_check
+from graphparity.workers.worker import Progress
+
+
+class OutOfTime(Exception):
+    """The budget, or a stage's share of it, is spent."""
+
+
+class Rerunner:
+    def __init__(self, case: Case, budget: float, progress: Progress) -> None:
+        self._case, self._show = case, progress
+        self._deadline = time.monotonic() + budget
+        self._stage = ""
+        self._baseline: tuple[Workload, Baseline] | None = None
+        self.mode = case.modes[0]
+        self.tries = 1  # how often a workload must pass to count as passing
+
+    @property
+    def case(self) -> Case:
+        """A worker that is silent until the deadline is stopped there."""
+        self.progress("")
+        return replace(
+            self._case, timeout=min(self._case.timeout, math.ceil(self._deadline - time.monotonic()) + 1)
+        )
+
+    def progress(self, message: str) -> None:
+        if time.monotonic() >= self._deadline:
+            raise OutOfTime
+        if message:
+            self._show(f"{self._stage}: {message}")
+
+    @contextmanager
+    def stage(self, name: str, share: float, cut_short: list[str]) -> Iterator[None]:
+        """Give a stage this share of the time that is left, so that the later ones get some too."""
+        end, now = self._deadline, time.monotonic()
+        self._stage, self._deadline = name, now + share * (end - now)
+        try:
+            yield
+        except OutOfTime:
+            cut_short.append(name)
+            self._baseline = None  # it would raise the same again
+        finally:
+            self._deadline = end
+
+    def baseline(self, workload: Workload, fresh: bool = False) -> Baseline:
+        if fresh or self._baseline is None or self._baseline[0] != workload:
+            self._baseline = workload, LiveBaseline(self.case, exactly(workload), self.progress)
+        return self._baseline[1]
+
+    def run(self, workload: Workload, mode: Mode, fresh: bool = False) -> Check:
+        check = run_check(self.case, mode, self.baseline(workload, fresh), self.progress)
+        if not check.tally.steps:
+            self.progress("")  # a worker that the deadline stopped says nothing of the fault
+        return check
+
+    def attempt(self, workload: Workload, mode: Mode | None = None) -> Check:
+        """The first mismatch in `tries` runs, or else the last run."""
+        for _ in range(self.tries):
+            if (check := self.run(workload, mode or self.mode)).findings:
+                break
+        return check

@@ -1,0 +1,130 @@
+"""A baseline is what a candidate is judged against: the reference's side, and a tolerance."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
+
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.mode import Mode
+from graphparity.base.part import Traits
+from graphparity.base.prompt import Chat
+from graphparity.base.runner import RunSpec
+from graphparity.base.schema import to_data
+from graphparity.base.workload import Workload
+from graphparity.flow.measuring import measure_tolerance
+from graphparity.flow.memo import Memo, reference_key
+from graphparity.flow.side import Plan, Side, run_side
+from graphparity.rule.compare import unfit_reference
+from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
+from graphparity.workers.worker import Progress, worker_for
+from graphparity.workloads.build import build_workload
+from graphparity.workloads.shapes import aim
+
+T = TypeVar("T")
+_apply_template: Callable[[Case, dict[int, Chat]], list[list[int]]] = registry.CHAT_TEMPLATE
+
+
+class Baseline(Protocol):
+    """Either property may raise CouldNotRun."""
+
+    @property
+    def reference(self) -> Side: ...
+
+    @property
+    def tolerance(self) -> Tolerance: ...
+
+
+@dataclass(frozen=True, eq=False)
+class StoredBaseline:
+    """One that was read from a golden file or a trace file."""
+
+    reference: Side
+    measured: Measured | None  # the noise that was stored with it
+    case: Case  # today's options of the rule
+
+    @property
+    def tolerance(self) -> Tolerance:
+        if fixed := fixed_tolerance(self.case):
+            return fixed
+        if self.measured is None:
+            raise UsageError(
+                "the reference's trace holds no measured noise; give --atol, or record it with its noise"
+            )
+        return replace(self.measured, strict_prefill=self.case.strict_prefill)
+
+
+class LiveBaseline:
+    """One that is computed when it is first asked for. A candidate can run while the noise is measured."""
+
+    def __init__(
+        self, case: Case, plan: Plan, progress: Progress, memo: Memo | None = None, plan_key: object = None
+    ) -> None:
+        """Baselines with one `memo` share their work, so `plan_key` must tell their plans apart."""
+        self._case, self._plan, self._progress = case, plan, progress
+        self._memo, self._key = memo or Memo(), [reference_key(case), plan_key]
+        self._locks = {"reference": threading.Lock(), "tolerance": threading.Lock()}
+        self._failure: Exception | None = None
+
+    @property
+    def reference(self) -> Side:
+        return self._once("reference", self._run_reference)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return fixed_tolerance(self._case) or self._once("tolerance", self._measure)
+
+    def _run_reference(self) -> Side:
+        side = run_side(
+            RunSpec(self._case, self._case.reference, role="reference"), self._plan, self._progress
+        )
+        if problem := unfit_reference(side.workload, side.trace):
+            raise CouldNotRun(problem)
+        return side
+
+    def _measure(self) -> Measured:
+        return measure_tolerance(self._case, self.reference, self._progress)
+
+    def _once(self, stage: str, compute: Callable[[], T]) -> T:
+        """After any failure nothing runs again, and no candidate starts that could not be judged."""
+        with self._locks[stage]:
+            try:
+                if self._failure:
+                    raise self._failure
+                return self._memo.once([stage, self._key], compute)
+            except Exception as failure:
+                self._failure = failure
+                raise
+
+
+def live_baselines(case: Case, modes: Sequence[Mode], progress: Progress, memo: Memo) -> list[LiveBaseline]:
+    """One for each mode. Modes that get the same workload get the same object."""
+    made: dict[object, LiveBaseline] = {}
+
+    def baseline(traits: Traits) -> LiveBaseline:
+        # The user's prompts leave a mode only the number of steps to decide.
+        key = aim(traits) if case.prompts is None else bool(traits.draft_length and not case.steps)
+        return made.setdefault(key, LiveBaseline(case, aimed_at(case, traits), progress, memo, to_data(key)))
+
+    return [baseline(mode.traits) for mode in modes]
+
+
+def aimed_at(case: Case, traits: Traits) -> Plan:
+    """The user's prompts, or else a workload that is built to meet the edges of a mode with these traits."""
+    return lambda facts, encode: (build_workload(_without_chats(case), aim(traits), facts, encode), None)
+
+
+def exactly(workload: Workload) -> Plan:
+    return lambda facts, encode: (workload, None)
+
+
+def _without_chats(case: Case) -> Case:
+    """Each chat as token ids: as text, a runner would give it a second beginning-of-sequence token."""
+    prompts = dict(enumerate(case.prompts or (), 1))
+    if not (chats := {number: prompt for number, prompt in prompts.items() if isinstance(prompt, Chat)}):
+        return case
+    with worker_for(case, "the chat template") as worker:
+        prompts.update(zip(chats, map(tuple, worker.call(_apply_template, case, chats)), strict=True))
+    return replace(case, prompts=tuple(prompts.values()))

@@ -1,0 +1,50 @@
+"""Keeps what is costly to compute, such as a reference's run, for the length of one command or pytest run."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from graphparity.base.case import Case
+from graphparity.base.engine import engine_of
+from graphparity.base.errors import CouldNotRun
+from graphparity.base.schema import to_data
+
+T = TypeVar("T")
+
+
+class Memo:
+    """Keeps a failure to run too. Threads may share it."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Any] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """`key` is data that JSON can hold."""
+        name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        with self._locks.setdefault(name, threading.Lock()):
+            if name not in self._known:
+                self._known[name] = self.obtain(name, partial(_value_or_failure, compute))
+        if isinstance(found := self._known[name], CouldNotRun):
+            raise found
+        return cast(T, found)
+
+    def obtain(self, name: str, compute: Callable[[], object]) -> object:
+        """Called once for each key. A subclass may share the work between processes."""
+        return compute()
+
+
+def reference_key(case: Case) -> object:
+    """All of a case that can change what its reference does."""
+    engine = engine_of(case.reference)
+    return [to_data(case) | {"modes": None, "twin": None}, case.env, engine and engine.env]
+
+
+def _value_or_failure(compute: Callable[[], object]) -> object:
+    try:
+        return compute()
+    except CouldNotRun as failure:
+        return failure

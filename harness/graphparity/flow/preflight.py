@@ -1,0 +1,83 @@
+"""What is refused before a side runs: what a machine lacks, and sides that cannot be compared."""
+
+from collections.abc import Callable
+from functools import partial
+
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.engine import engine_of
+from graphparity.base.errors import CouldNotRun, Unavailable, UsageError
+from graphparity.base.mode import Mode
+from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
+from graphparity.base.workload import Workload
+from graphparity.flow.memo import Memo
+from graphparity.rule.tolerance import fixed_tolerance
+from graphparity.workers.worker import worker_for
+
+_preflight: Callable[[RunSpec], None] = registry.PREFLIGHT
+
+
+def preflight(case: Case, mode: Mode, memo: Memo | None = None) -> None:
+    """Raises UsageError, or Unavailable for what is lacking. With a `memo`, no side is asked twice."""
+    require_tolerance(case, family_of(case.reference), family_of(mode))
+    memo = memo or Memo()
+    for side in (mode, case.reference):
+        memo.once(str(side), partial(_ask, RunSpec(case, side)))
+
+
+def _ask(spec: RunSpec) -> None:
+    with worker_for(spec.case, "the preflight", mode=spec.mode) as worker:
+        try:
+            worker.call(_preflight, spec)
+        except Unavailable:
+            raise
+        except CouldNotRun:
+            pass  # the run itself meets the same failure, and says which side it was on
+
+
+def vocabulary_clash(ours: Facts, theirs: Facts) -> str | None:
+    sizes = {ours.vocabulary, theirs.vocabulary} - {UNKNOWN_VOCABULARY}
+    if len(sizes) > 1:
+        return f"one has {ours.vocabulary} token ids and the other {theirs.vocabulary}"
+    if ours.spelling and theirs.spelling and ours.spelling != theirs.spelling:
+        return "they spell the same sentence with different token ids"
+    return None
+
+
+def require_one_vocabulary(ours: Facts, theirs: Facts) -> None:
+    if clash := vocabulary_clash(ours, theirs):
+        raise UsageError(f"the two sides need the same vocabulary, but {clash}; give both the same model")
+
+
+def require_comparable(spec: RunSpec, reference: Facts, facts: Facts) -> None:
+    """Only a running engine can say what it is, and which token ids it has."""
+    if spec.role == "candidate" and (facts.engine != reference.engine or engine_of(spec.mode)):
+        require_tolerance(spec.case, reference.engine, facts.engine)
+        require_one_vocabulary(reference, facts)
+
+
+def require_same_prompts(reference: Workload, candidate: Workload) -> None:
+    """For sides that ran apart."""
+    ours, theirs = ([request.prompt for request in each.requests] for each in (reference, candidate))
+    if len(ours) != len(theirs):
+        raise UsageError(f"the sides have {len(ours)} and {len(theirs)} requests; give both the same prompts")
+    for number, (prompt, other) in enumerate(zip(ours, theirs, strict=True)):
+        if prompt != other:
+            raise UsageError(f"request {number} has another prompt on each side; give both the same prompts")
+
+
+def family_of(mode: Mode) -> str | None:
+    engine = engine_of(mode)
+    return engine.family if engine else registry.IN_PROCESS_ENGINE
+
+
+def require_tolerance(case: Case, reference: str | None, candidate: str | None) -> None:
+    """One engine's noise says nothing of how another rounds."""
+    if registry.IN_PROCESS_ENGINE in (reference, candidate):  # which no engine of unknown family is
+        unnamed = next((f"{m.engine}(...)" for m in (case.reference, *case.modes) if not family_of(m)), None)
+        reference, candidate = reference or unnamed, candidate or unnamed
+    if reference and candidate and reference != candidate and not fixed_tolerance(case):
+        raise UsageError(
+            f"{reference} and {candidate} are different engines, so the tolerance is yours to choose; "
+            f"give --atol, or a --reference that is {candidate} too"
+        )

@@ -1,0 +1,98 @@
+"""The one function that runs a side: a reference, an oracle or a candidate, each in a fresh worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from graphparity.base.dotted import Named
+from graphparity.base.engine import engine_of
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.mode import Mode
+from graphparity.base.runner import Facts, Runner, RunSpec
+from graphparity.base.trace import Guide, Trace
+from graphparity.base.workload import Workload
+from graphparity.flow.answers import check_answers
+from graphparity.rule.compare import unfit_reference
+from graphparity.rule.evidence import Waiver
+from graphparity.workers.worker import Progress, worker_for
+from graphparity.workloads.build import Encode
+
+# Called once the runner has loaded. Returns what to run, and the tokens to feed. It may refuse the runner.
+Plan = Callable[[Facts, Encode], tuple[Workload, Guide | None]]
+RunnerFactory = Callable[[RunSpec], Runner]
+
+_SHOWN_PROMPT_TOKENS = 128
+# Plain enough that two implementations of one tokenizer agree on it.
+_SENTENCE = "The ferry left the island at six each morning"
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """One side of a check, after it has run or as a file gives it back."""
+
+    name: str  # what findings call it
+    facts: Facts
+    workload: Workload
+    trace: Trace
+    mode: Mode = field(default_factory=Mode)  # its parts must show in the trace; a file's were weighed before
+    fed: Guide | None = None
+    prompts: tuple[str, ...] = ()  # the end of each, as text
+    waiver: Waiver | None = None  # set where its features must show a fast path that the reference lacks
+
+    def guide(self) -> Guide:
+        """What makes another side take this side's steps."""
+        guide = self.trace.guide()
+        return replace(guide, tokens=self.fed.tokens) if self.fed else guide
+
+
+def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFactory | None = None) -> Side:
+    """Raises CouldNotRun if it crashes or hangs. `factory` replaces the mode's own runner."""
+    case, is_reference = spec.case, spec.role == "reference" and not spec.variant
+    with worker_for(case, spec.name, progress, spec.mode) as worker:
+        runner = worker.open(factory or Named(spec.mode.runner), spec)
+        facts = replace(runner.describe(), spelling=_spelling(runner))
+        workload, guide = plan(facts, runner.encode)
+        trace = runner.run(workload, guide)
+        if is_reference and case.golden_answers and not unfit_reference(workload, trace):
+            trace = replace(
+                trace, findings=check_answers(case.golden_answers, workload, trace, runner.decode)
+            )
+        prompts = _prompt_texts(workload, runner) if is_reference else ()
+        worker.close()
+    return Side(spec.mode.short_name, facts, workload, trace, spec.mode, guide, prompts, _waiver(spec))
+
+
+def following(reference: Side, admit: Callable[[Facts], None] = lambda facts: None) -> Plan:
+    """The plan of a side that is fed the reference's tokens. `admit` raises if it cannot be compared."""
+
+    def plan(facts: Facts, encode: Encode) -> tuple[Workload, Guide]:
+        admit(facts)
+        return reference.workload, reference.guide()
+
+    return plan
+
+
+def _waiver(spec: RunSpec) -> Waiver | None:
+    if spec.role != "candidate" or not (engine := engine_of(spec.mode)):
+        return None
+    return Waiver(
+        engine.waive_evidence, f"if you know that it did, add waive_evidence=True to {engine.name}(...)"
+    )
+
+
+def _spelling(runner: Runner) -> tuple[int, ...]:
+    """One sentence's ids, without the special tokens that some engines add and others do not."""
+    try:
+        special, whole = runner.encode(["", _SENTENCE])
+    except UsageError:  # it has no tokenizer, which matters only to prompts given as text
+        return ()
+    return tuple(token for token in whole if token not in special)
+
+
+def _prompt_texts(workload: Workload, runner: Runner) -> tuple[str, ...]:
+    ends = [request.prompt[-_SHOWN_PROMPT_TOKENS:] for request in workload.requests]
+    try:
+        texts = runner.decode(ends)
+    except (UsageError, CouldNotRun):  # they are only for show
+        return ()
+    cut = (len(request.prompt) > _SHOWN_PROMPT_TOKENS for request in workload.requests)
+    return tuple("…" * is_cut + text for is_cut, text in zip(cut, texts, strict=True))

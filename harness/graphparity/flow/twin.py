@@ -1,0 +1,52 @@
+"""The float32 twin of a half-precision check. There a fault in logic stands far above noise."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import cast
+
+from graphparity.base.case import FULL_PRECISION, Case
+from graphparity.base.check import Check, Verdict
+from graphparity.base.engine import engine_of
+from graphparity.base.runner import Facts
+from graphparity.workers.worker import Progress
+
+TWIN = f"the {FULL_PRECISION} twin"
+# The twin's weights, and as much again for its cache, its activations and its oracle's layer.
+_TWIN_BYTES_PER_WEIGHT = 8
+
+
+def with_twin(
+    check: Check, facts: Facts, run: Callable[[Case, Progress], Check], progress: Progress
+) -> list[Check]:
+    """The half-precision check and its twin. A twin that cannot run is a gap in coverage."""
+    case = cast(Case, check.case)
+    if not case.twin:
+        obstacle = "it was turned off"
+    elif any(engine and not engine.follows_dtype for engine in map(engine_of, (*case.modes, case.reference))):
+        obstacle = "the engine's own options set its dtype"
+    elif facts.free_memory is not None and facts.free_memory < _TWIN_BYTES_PER_WEIGHT * facts.weight_count:
+        obstacle = f"it would not fit in the {facts.free_memory / 2**30:.1f} GiB that are free"
+    else:
+        wide = replace(case, dtype=FULL_PRECISION)
+        twin = run(wide, lambda message: progress(f"{TWIN}, {message}"))
+        if twin.verdict is not Verdict.UNVERIFIED:
+            coverage = replace(check.coverage, reached=(*check.coverage.reached, TWIN))
+            note = _twin_note(check, twin)
+            return [
+                replace(check, coverage=coverage, notes=check.notes + note),
+                replace(twin, twin_of=case.dtype),
+            ]
+        obstacle = f"it could not run: {'; '.join(twin.reasons[:1])}"
+    coverage = replace(check.coverage, missed=(f"{TWIN} ({obstacle})", *check.coverage.missed))
+    return [replace(check, coverage=coverage)]
+
+
+def _twin_note(check: Check, twin: Check) -> tuple[str, ...]:
+    if check.findings and twin.findings:
+        return (f"both this run and {TWIN} found a fault",)
+    if twin.findings:
+        return (
+            f"only {TWIN} found a fault: here it hides in {check.dtype}'s noise",
+            "if the mode is meant to round to half precision always, use --no-twin",
+        )
+    return (f"only this run found a fault; {TWIN} passes",) if check.findings else ()

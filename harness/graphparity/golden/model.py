@@ -1,0 +1,149 @@
+"""A model's case as the owner of a golden file, and what differs between that file and today."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graphparity.base.case import Case
+from graphparity.base.check import Check, Finding
+from graphparity.base.errors import CouldNotRun, Unavailable
+from graphparity.base.mode import Mode
+from graphparity.base.part import Traits
+from graphparity.base.schema import to_data
+from graphparity.base.text import plural
+from graphparity.flow.baseline import LiveBaseline, aimed_at, exactly
+from graphparity.flow.judge import blank_check
+from graphparity.flow.memo import Memo, reference_key
+from graphparity.flow.preflight import preflight
+from graphparity.flow.run import run_check
+from graphparity.golden.file import read_golden, write_golden
+from graphparity.golden.record import Golden, Weights, as_baseline, by_request, golden_of, inputs_of, weigh
+from graphparity.golden.target import Stale, Target
+from graphparity.rule.noise import gap
+from graphparity.workers.worker import Progress
+from graphparity.workloads.shapes import aim
+
+_LONGEST_VALUE = 60
+
+
+@dataclass(frozen=True)
+class ModelTarget(Target[Golden]):
+    case: Case  # its modes shape the workload
+    modes: tuple[Mode, ...]  # those that are compared with the file
+
+    def read(self) -> Golden:
+        return read_golden(self.path)
+
+    def write(self, golden: Golden) -> None:
+        write_golden(self.path, golden)
+
+    def record(self, same_inputs: Golden | None, progress: Progress) -> Golden | Check:
+        case = self.case
+        # One file serves every mode, so its workload aims at the edges of them all.
+        traits = Traits.merged([aim(mode.traits) for mode in case.modes])
+        baseline = LiveBaseline(
+            case, exactly(same_inputs.workload) if same_inputs else aimed_at(case, traits), progress
+        )
+        try:
+            preflight(case, case.reference)
+            return golden_of(self.name, case, baseline.reference, baseline.tolerance, weigh(case, progress))
+        except CouldNotRun as failure:
+            return self.blank().not_run(failure)
+
+    def replay(self, golden: Golden, progress: Progress, memo: Memo) -> Iterator[Check]:
+        if stale := changed_inputs(golden, self.case):
+            raise Stale(*stale)
+        key = [reference_key(self.case), to_data(golden)]
+        reference, stale = memo.once(key, partial(self._replay_reference, golden, progress))
+        if stale:
+            raise Stale(*stale)
+        yield reference
+        yield from (self._replay(golden, mode, progress) for mode in self.modes)
+
+    def changes(self, old: Golden | None, new: Golden, drift: Sequence[Finding]) -> list[str]:
+        if old:
+            return changed_numbers(old, new) + changed_provenance(old, new.provenance)
+        return [f"{plural(len(new.steps), 'step')} of {plural(len(new.workload.requests), 'request')}"]
+
+    def blank(self) -> Check:
+        return blank_check(self.case, self.case.reference)
+
+    def _replay_reference(self, golden: Golden, progress: Progress) -> tuple[Check, list[str]]:
+        """Also how the weights have changed, which is known only once the reference has fetched them."""
+        check = self._replay(golden, self.case.reference, progress)
+        check = replace(check, notes=(*check.notes, *changed_provenance(golden, check.provenance)))
+        try:
+            return check, [] if check.unavailable else changed_weights(golden, weigh(self.case, progress))
+        except CouldNotRun as failure:
+            return self.blank().not_run(failure) if check.ok else check, []
+
+    def _replay(self, golden: Golden, mode: Mode, progress: Progress) -> Check:
+        try:
+            preflight(self.case, mode)
+        except Unavailable as lack:
+            return blank_check(self.case, mode).not_run(lack)
+        return run_check(self.case, mode, as_baseline(golden, self.case), progress)
+
+
+def changed_inputs(golden: Golden, case: Case) -> list[str]:
+    today = inputs_of(case)
+    stored = dict.fromkeys(today) | golden.case
+    if stored["reference"] in case.reference.spellings:
+        stored["reference"] = today["reference"]
+    return [f"the case changed: {change}" for change in _changes(stored, today)]
+
+
+def changed_weights(golden: Golden, today: Weights | None) -> list[str]:
+    """Where either digest is unknown, the numbers alone decide."""
+    if golden.weights is None or today is None or golden.weights.same_as(today):
+        return []
+    return [f"the weights changed: their digest was {golden.weights.digest}, and is {today.digest}"]
+
+
+def changed_provenance(golden: Golden, today: Mapping[str, Any]) -> list[str]:
+    changes = "; ".join(_changes(golden.provenance, today))
+    return [f"since the file was written: {changes}"] if changes else []
+
+
+def changed_numbers(old: Golden, new: Golden) -> list[str]:
+    if old.workload != new.workload:
+        return [f"the workload changed: it had {len(old.steps)} steps, and has {len(new.steps)}"]
+    diverged, moves = 0, []
+    for number, (before, after) in enumerate(zip(by_request(old), by_request(new), strict=True)):
+        for step, (was, now) in enumerate(zip(before, after, strict=False)):
+            known = dict(zip(was.probes, was.values, strict=True))
+            pairs = [(known[id_], x) for id_, x in zip(now.probes, now.values, strict=True) if id_ in known]
+            pairs += [(was.logprob, now.logprob)] * (was.token == now.token)
+            if pairs:
+                moves.append((float(np.abs(gap(*np.array(pairs).T)).max()), number, step))
+            if was.token != now.token:  # later steps have another context
+                diverged += 1
+                break
+    lines = [f"{diverged} of {len(old.workload.requests)} requests now choose other tokens"]
+    if moves:
+        size, number, step = max(moves)
+        lines.append(f"log-probabilities moved by up to {size:.3g} (request {number}, step {step})")
+    if old.noise and new.noise:
+        was_noise, noise = (golden.levels["spread"].rms for golden in (old.noise, new.noise))
+        lines.append(f"the noise was {was_noise:.2g}, and is {noise:.2g}")
+    return lines
+
+
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    for key in after:
+        if key in before and (was := before[key]) != (now := after[key]):
+            if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+                place = next(place for place in range(len(was)) if was[place] != now[place])
+                key, was, now = f"item {place + 1} of {key}", was[place], now[place]
+            yield f"{key} was {_shown(was)}, and is {_shown(now)}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"a list of {len(value)}"
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -1,0 +1,81 @@
+"""The process that workers are forked from. It imports the heavy packages once and never computes."""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+from importlib import import_module
+
+from graphparity.workers.serve import serve
+
+
+def main(control: socket.socket, preload: list[str]) -> None:
+    loaded = threading.Event()
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(), loaded)).start()
+    gc.disable()
+    for name in preload:
+        with contextlib.suppress(Exception):  # the worker meets the same error, and can report it
+            import_module(name)
+    gc.freeze()  # a collection in a worker would otherwise copy every page that it visits
+    gc.enable()
+    loaded.set()
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join(1)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(control, 1, 3)[1]:
+        if os.fork() == 0:
+            control.close()
+            _supervise(*descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+    os._exit(0)
+
+
+def _exit_with_parent(parent: int, loaded: threading.Event) -> None:
+    while not loaded.wait(0.1):
+        if os.getppid() != parent:
+            os._exit(0)
+
+
+def _supervise(channel: int, lifeline: int, log: int) -> None:
+    """Run one worker. Kill its whole group when it ends, or when the parent lets go or dies."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setpgid(0, 0)
+    worker = os.fork()
+    if worker == 0:
+        os.setpgid(0, 0)
+        os.close(lifeline)
+        os.set_inheritable(channel, False)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        try:
+            serve(channel)
+        finally:
+            os._exit(1)
+    os.close(channel)
+    with contextlib.suppress(OSError):  # the worker may have got there first
+        os.setpgid(worker, worker)
+
+    def kill_group() -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(worker, signal.SIGKILL)
+
+    def watch_parent() -> None:
+        with contextlib.suppress(OSError):
+            os.read(lifeline, 1)
+        kill_group()
+
+    threading.Thread(target=watch_parent, daemon=True).start()
+    status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    kill_group()
+    with contextlib.suppress(OSError):
+        os.write(lifeline, str(status).encode())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])

@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from adopted_project import case, command, configure
+from checking import PROMPTS, patch
+from graphparity import check
+from graphparity.base.environment import is_secret
+from graphparity.base.mode import parse_mode
+from graphparity.base.schema import to_data
+from graphparity.config.project import read_project
+from graphparity.pytest_plugin.marker import Cell
+
+SECRET = "wJalrXUtnFEMI"
+ENV = {"AWS_SECRET_ACCESS_KEY": SECRET, "FUSED": "1"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID", "HF_TOKEN", "openai_api_key", "PGPASSWORD", "GITHUB_PAT"],
+)
+def test_a_secret_is_known_by_its_name(name):
+    assert is_secret(name, SECRET)
+
+
+def test_an_address_with_a_login_is_a_secret():
+    assert is_secret("HTTPS_PROXY", "http://me:hunter2@proxy:3128")
+    assert not is_secret("HTTPS_PROXY", "http://proxy:3128")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("TOKENIZERS_PARALLELISM", "false"),
+        ("MAX_NUM_TOKENS", "8192"),
+        ("QUANTIZE_PER_TOKEN", "1"),
+        ("HF_TOKEN_PATH", "/run/token"),
+        ("HF_TOKEN", None),
+    ],
+)
+def test_a_setting_that_a_rerun_needs_is_no_secret(name, value):
+    assert not is_secret(name, value)
+
+
+def test_a_secret_reaches_the_worker_and_no_part_of_the_result():
+    result = check("tiny:llama", patch("tell_the_secret"), prompts=PROMPTS, steps=2, env=ENV)
+    (found,) = result.checks
+    assert "it is $AWS_SECRET_ACCESS_KEY" in found.reasons[0] and "$AWS_SECRET_ACCESS_KEY" in found.output
+    assert found.rerun.startswith("env FUSED=1 graphparity check")
+    assert SECRET not in json.dumps(to_data(result)) + str(result)
+
+
+def test_an_engine_keeps_its_secret_and_never_spells_it():
+    mode = parse_mode(spec := f"vllm(env={ENV}, reference_env={ENV})")
+    assert mode.parts[0].env == ENV
+    assert str(mode) == 'vllm(env={"FUSED": "1"}, reference_env={"FUSED": "1"})'
+    assert Cell(mode=spec).id() == str(mode)
+
+
+def test_a_configs_secrets_are_used_and_are_in_no_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    configure(case(modes=[f"generate(use_cache=False, env={ENV})"]) + f'env = {{ HF_TOKEN = "{SECRET}" }}')
+    (entry,) = read_project().entries
+    assert (entry.case.env, entry.case.modes[0].parts[0].env) == ({"HF_TOKEN": SECRET}, ENV)
+    ran = command(capsys)("gate", "--json", "gate.json", "--html", "gate.html", "--junit", "gate.xml")
+    assert "generate" in ran.out
+    assert SECRET not in ran.out + "".join(path.read_text() for path in Path().glob("gate.*"))

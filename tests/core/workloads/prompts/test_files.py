@@ -1,0 +1,154 @@
+"""A file gives the same prompts as a clean one, or a message with the cause and the line."""
+
+import json
+import os
+
+import pytest
+
+from graphparity import UsageError
+from graphparity.base.prompt import Chat
+from graphparity.base.rerun import rerun_command
+from graphparity.flow.api import make_case
+from graphparity.workloads.prompts.file import read_prompts
+
+HI = '[{"role": "user", "content": "Hi"}]'
+CHAT = Chat(({"role": "user", "content": "Hi"},))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_prompts(tmp_path / name)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.txt", "\ncafé\n \n\ntwo"),
+        ("p.txt", "café\n\ufefftwo\n"),
+        ("p.txt", '{"id": 1, "prompt": "café"}\n{"text": "two"}\n'),
+        ("p.txt", '[\n  "café",\n  "two"\n]'),
+        ("p", '["café", "two"]'),
+        ("p.json", '{"prompt": "café"}\n\n"two"\n'),
+        ("p.json", '{"name": "mine", "Prompts": ["café", {"TEXT": "two"}]}'),
+        ("p.jsonl", '[\n {"prompt": "café"},\n {"prompt": "two"}\n]'),
+        ("p.jsonl", '["café", "two"]'),
+        ("p.jsonl", '{\n "prompt": "café"\n}\n{\n "prompt": null,\n "text": "two"\n}'),
+        ("p.jsonl", '{"custom_id": "a", "body": {"prompt": "café"}}\n"two"'),
+        ("p.csv", "sep=;\nPrompt;Note, if any, or none\ncafé;a, b\ntwo;"),
+        ("p.csv", "sep=|\nid|prompt\n1|café\n2|two"),
+        ("p.csv", "Prompts,\n,\nid,PROMPT\n1,café\n,\n2,two\n"),
+        ("p.csv", "My prompts\nExported,today\n\nid,prompt\n1,café\n2,two"),
+        ("p.csv", 'id, prompt\n1, café\n2, "two"'),
+        ("p.csv", ",prompt,,\n0,café,,\n1,two,,"),
+        ("p.csv", "prompt,type\ncafé,text\ntwo,text"),
+        ("p.tsv", "id,prompt\n1,café\n2,two"),
+        ("p.csv", 'id,prompt\n1, café\n2, "two"'),
+        ("p.csv", "id,prompt\n1,café,\n2,two,"),
+        ("p.csv", "Exported,today\nid,text\n1,café\n2,two"),
+        ("p.csv", "Prompts\nprompt\ncafé\ntwo"),
+        ("p.jsonl", f'{{"prompt": "café", "messages": {HI}}}\n{{"tag": 1, "tag": 2, "text": "two"}}'),
+    ],
+)
+def test_however_it_was_saved_a_file_gives_the_same_prompts(read, name, text, encoding, newline):
+    assert read(name, text.replace("\n", newline).encode(encoding)) == ("café", "two")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        (
+            "p.txt",
+            "a\u2028b\x0cc\x85d\x0be\x1cf\n  indented \n",
+            ("a\u2028b\x0cc\x85d\x0be\x1cf", "  indented "),
+        ),
+        ("p.txt", '{"name": "Al\n"Quoted"\n# no comment', ('{"name": "Al', '"Quoted"', "# no comment")),
+        ("p.txt", "Read it, text, and then sum it all up", ("Read it, text, and then sum it all up",)),
+        ("p.jsonl", '"a\u2028b"\n[1, 2]\n{"input_ids": [3]}', ("a\u2028b", (1, 2), (3,))),
+        ("p.jsonl", "[1, 2]", ((1, 2),)),
+        ("p.txt", '[1, 2]\n{"name": "Al"}', ("[1, 2]", '{"name": "Al"}')),
+        ("p.txt", "[1, 2]", ("[1, 2]",)),
+        ("p.txt", '{"text": "a"}\nb', ('{"text": "a"}', "b")),
+        ("p.txt", '{"text": "Once\n{"text": "Twice', ('{"text": "Once', '{"text": "Twice')),
+        ("p.txt", "Hello, text\nb", ("Hello, text", "b")),
+        ("p.txt", "text\nb", ("text", "b")),
+        ("p.csv", "prompts\ntext\nb", ("text", "b")),
+        ("p.csv", "prompts\nRead all of it; text\nb", ("Read all of it; text", "b")),
+        ("p.csv", 'id,prompt\r\n1,"a, ""b""\r\n\r\nc"\r\n2,"  d\u2028e "', ('a, "b"\n\nc', "  d\u2028e ")),
+        ("p.csv", "prompt\na; b\n007", ("a; b", "007")),
+        ("p.csv", "sep=;\nprompt\nWell, then", ("Well, then",)),
+        ("p.csv", "prompt\n" + "long " * 50_000, ("long " * 50_000,)),
+        ("p.jsonl", f'{{"messages": {HI}}}\n{HI}\n{{"prompt": {HI}}}', (CHAT,) * 3),
+        ("p.jsonl", HI, (CHAT,)),
+        ("p.json", '{"Messages": [{"Role": "User", "Content": [{"type": "text", "text": "Hi"}]}]}', (CHAT,)),
+        ("p.txt", f'{{"messages": {HI}, "tools": [1]}}', (Chat(CHAT.messages, {"tools": [1]}),)),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_prompt_is_read_whole_and_as_written(read, name, text, prompts):
+    assert read(name, text) == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("p.txt", "one\rtwo\rcafé".encode("cp1252"), "line 3: not UTF-8"),
+        ("p.txt", "one\ntwo".encode("utf-16-le"), "line 1: .* UTF-16 with no byte-order mark"),
+        ("p.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: not UTF-16"),
+        ("p.txt", "\nid\tPrompt\n1\tone", "line 2: this looks like a table's heading"),
+        ("p.txt", "version https://git-lfs.github.com/spec/v1\nsize 9", "git lfs pull"),
+        ("p.txt", "a\n<<<<<<< HEAD\nb\n=======\nc\n>>>>>>> x", "line 2: it holds merge-conflict"),
+        ("p.txt", '{"prompt": "a"}\n{"prompt": b', "line 2: not JSON"),
+        ("p.yaml", "- one", "yaml files are not read"),
+        ("p.xlsx", b"PK\3\4", "save the prompts as text, JSON or CSV"),
+        ("p.json", "[]", "empty"),
+        ("p.json", '[\n "a",\n\n 7\n]', "line 4: a prompt is text, .* not 7"),
+        ("p.json", '{"prompts": "a"}', "line 1: 'prompts' must be one list"),
+        ("p.json", HI, "line 1: this is one message"),
+        ("p.jsonl", '"a"\n{"prompt": "b"\n{"prompt": "c"}', "line 2: not JSON .the line ends too soon"),
+        ("p.jsonl", '"a"\n"b""c"', "line 2: not JSON .more follows"),
+        ("p.jsonl", '"a"\n{"prompt": "b", "Text": "c"}', "line 2: both 'prompt' and 'text'"),
+        ("p.jsonl", '"a"\n{"prompt": "b", "prompt": "c"}', "line 2: the key 'prompt' stands twice"),
+        ("p.jsonl", '{"question": "a"}', "line 1: give one of the fields .*question"),
+        ("p.jsonl", '"a"\n""', "line 2: the prompt is empty"),
+        ("p.jsonl", "[1]\n[1, 2.0]", "line 2: 2.0 is no token id"),
+        ("p.jsonl", "[1]\n[true]", "line 2: True is no token id"),
+        ("p.jsonl", "[1]\n[-100]", "line 2: -100 is no token id"),
+        ("p.jsonl", '"a\\ud83d"', "line 1: .* is half of a character"),
+        ("p.jsonl", '{"messages": "Hi"}', "line 1: messages must be a list"),
+        ("p.jsonl", '{"messages": [{"from": "human", "value": "Hi"}]}', "line 1: a message needs a 'role'"),
+        ("p.jsonl", '[{"role": "user", "content": [{"type": "image"}]}]', "line 1: only text"),
+        ("p.jsonl", f'{{"system": "Be brief", "messages": {HI}}}', "line 1: 'system' stands beside"),
+        ("p.jsonl", f'{{"messages": {HI}, "chat_template_kwargs": {{"truncation": 1}}}}', "'truncation'"),
+        ("p.csv", "prompt\nHello,", "line 2: it has 2 cells"),
+        ("p.csv", "id,prompt,\n1,Well, then", "line 2: a cell after the prompt has no heading"),
+        ("p.csv", 'id,prompt\n1,"a\nb"\n2', "line 4: it has 1 cells"),
+        ("p.csv", "id,prompt\n1,", "line 2: the prompt is empty"),
+        ("p.csv", "id,prompt\n1,a\nid,prompt\n2,b", "line 3: this looks like a second heading"),
+        ("p.csv", "Prompts\nof today\nid;prompt\n1;a", "line 3: this looks like a second heading"),
+        ("p.csv", "question,type\nWhy,text\nWho,image", "no column headed"),
+        ("p.csv", "```csv\nprompt\na\n```", "line 2: the table is inside a Markdown fence"),
+        ("p.csv", "ask,answer\nWhat is it?,text\nWho?,me", "no column headed"),
+        ("p.csv", "id,prompt\n1,Dear Al,\n2,b", "line 2: it has 3 cells"),
+        ("p.csv", "prompt,text\na,b", "line 1: two columns"),
+        ("p.csv", "prompt\n", "empty"),
+    ],
+)
+def test_what_could_be_misread_is_refused_with_its_cause_and_line(read, name, content, said):
+    with pytest.raises(UsageError, match=said):
+        read(name, content)
+
+
+def test_prompts_from_a_pipe_are_written_out_in_the_rerun_command(tmp_path):
+    reading, writing = os.pipe()
+    os.write(writing, b"one\n")
+    os.close(writing)
+    case = make_case("any", "graph", prompts=tmp_path / f"/dev/fd/{reading}")
+    os.close(reading)
+    assert f"--prompt-json={json.dumps(['one'])}" in rerun_command(case)
