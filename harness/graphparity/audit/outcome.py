@@ -1,4 +1,4 @@
-"""What an audit tries, and what came of it."""
+"""The data of an audit: the changes that it injects, and the outcome of each."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,7 +12,7 @@ from graphparity.base.schema import fields_to_data
 
 @dataclass(frozen=True)
 class Change:
-    """One entry of the library: a fault, or a change that must raise no alarm."""
+    """An entry of the fault library: a fault, or a harmless change that must raise no alarm."""
 
     name: str
     family: str
@@ -37,7 +37,7 @@ class Outcome(StrEnum):
 class Trial:
     change: Change
     measured: Outcome  # by the check that the user configured
-    fixed: Outcome  # by today's hand-written test
+    fixed: Outcome  # by the usual hand-written test, with its fixed tolerance
     mode: str = ""  # runs this trial again under `check`
     dtype: str = ""  # of the run that decided `measured`
     size: float | None = None

@@ -1,4 +1,4 @@
-"""Runs an audit: the clean check first, then each change under both rules."""
+"""Runs an audit: the clean check, then each change under the user's check and under the fixed rule."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -88,7 +88,7 @@ class _Auditor:
         return "it needs half precision" if change.half_only and self._case.dtype == FULL_PRECISION else None
 
     def _measured(self, change: Change, size: float | None) -> Check:
-        """One finding settles it, and the twin is the likelier to have one, so the twin runs first."""
+        """Check a change in each dtype until one has a finding. The twin is likelier to, so runs first."""
         checks: list[Check] = []
         for dtype in self._dtypes[:1] if change.half_only else reversed(self._dtypes):
             checks.append(self._run(replace(self._case, dtype=dtype), change, size))
@@ -97,7 +97,7 @@ class _Auditor:
         return max(checks, key=lambda check: (not check.ok, check.tally.margin))
 
     def _smallest(self, change: Change) -> tuple[float, Check]:
-        """Downwards, because a caught fault ends its run early, and only the first miss runs in full."""
+        """The smallest size that is caught. Tries the largest first, as only a miss runs in full."""
         sizes = reversed(change.sizes)
         best = (size := next(sizes)), self._measured(change, size)
         for size in sizes if best[1].findings else ():

@@ -1,4 +1,4 @@
-"""What to check. Validated once, here."""
+"""A case: the model, modes, workload options and tolerance to check, validated on construction."""
 
 import math
 import os
@@ -88,7 +88,7 @@ class Case:
 
     @staticmethod
     def build(**options: Any) -> "Case":
-        """From plain values, as a command line, a config or a caller gives them. None means the default."""
+        """Build a case from plain values (a command line, a config or a caller). None means default."""
         given = {key: value for key, value in options.items() if value is not None}
         if isinstance(given.get("model"), os.PathLike):
             given["model"] = os.fspath(given["model"])
@@ -139,7 +139,7 @@ class Case:
 
 
 def _has_fields(prompt: Any) -> bool:
-    """An object, or a list of messages."""
+    """Whether a prompt is a mapping or a list of messages, rather than text or token ids."""
     return isinstance(prompt[0] if isinstance(prompt, list | tuple) and prompt else prompt, Mapping)
 
 

@@ -1,4 +1,4 @@
-"""A check: the verdict on one mode, and all that was found on the way to it."""
+"""A check: the verdict on one mode, with its findings, measurements and coverage."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ class Verdict(StrEnum):
 
     @staticmethod
     def of(findings: Sequence["Finding"], reasons: Sequence[str] = ()) -> "Verdict":
-        """For every kind of check. A mismatch needs no evidence, so findings outrank reasons for doubt."""
+        """The verdict of any kind of check. A mismatch needs no evidence, so findings outrank doubts."""
         return Verdict.MISMATCH if findings else Verdict.UNVERIFIED if reasons else Verdict.PASS
 
     @staticmethod
@@ -73,7 +73,7 @@ class Noise:
 
 @dataclass(frozen=True)
 class Tally:
-    """How much was compared, and how it went."""
+    """Counts of what was compared and what differed, and the worst error relative to its limit."""
 
     requests: int = 0
     steps: int = 0
@@ -111,17 +111,17 @@ class StepTokens:
 
 @dataclass(frozen=True)
 class StepTable:
-    """Single steps, for a report: each one's error over its limit, and both sides' top tokens."""
+    """Per-step data for a report: each step's error over its limit, and both sides' top tokens."""
 
     ratios: tuple[tuple[float, ...], ...]  # by request, then compared step; above 1 fails
     tokens: tuple[StepTokens, ...]
     texts: dict[str, str]  # by token id
-    prompts: tuple[str, ...] = ()  # by request; empty where the reference could not spell them
+    prompts: tuple[str, ...] = ()  # by request; empty where the reference could not decode them
 
 
 @dataclass(frozen=True)
 class Check:
-    """One mode against its reference."""
+    """The result of comparing one mode with its reference."""
 
     model: str
     mode: str
@@ -130,7 +130,7 @@ class Check:
     findings: tuple[Finding, ...] = ()
     reasons: tuple[str, ...] = ()  # why it is unverified
     unavailable: bool = False  # unverified because this machine lacks a device or package
-    output: str = ""  # a failed worker's last words
+    output: str = ""  # the end of a failed worker's output
     notes: tuple[str, ...] = ()
     engine: str = ""
     twin_of: str | None = None  # the half-precision dtype whose float32 twin this is
@@ -151,7 +151,7 @@ class Check:
         return self.verdict is Verdict.PASS
 
     def not_run(self, failure: CouldNotRun) -> "Check":
-        """This check, ended by a side that could not run."""
+        """A copy of this check, marked `unverified` because a side could not run."""
         return replace(
             self,
             verdict=Verdict.UNVERIFIED,

@@ -18,7 +18,7 @@ def checksum_of(fields: dict[str, Any]) -> str:
 
 
 def is_altered(fields: dict[str, Any]) -> bool:
-    """A file need not have a checksum: other engines write traces too."""
+    """Whether the stored checksum is wrong. A file may have none: other engines write traces too."""
     return KEY in fields and fields[KEY] != checksum_of(fields)
 
 
@@ -36,7 +36,7 @@ def _covered(data: Any) -> Any:
 
 
 def _spelt(value: Any) -> Any:
-    """A formatter may write 1.0 as 1."""
+    """`value` with whole floats as ints, because a JSON formatter may rewrite 1.0 as 1."""
     if isinstance(value, dict):
         return {key: _spelt(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""What engines return, a token and a map of log-probabilities for each step, as a trace."""
+"""Converts engine output (a token and a map of log-probabilities for each step) to a trace."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,12 +27,12 @@ def best_of(top: Top) -> int:
 
 
 def is_placeholder(token: int, top: Top) -> bool:
-    """Speculating engines have reported a drafted token as certain. A true 0.0 still has finite rivals."""
+    """Whether these are dummy values, as engines give drafted tokens. A true 0.0 has finite rivals."""
     return top.get(token) == 0.0 and all(value == -math.inf for id_, value in top.items() if id_ != token)
 
 
 def trace_of(completions: Sequence[Completion], top_k: int, speculates: bool, path: Path) -> Trace:
-    """Only speculation excuses missing or false log-probabilities."""
+    """Build a trace. Missing or false log-probabilities raise, or under speculation leave tokens only."""
     problems = (_lack(number, completion, top_k) for number, completion in enumerate(completions))
     if not (problem := next(filter(None, problems), None)):
         return Trace.of(
@@ -78,5 +78,5 @@ def _step(token: int, top: Top, top_k: int, path: Path) -> Step:
 
 
 def _ranked(top: Top) -> list[int]:
-    """A NaN comes first, so that no cut can hide it."""
+    """Token ids, best first. A NaN comes first, so that truncating to the top K cannot hide it."""
     return sorted(top, key=lambda id_: (-math.inf if math.isnan(top[id_]) else -top[id_], id_))

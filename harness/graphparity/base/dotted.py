@@ -1,4 +1,4 @@
-"""`package.module:name` references."""
+"""Imports the objects that `package.module:name` strings name."""
 
 import inspect
 import re
@@ -18,7 +18,7 @@ def is_reference(text: str) -> bool:
 
 
 def resolve(reference: str) -> Any:
-    """Import what `reference` names. A wrong name is a usage error; a package that it lacks is not."""
+    """Import what `reference` names. A wrong name raises UsageError; a missing dependency, Unavailable."""
     if not is_reference(reference):
         raise UsageError(f"{reference!r} is not of the form package.module:name")
     module_name, _, attribute = reference.partition(":")
@@ -39,7 +39,7 @@ def resolve(reference: str) -> Any:
 
 
 def resolve_function(reference: str, *parameters: str, keywords: Sequence[str] = ()) -> Any:
-    """The same, for something that will be called with these arguments."""
+    """`resolve`, also checking that the result can be called with these arguments."""
     function = resolve(reference)
     try:
         inspect.signature(function).bind(*parameters, **dict.fromkeys(keywords))

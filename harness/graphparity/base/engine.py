@@ -1,4 +1,4 @@
-"""An engine is a part that stands alone, and runs the model by its own means."""
+"""An engine is a part that runs the model itself, as vLLM does, and combines with no other part."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -11,7 +11,7 @@ from graphparity.base.part import Part, Stage
 
 @dataclass(frozen=True, kw_only=True)
 class Engine(Part):
-    """Its runner reports `Trace.features`: what the engine itself shows that it used."""
+    """Base class of engines. Its runner reports the fast paths that were used in `Trace.features`."""
 
     stage = Stage.ENGINE
     # Otherwise its worker starts bare: it sees every accelerator, and imports torch only if it must.
@@ -27,7 +27,7 @@ class Engine(Part):
 
     @property
     def family(self) -> str | None:
-        """Sides of one family share their rounding. None where only the running engine can say."""
+        """The engine's kind; sides of one kind round alike. None if only the running engine can say."""
         return self.name
 
     @property
@@ -36,7 +36,7 @@ class Engine(Part):
         return True
 
     def own_reference(self) -> Mode:
-        """The reference, where the user names none."""
+        """The reference mode to use when the user names none."""
         return Mode()
 
 

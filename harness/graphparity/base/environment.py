@@ -25,7 +25,7 @@ def is_secret(name: str, value: str | None) -> bool:
 
 
 def without_secrets(variables: Mapping[str, str | None]) -> Variables:
-    """What may be shown. A rerun takes the others from its own environment."""
+    """The variables that are safe to show. A rerun takes the secret ones from its own environment."""
     return {name: value for name, value in variables.items() if not is_secret(name, value)}
 
 

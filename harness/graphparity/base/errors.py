@@ -1,4 +1,4 @@
-"""The ways in which a check ends without a comparison."""
+"""The exceptions that end a check without a comparison, and helpers that word them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

@@ -1,4 +1,4 @@
-"""Reading what users wrote, and writing without ever leaving half a file."""
+"""Reads users' text and JSON files, and writes files atomically."""
 
 import codecs
 import errno
@@ -17,7 +17,7 @@ _LONGEST_NAME = 255
 
 
 def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark; any line ending becomes a newline."""
+    """Read UTF-8, or UTF-16 with a byte-order mark. Any line ending becomes a newline."""
     try:
         with Path(path).open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # a pipe has none
@@ -39,7 +39,7 @@ def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
 
 
 def read_json(path: str | Path, schema: int, fix: str) -> Any:
-    """For a stored file of at most this `schema`. `fix` says how to get a whole one."""
+    """Read a stored JSON file of at most this `schema`. `fix` tells the user how to replace a bad one."""
     text = read_text(path)
     try:
         data = json.loads(text)
@@ -54,7 +54,7 @@ def read_json(path: str | Path, schema: int, fix: str) -> Any:
 
 
 def require_readable_size(path: str | Path, text: str) -> None:
-    """Before writing a file that is only good for being read back. `text` is ASCII."""
+    """Refuse to write a file that would be too large to read back. `text` is ASCII."""
     if len(text) > MAX_FILE_BYTES:
         raise UsageError(
             f"{path} would be over the limit of {MAX_FILE_BYTES // 2**20} MiB; "
@@ -63,7 +63,7 @@ def require_readable_size(path: str | Path, text: str) -> None:
 
 
 def require_writable(path: str | Path) -> None:
-    """Fail before a long run, not after it."""
+    """Raise UsageError if `path` cannot be written, so as to fail before a long run, not after it."""
     if max(map(len, map(os.fsencode, Path(path).absolute().parts))) > _LONGEST_NAME:
         raise UsageError(f"cannot write {str(path)[:60]}...: the name is too long; shorten it")
     try:
@@ -95,7 +95,7 @@ def write_text(path: str | Path, text: str) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device cannot be replaced."""
+    """Whether `path` is a pipe or a device, which cannot be replaced by a rename."""
     return path.exists() and not path.is_file()
 
 

@@ -1,4 +1,4 @@
-"""How much may be asked for. docs/inputs.md lists these; each stands well above real use."""
+"""Size limits on inputs. docs/inputs.md lists these; each stands well above real use."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def too_deep(where: object) -> UsageError:
 
 
 def require_shallow(data: Any, where: object) -> None:
-    """Level by level, since whatever recursed would itself overflow."""
+    """Refuse data nested over MAX_NESTING deep. It iterates, since recursion would itself overflow."""
     level = [data]
     for _ in range(MAX_NESTING):
         inner = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
@@ -32,7 +32,7 @@ def require_shallow(data: Any, where: object) -> None:
 
 
 def require_comparable_size(steps: int, top_k: int) -> None:
-    """`steps` counts those of all requests."""
+    """Refuse a workload with too many values to compare. `steps` is the total over all requests."""
     if steps * top_k > MAX_COMPARED_VALUES:
         raise UsageError(
             f"{steps:,} steps in all, times the top {top_k}, are over the limit of {MAX_COMPARED_VALUES:,} "

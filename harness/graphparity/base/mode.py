@@ -75,7 +75,7 @@ def parse_mode(spec: str | Mode) -> Mode:
 
 
 def canonical(stored: str) -> str:
-    """Today's spelling of a mode that a file names. Text that is no mode here comes back unchanged."""
+    """The canonical string of a mode read from a file. Text that does not parse comes back unchanged."""
     try:
         return str(parse_mode(stored))
     except UsageError:

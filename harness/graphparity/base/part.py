@@ -23,7 +23,7 @@ class Stage(IntEnum):
 
 @dataclass(frozen=True)
 class Traits:
-    """What a mode says about itself, so that the workload can aim at its edges."""
+    """Properties of a mode that the workload is built to exercise, such as its padding buckets."""
 
     buckets: tuple[int, ...] = ()  # the batch sizes that it pads to
     draft_length: int = 0  # the most tokens proposed at once
@@ -31,7 +31,7 @@ class Traits:
 
     @staticmethod
     def merged(each: Sequence["Traits"]) -> "Traits":
-        """The edges of them all."""
+        """The union of these traits, so that one workload exercises every mode."""
         return Traits(
             buckets=tuple(sorted({size for traits in each for size in traits.buckets})),
             draft_length=max((traits.draft_length for traits in each), default=0),
@@ -100,7 +100,7 @@ class Part:
 
 
 def literal(value: Any) -> str:
-    """A value as a spec spells it."""
+    """A value as a literal in a mode spec."""
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""A prompt is text, token ids or a chat. Here it is read from the plain data that people write."""
+"""Parses a prompt (text, token ids or a chat) from the plain data that users write."""
 
 import json
 import reprlib

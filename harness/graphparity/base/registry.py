@@ -81,6 +81,6 @@ PRELOAD = (
 
 @cache
 def known_parts() -> dict[str, str]:
-    """Ours and third parties'. A third party cannot take over one of our names."""
+    """Built-in and third-party parts, by name. A third party cannot take over a built-in name."""
     added = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
     return PARTS | {name: target for name, target in added.items() if name not in (*PARTS, PLAIN)}

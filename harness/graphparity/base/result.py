@@ -41,7 +41,7 @@ class Result:
         return {"schema": SCHEMA, "verdict": to_data(self.verdict), **fields_to_data(self)}
 
     def __bool__(self) -> bool:
-        """`assert check(...)` must not pass on a mismatch."""
+        """True only on `pass`, so that `assert check(...)` fails on a mismatch."""
         return self.ok
 
     @property
@@ -56,7 +56,7 @@ class Result:
 
 
 class ParityError(AssertionError):
-    """An asserting entry point did not get `pass`."""
+    """Raised by `assert_ok` and the other asserting functions when the verdict is not `pass`."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)
@@ -76,7 +76,7 @@ def read_result(path: str | Path) -> Result:
 
 
 def read_with_fields(path: str | Path) -> tuple[Result, dict[str, Any]]:
-    """The fields include those that only the gate writes."""
+    """Read a result and its raw JSON fields, which include those that only the gate writes."""
     data = read_json(path, SCHEMA, "write it again with --json")
     if not isinstance(data, dict) or type(data.get("schema")) is not int:
         raise UsageError(f"{path} is not a graphparity result; write one with --json")

@@ -33,7 +33,7 @@ class RunSpec:
 
 @dataclass(frozen=True)
 class Facts:
-    """What a loaded model says about itself."""
+    """Properties of a loaded model, as its runner reports them."""
 
     vocabulary: int
     context: int
@@ -54,7 +54,7 @@ class Facts:
 
 
 class Runner(Protocol):
-    """Its class is called with a `RunSpec`, in a fresh worker."""
+    """Runs a workload on one side. It is constructed from a `RunSpec`, in a fresh worker."""
 
     def __enter__(self) -> Self: ...
 

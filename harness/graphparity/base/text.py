@@ -1,4 +1,4 @@
-"""Text for a terminal or an assertion message, chiefly that of a check."""
+"""Renders a check as text for a terminal or an assertion message, with helpers for other text."""
 
 import unicodedata
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _LONGEST_RERUN = 2000
 
 
 def printable(text: str) -> str:
-    """Prompts, tokens and logs must not steer the terminal."""
+    """Escape control characters, so that prompts, tokens and logs cannot steer the terminal."""
     hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in text)
 

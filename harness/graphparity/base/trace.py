@@ -1,4 +1,4 @@
-"""What one side did, step by step: flat arrays with offsets."""
+"""A trace: one side's tokens and log-probabilities at each step, as flat arrays with offsets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -56,7 +56,7 @@ _COLUMNS = {
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """Request r owns rows offsets[r] to offsets[r + 1]. A column that a runner cannot fill is None."""
+    """One side's steps. Request r owns rows offsets[r] to offsets[r + 1]. An unfilled column is None."""
 
     offsets: Ints  # [requests + 1]
     tokens: Ints  # [steps] what the runner itself emitted
@@ -104,7 +104,7 @@ class Trace:
 
 @dataclass(frozen=True, eq=False)
 class Guide:
-    """The reference's tokens, to be forced, and its top ids, to be probed."""
+    """The reference's tokens, for teacher forcing, and its top ids, whose log-probabilities to report."""
 
     offsets: Ints  # [requests + 1]
     tokens: Ints  # [steps]
@@ -114,7 +114,7 @@ class Guide:
         return int(self.offsets[request + 1] - self.offsets[request])
 
     def row(self, request: int, step: int) -> int:
-        """A free run may outlast the guide; such steps are never compared, so any row will do."""
+        """A step's row. A free run may outlast the guide; such steps are never compared, so any will do."""
         return int(self.offsets[request]) + min(step, self.length(request) - 1)
 
     def tokens_of(self, request: int) -> list[int]:

@@ -53,7 +53,7 @@ class Workload:
 
     @cached_property
     def digest(self) -> str:
-        """Covers token ids, batches and steps alone."""
+        """A hash of the token ids, batches and step counts, and of nothing else."""
         content = [[[request.prompt, request.steps] for request in batch.requests] for batch in self.batches]
         return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()[:16]
 

@@ -25,13 +25,13 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare_reports(arguments: argparse.Namespace, reads: Sequence[str] = ()) -> list[Row] | None:
-    """Fail before a long run. Returns the earlier result's rows, if there is one to compare with."""
+    """Check the output paths before a long run. Returns the rows of --compare's result, if given."""
     require_outputs(arguments, arguments.junit, arguments.markdown, reads=reads)
     return stored.read_stored(arguments.compare)[1] if arguments.compare else None
 
 
 def conclude(result: GateResult, before: list[Row] | None, arguments: argparse.Namespace) -> int:
-    """All that follows the rows. Returns the exit code."""
+    """Print the notes, changes and summary, and write the reports. Returns the exit code."""
     if before is not None and (shard := result.shard):
         before = [row for row in before if shard.cases.get(row.name, shard.index) == shard.index]
     changes = None if before is None else stored.changes(before, result.rows)

@@ -70,6 +70,6 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _with_dashes(word: str) -> str:
-    """Flags pasted from a server's command line mix `-` and `_`."""
+    """Turn `_` into `-` in a flag's name: flags pasted from a server's command line mix the two."""
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word

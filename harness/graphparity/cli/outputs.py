@@ -27,7 +27,7 @@ def add_quiet(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def show_progress(quiet: bool) -> Iterator[Progress]:
-    """One changing line on a terminal. In a log, a line for each new activity, or every few seconds."""
+    """Show progress: one changing line on a terminal; in a log, a line per activity every few seconds."""
     started, live = time.monotonic(), sys.stderr.isatty()
     last_shown: dict[str, float] = {}  # by activity, since sides that run together take turns to speak
 
@@ -62,7 +62,7 @@ def add_outputs(parser: argparse.ArgumentParser, html: bool = True) -> None:
 def require_outputs(
     arguments: argparse.Namespace, *more: str | Path | None, reads: str | Path | Sequence[str] | None = None
 ) -> None:
-    """Fail before a long run. No output may replace another, or a file that the command reads."""
+    """Check before a long run that each output is writable, and replaces no other output or input."""
     taken = {Path(path).resolve() for path in ([reads] if isinstance(reads, str | Path) else reads or ())}
     for path in filter(None, (arguments.json, arguments.html, *more)):
         require_writable(path)
@@ -73,7 +73,7 @@ def require_outputs(
 
 
 def show_result(arguments: argparse.Namespace, result: Result) -> int:
-    """Print it and write its files. Returns the exit code."""
+    """Print the result and write its files. Returns the exit code."""
     print(result, flush=True)
     write_outputs(arguments, result, result_page)
     return result.verdict.exit_code

@@ -28,7 +28,7 @@ def project_from(arguments: argparse.Namespace) -> Project:
 
 
 def golden_target(project: Project, entry: Entry | OpEntry, arguments: argparse.Namespace) -> Target[Any]:
-    """A known failure is left out: its live check is what watches it."""
+    """The golden-file target of a config entry. Known failures are left to their live checks."""
     given = {"--config": arguments.config, "--device": arguments.device}
     flags = [word for flag, value in given.items() if value for word in (flag, value)]
     words = shlex.join([*flags, *["--"] * entry.name.startswith("-"), entry.name])

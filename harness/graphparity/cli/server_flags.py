@@ -32,7 +32,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def modes_from(arguments: argparse.Namespace) -> list[str | Mode]:
-    """A server compiles unless it is told not to, and so does a check with no --mode."""
+    """The modes, with the server flags applied. As in a server, the default is to compile."""
     specs = arguments.mode or [registry.PLAIN if arguments.enforce_eager else registry.DEFAULT_MODE]
     given = {
         "tensor_parallel_size": arguments.tensor_parallel_size,
@@ -57,7 +57,7 @@ def _speculative_config(arguments: argparse.Namespace) -> Any:
 
 
 def json_flag(kind: type, example: str, text: str) -> Any:
-    """With `partial`, the type of a flag whose value is JSON."""
+    """Parse a flag's JSON value. With `kind` and `example` bound, it serves as an argparse type."""
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), kind):
             return value

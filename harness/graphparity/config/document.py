@@ -29,7 +29,7 @@ _DEEP_KEY = re.compile(rf"^[ \t\[]*(?:{_KEY}\.[ \t]*){{{MAX_NESTING}}}", re.MULT
 
 @dataclass(frozen=True)
 class Setting:
-    """A value, and where it was written."""
+    """A config value with its file and key path, so that an error can name its line."""
 
     value: Any
     path: Path
@@ -44,7 +44,7 @@ class Setting:
             return from_data(kind, self.value, self.name)
 
     def table(self, known: Iterable[str]) -> dict[str, "Setting"]:
-        """By each key's usual spelling: `Batch-Size` is `batch_size`."""
+        """This table's settings by normalised key (`Batch-Size` is `batch_size`). Refuses unknown keys."""
         settings: dict[str, Setting] = {}
         names = list(known)
         for key in self.read(dict[str, Any]):
@@ -79,7 +79,7 @@ class Setting:
 
 
 def find_config(start: Path) -> Path | None:
-    """The nearest one, looking no higher than the repository's root."""
+    """The nearest config file at or above `start`, looking no higher than the repository's root."""
     for folder in (start, *start.parents):
         if (folder / CONFIG_NAME).exists():
             return folder / CONFIG_NAME
@@ -158,7 +158,7 @@ def _holds(data: Any, keys: Keys) -> bool:
 
 
 def _line_of(keys: Keys, text: str) -> int:
-    """tomllib keeps no positions, so this asks it how much of the file it takes to define the key."""
+    """A key's line number. tomllib keeps no positions, so find the shortest prefix that defines it."""
     starts = [0, *(found.start() for found in _STATEMENT.finditer(text)), len(text)]
 
     def defined_by(statement: int) -> bool:

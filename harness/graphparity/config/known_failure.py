@@ -1,4 +1,4 @@
-"""A failure that a project lives with for now. It must go on failing, and in the same way."""
+"""A failure that the config lists as expected. It must go on failing, and in the same way."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class KnownFailure:
             raise UsageError("any crash would fit this known failure; add match, with some of its message")
 
     def deviation(self, checks: Sequence[Check]) -> str | None:
-        """How a check and its twin, which failed, differ from this failure."""
+        """How a failed check and its twin differ from this known failure; None if they match it."""
         if (verdict := Verdict.worst(check.verdict for check in checks)) != self.verdict:
             return f"it is listed as {self.verdict}, and is {verdict}"
         findings = [finding for check in checks for finding in check.findings]

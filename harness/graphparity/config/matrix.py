@@ -1,4 +1,4 @@
-"""One `[[case]]` table: models x modes x dtypes, less what it excludes."""
+"""Expands one `[[case]]` table into entries: models x modes x dtypes, less what it excludes."""
 
 from dataclasses import dataclass, fields, replace
 from itertools import product
@@ -69,7 +69,7 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
 
 
 def _with_defaults(own: Table, defaults: Table) -> Table:
-    """A case's `model` replaces the defaults' `models`, and its `prompts` their `prompt_file`."""
+    """Merge in the defaults. A case's `model` replaces their `models`; `prompts`, their `prompt_file`."""
 
     def subject(key: str) -> str:
         return key.removesuffix("s").removesuffix("_file")
@@ -79,7 +79,7 @@ def _with_defaults(own: Table, defaults: Table) -> Table:
 
 
 def _axis(axis: str, table: Table) -> dict[str, str]:
-    """Each value as written, by its canonical spelling, which leaves out a mode's secrets."""
+    """An axis's values as written, keyed by canonical spelling, which leaves out a mode's secrets."""
     one, many = table.get(axis), table.get(f"{axis}s")
     if one and many:
         raise many.error(f"both {axis} and {axis}s are given; keep one")
@@ -92,14 +92,14 @@ def _axis(axis: str, table: Table) -> dict[str, str]:
 
 
 def _spelling(axis: str, setting: Setting) -> str:
-    """The canonical one, so that `bf16` selects `bfloat16`."""
+    """The canonical spelling of an axis value, so that `bf16` selects `bfloat16`."""
     text = setting.read(str)
     with setting.blamed():
         return str(parse_mode(text) if axis == "mode" else getattr(_trial(**{axis: text}), axis))
 
 
 def _trial(**option: Any) -> Case:
-    """A case with this one option, so that an error can be laid at its line."""
+    """Build a case with only this option, so that an error can name the option's line."""
     return Case.build(**{"model": "any", "modes": [registry.DEFAULT_MODE], **option})
 
 
@@ -123,7 +123,7 @@ def _options(table: Table, defaults: Table) -> dict[str, Any]:
 
 
 def environment(setting: Setting | None) -> Variables:
-    """TOML has no null, so `false` unsets a variable."""
+    """Read an `env` table. TOML has no null, so `false` unsets a variable."""
     variables: Variables = {}
     if setting is not None:
         for name, value in setting.read(dict[str, Any]).items():

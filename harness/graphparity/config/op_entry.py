@@ -1,4 +1,4 @@
-"""One `[[op]]` table of the config. Its functions are named, so it runs in a worker, which may crash."""
+"""One `[[op]]` table of the config. Its functions are imported and run in a worker, which may crash."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
@@ -45,7 +45,7 @@ class OpEntry:
         return replace(self, options=replace(self.options, device=device))
 
     def call(self, function: Callable[[OpCase], T]) -> T | Check:
-        """The function's value for this op's case, in a fresh worker; or else the check that says why not."""
+        """Call `function` on this op's case in a fresh worker. If that fails, return an unverified check."""
         # A forked worker cannot see a GPU, and with no device named, a Triton kernel runs on one if it can.
         device = self.options.device or "any"
         try:

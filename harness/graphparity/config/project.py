@@ -20,7 +20,7 @@ class Project:
     entries: tuple[Entry | OpEntry, ...]
 
     def select(self, names: Sequence[str]) -> list[Entry | OpEntry]:
-        """By an entry's name or its table's. No name means all."""
+        """The entries with these names, or from tables with these names. No name means all."""
         known = dict.fromkeys(name for entry in self.entries for name in (entry.group, entry.name))
         for name in names:
             if name not in known:
@@ -28,7 +28,7 @@ class Project:
         return [entry for entry in self.entries if not names or entry.name in names or entry.group in names]
 
     def orphans(self) -> list[Path]:
-        """Judged by the whole config, whichever cases are being run."""
+        """Golden files that belong to no case in the whole config, whichever cases are being run."""
         found = orphans(self.root / self.golden_dir, (entry.name for entry in self.entries if entry.golden))
         return [self.golden_dir / path.name for path in found]
 

@@ -1,1 +1,1 @@
-"""From a mismatch to its trigger, its ingredient, its place in the model and a reproduction."""
+"""Explains a mismatch: its smallest workload, the parts and module at fault, and a reproduction."""

@@ -1,4 +1,4 @@
-"""From what was seen inside a model on each side, to the first module that leaves the noise."""
+"""Compares both sides' activations, to find the first module whose error exceeds the noise."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -24,7 +24,7 @@ class Point:
 
 @dataclass(frozen=True, eq=False)
 class Seen:
-    """One vector for each token that passed a point."""
+    """The activations recorded at one point of the model: one vector for each token."""
 
     tokens: Ints  # [n, 2] request and position
     values: NDArray[np.float32]  # [n, width]
@@ -32,7 +32,7 @@ class Seen:
 
 @dataclass(frozen=True, eq=False)
 class Observation(Trace):
-    """A trace, with what was seen inside the model while it was made."""
+    """A trace, with the activations that were recorded while it was made."""
 
     points: dict[Point, Seen] = field(default_factory=dict)  # in the order in which the model reaches them
     layers: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ def departures(
     floor: float,
     multiple: float,
 ) -> dict[Point, Departure]:
-    """`ends` is, for each request, the first position at which the sides were not fed the same token."""
+    """Error and noise at each point. `ends` is each request's first position where the inputs diverge."""
     found = {}
     for point, seen in reference.points.items():
         if point in candidate.points and candidate.points[point].values.shape[1] == seen.values.shape[1]:
@@ -68,7 +68,7 @@ def first_to_leave(found: dict[Point, Departure]) -> Point | None:
 
 
 def _lasting(found: dict[Point, Departure]) -> dict[Point, Departure]:
-    """Less the differences that heal, as when a fusion moves a scale from one module to another."""
+    """`found` without differences that cancel later, as when a fusion moves a scale between modules."""
     quiet = [p.module for p, d in found.items() if p.what == "output" and d.error <= _SHARP_RISE * d.noise]
     order = list(found)
     undone = [Point(module, "input") for module in quiet]
@@ -82,13 +82,13 @@ def _lasting(found: dict[Point, Departure]) -> dict[Point, Departure]:
 
 
 def was_fed_wrongly(module: str, found: dict[Point, Departure]) -> bool:
-    """Then the fault lies in the code that called it."""
+    """Whether the module's input is already wrong, which puts the fault in the code that called it."""
     fed = found.get(Point(module, "input"))
     return fed is not None and fed.error > _SHARP_RISE * fed.noise
 
 
 def same_fault(reference: Trace, plain: Trace, watched: Trace, pairs: Pairs) -> bool:
-    """Whether the watched candidate is wrong in the very way that the plain one is."""
+    """Whether the candidate has the same error with its activations recorded as without."""
     if not np.array_equal(plain.offsets, watched.offsets):
         return False
     truth = _numbers(reference)[pairs.reference_rows]

@@ -19,7 +19,7 @@ _bisect_inductor: Callable[[RunSpec, Workload, Guide, Callable[[Trace], bool]], 
 
 
 def drop_parts(rerunner: Rerunner, workload: Workload) -> Iterator[tuple[Mode, str]]:
-    """After each part is tried: the mode that is left, and what was learnt."""
+    """Try the mode without each part in turn, yielding the mode that is left and what was learnt."""
     mode = rerunner.mode
     for part in reversed(mode.parts):
         try:

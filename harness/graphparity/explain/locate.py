@@ -1,4 +1,4 @@
-"""Where in the model: first among the layers, then inside the one that is found."""
+"""Locates a fault in the model: first the layer, then the module inside that layer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -86,7 +86,7 @@ class _Search:
         return Location(place, module, chart)
 
     def _watch(self, layer: str | None, plain: Trace) -> dict[Point, Departure] | None:
-        """None if the fault is not the same under observation."""
+        """Each point's error, among the layers or inside `layer`. None if recording changes the fault."""
         case = self._rerunner.case
         trusted = RunSpec(case, case.reference, role="reference")
         reference = self._observe(trusted, layer)
@@ -111,7 +111,7 @@ class _Search:
         )
 
     def _partly_eager(self) -> Location:
-        """Halve the run of layers that are compiled, for as long as exactly one half fails."""
+        """Bisect the layers, compiling one half at a time, for as long as exactly one half fails."""
         suspects = self._layers
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]

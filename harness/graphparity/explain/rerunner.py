@@ -30,7 +30,7 @@ class Rerunner:
 
     @property
     def case(self) -> Case:
-        """A worker that is silent until the deadline is stopped there."""
+        """The case with its timeout cut to the time left, so that a silent worker stops at the deadline."""
         self.progress("")
         return replace(
             self._case, timeout=min(self._case.timeout, math.ceil(self._deadline - time.monotonic()) + 1)

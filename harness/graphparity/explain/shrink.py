@@ -1,4 +1,4 @@
-"""The fewest batches, rows, steps and tokens that still fail."""
+"""Shrinks a failing workload to the fewest batches, rows, steps and tokens that still fail."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -67,7 +67,7 @@ class Shrinker:
     def _cap(
         self, size: Callable[[Request], int], cut: Callable[[Request, int], Request], guess: int
     ) -> None:
-        """The lowest cap for all requests at once, and then for each batch."""
+        """Find the lowest cap on `size` that still fails: for all requests at once, then for each batch."""
         every = range(len(self._workload.batches))
         for chosen in [every, *([index] for index in every if len(every) > 1)]:
 
@@ -93,7 +93,7 @@ def _with_tokens(request: Request, cap: int) -> Request:
 
 
 def _lowest(highest: int, guess: int, adopt: Callable[[int], bool]) -> None:
-    """Bisect, after a guess and the value just below it."""
+    """Bisect for the lowest value that `adopt` accepts, trying `guess` and the value below it first."""
     passing, guesses = 0, [guess - 1, guess]
     while highest - passing > 1:
         value = guesses.pop() if guesses else (passing + highest) // 2
@@ -102,7 +102,7 @@ def _lowest(highest: int, guess: int, adopt: Callable[[int], bool]) -> None:
 
 
 def _fewest(items: list[T], adopt: Callable[[list[T]], bool]) -> None:
-    """Drop ever smaller runs of items. A batch of 7 can fail where 4 passes and 3 fails again."""
+    """Drop ever smaller runs of items. Bisection would not do: batches of 7 and 3 can fail, 4 pass."""
     width = max(1, len(items) // 2)
     while width:
         smaller = next(filter(adopt, _without_runs(items, width)), None)

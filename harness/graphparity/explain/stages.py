@@ -1,4 +1,4 @@
-"""The five questions, in order."""
+"""Runs `explain`'s stages in order: rerun, shrink, drop parts, locate, reproduce, bisect the compiler."""
 
 import math
 from dataclasses import replace
@@ -24,7 +24,7 @@ _CHANCE_OF_A_LUCKY_PASS = 0.05
 
 
 def choose_check(result: Result, number: int | None = None) -> Check:
-    """The numbered check, from 1; or else the first mismatch, in its twin if it shows there: less noise."""
+    """Check `number` (from 1), or else the first mismatch, preferring its twin, which has less noise."""
     if number is not None and not 1 <= number <= len(result.checks):
         raise UsageError(f"the result has {len(result.checks)} checks; choose one from 1 to that")
     failed = [
@@ -48,7 +48,7 @@ def choose_check(result: Result, number: int | None = None) -> Check:
 
 
 def explain(found: Explanation, reproduction: Path, budget: float, progress: Progress) -> None:
-    """Fills `found` as it goes, so that an interrupted caller still has what was learnt."""
+    """Run every stage, filling `found` as it goes, so that an interrupted caller keeps what was learnt."""
     assert found.check.case and found.check.workload, "choose_check picks only checks that can run again"
     case = replace(found.check.case, golden_answers=None)
     rerunner, cut_short = Rerunner(case, budget, progress), list[str]()
@@ -83,7 +83,7 @@ def explain(found: Explanation, reproduction: Path, budget: float, progress: Pro
 
 
 def _steadiness(found: Explanation, rerunner: Rerunner, workload: Workload) -> None:
-    """A fault is flaky if it comes and goes, or moves."""
+    """Rerun the check to learn whether the fault is flaky: it comes and goes, or moves between steps."""
     places = _places(found.check)
     while found.runs < (_RERUNS_IF_FLAKY if found.flaky else _RERUNS):
         check = rerunner.run(workload, rerunner.mode, fresh=True)

@@ -17,7 +17,7 @@ _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 def check_answers(
     answers: Sequence[str], workload: Workload, trace: Trace, decode: Decode
 ) -> tuple[Finding, ...]:
-    """Text is compared, not token ids: a model may spell the same text with other tokens."""
+    """A finding for each wrong answer. It compares text, since other tokens may spell the same text."""
     findings = (
         _check(number, answer, request.prompt[-_CONTEXT_TOKENS:], trace, decode)
         for number, (answer, request) in enumerate(zip(answers, workload.requests, strict=True))

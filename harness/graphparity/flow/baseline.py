@@ -28,7 +28,7 @@ _apply_template: Callable[[Case, dict[int, Chat]], list[list[int]]] = registry.C
 
 
 class Baseline(Protocol):
-    """Either property may raise CouldNotRun."""
+    """A reference's run and its tolerance. Either property may raise CouldNotRun."""
 
     @property
     def reference(self) -> Side: ...
@@ -39,11 +39,11 @@ class Baseline(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class StoredBaseline:
-    """One that was read from a golden file or a trace file."""
+    """A baseline read from a golden file or a trace file."""
 
     reference: Side
     measured: Measured | None  # the noise that was stored with it
-    case: Case  # today's options of the rule
+    case: Case  # gives the rule's options for this run
 
     @property
     def tolerance(self) -> Tolerance:
@@ -57,7 +57,7 @@ class StoredBaseline:
 
 
 class LiveBaseline:
-    """One that is computed when it is first asked for. A candidate can run while the noise is measured."""
+    """A baseline computed on first use. A candidate can run while the noise is measured."""
 
     def __init__(
         self, case: Case, plan: Plan, progress: Progress, memo: Memo | None = None, plan_key: object = None
@@ -88,7 +88,7 @@ class LiveBaseline:
         return measure_tolerance(self._case, self.reference, self._progress)
 
     def _once(self, stage: str, compute: Callable[[], T]) -> T:
-        """After any failure nothing runs again, and no candidate starts that could not be judged."""
+        """Compute a stage once. A failure is raised again on every call, so no candidate runs in vain."""
         with self._locks[stage]:
             try:
                 if self._failure:
@@ -100,7 +100,7 @@ class LiveBaseline:
 
 
 def live_baselines(case: Case, modes: Sequence[Mode], progress: Progress, memo: Memo) -> list[LiveBaseline]:
-    """One for each mode. Modes that get the same workload get the same object."""
+    """A baseline for each mode. Modes that get the same workload get the same object."""
     made: dict[object, LiveBaseline] = {}
 
     def baseline(traits: Traits) -> LiveBaseline:
@@ -112,7 +112,7 @@ def live_baselines(case: Case, modes: Sequence[Mode], progress: Progress, memo: 
 
 
 def aimed_at(case: Case, traits: Traits) -> Plan:
-    """The user's prompts, or else a workload that is built to meet the edges of a mode with these traits."""
+    """A plan that runs the user's prompts, or else a workload built for a mode with these traits."""
     return lambda facts, encode: (build_workload(_without_chats(case), aim(traits), facts, encode), None)
 
 
@@ -121,7 +121,7 @@ def exactly(workload: Workload) -> Plan:
 
 
 def _without_chats(case: Case) -> Case:
-    """Each chat as token ids: as text, a runner would give it a second beginning-of-sequence token."""
+    """The case with its chats as token ids: as text, a runner would add a second BOS token."""
     prompts = dict(enumerate(case.prompts or (), 1))
     if not (chats := {number: prompt for number, prompt in prompts.items() if isinstance(prompt, Chat)}):
         return case

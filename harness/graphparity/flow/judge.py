@@ -26,7 +26,7 @@ from graphparity.workloads.coverage import measure_coverage
 
 
 def judge(blank: Check, baseline: Baseline, candidate: Side) -> Check:
-    """Fills in `blank`, which only names what was checked."""
+    """Compare a candidate with the baseline, and return `blank` with the findings and verdict filled in."""
     reference, tolerance, trace = baseline.reference, baseline.tolerance, candidate.trace
     require_same_prompts(reference.workload, candidate.workload)
     comparison = compare(reference.workload, reference.trace, trace, tolerance, _names(reference, candidate))
@@ -54,12 +54,12 @@ def judge(blank: Check, baseline: Baseline, candidate: Side) -> Check:
 
 
 def finds_fault(baseline: Baseline) -> Callable[[Trace], bool]:
-    """The rule alone, as a test of a trace that can be sent to a worker."""
+    """A picklable test of whether a trace has a finding. It ignores evidence and coverage."""
     return partial(has_finding, baseline.reference.workload, baseline.reference.trace, baseline.tolerance)
 
 
 def blank_check(case: Case, mode: Mode) -> Check:
-    """Names a mode of a case, and is `unverified` until it is judged."""
+    """An `unverified` check that only names the case and mode, for `judge` to fill in."""
     alone = replace(case, modes=(mode,)) if mode != case.reference else case
     engine = engine_of(mode)
     dtype = case.dtype if engine is None or engine.follows_dtype else ""

@@ -16,14 +16,14 @@ T = TypeVar("T")
 
 
 class Memo:
-    """Keeps a failure to run too. Threads may share it."""
+    """A thread-safe cache of computed values. It caches CouldNotRun failures too."""
 
     def __init__(self) -> None:
         self._known: dict[str, Any] = {}
         self._locks: dict[str, threading.Lock] = {}
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
-        """`key` is data that JSON can hold."""
+        """The value of `compute`, called only once for each `key`, which must be JSON-serialisable."""
         name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         with self._locks.setdefault(name, threading.Lock()):
             if name not in self._known:
@@ -33,12 +33,12 @@ class Memo:
         return cast(T, found)
 
     def obtain(self, name: str, compute: Callable[[], object]) -> object:
-        """Called once for each key. A subclass may share the work between processes."""
+        """Compute a value that is not cached yet. A subclass may share the work between processes."""
         return compute()
 
 
 def reference_key(case: Case) -> object:
-    """All of a case that can change what its reference does."""
+    """A memo key made of every field of a case that can change what its reference does."""
     engine = engine_of(case.reference)
     return [to_data(case) | {"modes": None, "twin": None}, case.env, engine and engine.env]
 

@@ -1,4 +1,4 @@
-"""What is refused before a side runs: what a machine lacks, and sides that cannot be compared."""
+"""Checks made before a side runs: that the machine can run it, and that the sides can be compared."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,7 @@ _preflight: Callable[[RunSpec], None] = registry.PREFLIGHT
 
 
 def preflight(case: Case, mode: Mode, memo: Memo | None = None) -> None:
-    """Raises UsageError, or Unavailable for what is lacking. With a `memo`, no side is asked twice."""
+    """Raise UsageError or Unavailable if a side cannot run. With a `memo`, no side is asked twice."""
     require_tolerance(case, family_of(case.reference), family_of(mode))
     memo = memo or Memo()
     for side in (mode, case.reference):
@@ -50,14 +50,14 @@ def require_one_vocabulary(ours: Facts, theirs: Facts) -> None:
 
 
 def require_comparable(spec: RunSpec, reference: Facts, facts: Facts) -> None:
-    """Only a running engine can say what it is, and which token ids it has."""
+    """Refuse an incomparable candidate. Only a running engine can report its kind and vocabulary."""
     if spec.role == "candidate" and (facts.engine != reference.engine or engine_of(spec.mode)):
         require_tolerance(spec.case, reference.engine, facts.engine)
         require_one_vocabulary(reference, facts)
 
 
 def require_same_prompts(reference: Workload, candidate: Workload) -> None:
-    """For sides that ran apart."""
+    """Refuse sides whose prompts differ, as they may when the sides were run separately."""
     ours, theirs = ([request.prompt for request in each.requests] for each in (reference, candidate))
     if len(ours) != len(theirs):
         raise UsageError(f"the sides have {len(ours)} and {len(theirs)} requests; give both the same prompts")
@@ -72,7 +72,7 @@ def family_of(mode: Mode) -> str | None:
 
 
 def require_tolerance(case: Case, reference: str | None, candidate: str | None) -> None:
-    """One engine's noise says nothing of how another rounds."""
+    """Require a fixed tolerance between two engines: one's noise says nothing of how the other rounds."""
     if registry.IN_PROCESS_ENGINE in (reference, candidate):  # which no engine of unknown family is
         unnamed = next((f"{m.engine}(...)" for m in (case.reference, *case.modes) if not family_of(m)), None)
         reference, candidate = reference or unnamed, candidate or unnamed

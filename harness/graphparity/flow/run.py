@@ -28,7 +28,7 @@ T = TypeVar("T")
 def run_check(
     case: Case, mode: Mode, baseline: Baseline, progress: Progress, fail_fast: bool = False
 ) -> Check:
-    """One mode against a baseline, live or stored. Under `fail_fast` it may stop at its first finding."""
+    """Check one mode against a live or stored baseline. With `fail_fast` it may stop at a finding."""
     started, check = time.monotonic(), blank_check(case, mode)
     try:
         reference = baseline.reference
@@ -79,7 +79,7 @@ class _CaseRun:
     errors: dict[str, Exception] | None
 
     def together(self, case: Case, modes: Sequence[Mode], progress: Progress) -> list[tuple[Check, Baseline]]:
-        """The references run first and alone. The oracles and the candidates need only their tokens."""
+        """Check the modes: references first, then oracles and candidates, which may run in parallel."""
         started = time.monotonic()
         if self.plan:
             baselines = [LiveBaseline(case, self.plan, progress)] * len(modes)
@@ -113,7 +113,7 @@ class _CaseRun:
             return blank_check(case, mode)
 
     def _ahead(self, step: Callable[[], T]) -> T | None:
-        """Shared work. The baseline keeps a failure, and each of its checks reports it."""
+        """Run shared work early, ignoring failure: the baseline keeps it, and each check reports it."""
         with suppress(CouldNotRun if self.errors is None else Exception):
             return step()
         return None

@@ -27,7 +27,7 @@ _SENTENCE = "The ferry left the island at six each morning"
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """One side of a check, after it has run or as a file gives it back."""
+    """One side of a check, after it has run or as read from a file."""
 
     name: str  # what findings call it
     facts: Facts
@@ -39,13 +39,13 @@ class Side:
     waiver: Waiver | None = None  # set where its features must show a fast path that the reference lacks
 
     def guide(self) -> Guide:
-        """What makes another side take this side's steps."""
+        """The tokens to force on another side, so that it takes the same steps as this one."""
         guide = self.trace.guide()
         return replace(guide, tokens=self.fed.tokens) if self.fed else guide
 
 
 def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFactory | None = None) -> Side:
-    """Raises CouldNotRun if it crashes or hangs. `factory` replaces the mode's own runner."""
+    """Run a side in a worker; a crash or hang raises CouldNotRun. `factory` replaces the mode's runner."""
     case, is_reference = spec.case, spec.role == "reference" and not spec.variant
     with worker_for(case, spec.name, progress, spec.mode) as worker:
         runner = worker.open(factory or Named(spec.mode.runner), spec)

@@ -1,4 +1,4 @@
-"""The float32 twin of a half-precision check. There a fault in logic stands far above noise."""
+"""The twin: a half-precision check repeated in float32, where a logic fault stands far above noise."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""One gate's result from its shards' files. Whatever no shard vouches for fails it."""
+"""Merges the shards' result files into one gate result. A missing or unfinished shard fails it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What the gate makes of each check, and of them all."""
+"""The gate's result: a row with a status for each check, and the exit code for them all."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -73,7 +73,7 @@ class Row:
         return f"{headline}\n{self.details}" if self.exit_code else f"{headline}\n  {self.cause}"
 
     def to_data(self) -> dict[str, Any]:
-        """A check's own fields, so that whatever reads a result reads the gate's."""
+        """The check's fields and the row's, flat, so that any reader of a result can read the gate's."""
         added = {"name": self.name, "status": self.status.value, "golden": self.golden, "remark": self.remark}
         return {**added, **to_data(self.check)}
 
@@ -86,7 +86,7 @@ class GateResult:
 
     @property
     def compared_nothing(self) -> bool:
-        """A reference that matches its golden file says nothing of a fast path."""
+        """Whether no fast path was compared. A reference that matches its golden file does not count."""
         if self.shard:  # it may rightly be empty, or all skipped; the merge judges the whole
             return False
         live = [row for row in self.rows if not row.golden] or self.rows
@@ -124,7 +124,7 @@ def worst_exit_code(codes: Iterable[int]) -> int:
 
 
 def rows_of(name: str, checks: Sequence[Check], known: KnownFailure | None = None) -> list[Row]:
-    """For one mode's check and its twin. A known failure may show in either of them."""
+    """The rows for one mode's check and its twin. A known failure may show in either of them."""
     if known is None or (checks[0].unavailable and known.deviation(checks)):
         return [Row(name, check, Status(check.verdict.value)) for check in checks]
     if all(check.ok for check in checks):

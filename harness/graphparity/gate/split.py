@@ -1,4 +1,4 @@
-"""Deals the gate's cases to shards. Each machine works out the same deal from the same config."""
+"""Assigns the gate's cases to shards. Each machine computes the same assignment from the same config."""
 
 import hashlib
 import heapq
@@ -17,7 +17,7 @@ _DIGEST_LENGTH = 16
 
 
 def plan_shard(index: int, count: int, tasks: Sequence[Task], skip_unavailable: bool) -> Shard:
-    """Call it in the project's folder."""
+    """Plan shard `index` of `count`. The current directory must be the project's folder."""
     config = [(to_data(task.entry), task.target is not None) for task in tasks]
     goldens = [_digest((task.golden_bytes() or b"").replace(b"\r\n", b"\n")) for task in tasks]
     digests = (_digest(json.dumps(data, sort_keys=True, default=str).encode()) for data in (config, goldens))
@@ -26,7 +26,7 @@ def plan_shard(index: int, count: int, tasks: Sequence[Task], skip_unavailable: 
 
 
 def _deal(tasks: Sequence[Task], count: int) -> dict[str, int]:
-    """The heaviest first, each to the lightest shard. Dealing in turn would put all twins in one."""
+    """Give each task, heaviest first, to the lightest shard. Round-robin would put all twins in one."""
     loads, owners = [(0, index) for index in range(1, count + 1)], {}
     for task in sorted(tasks, key=_runs, reverse=True):
         load, owners[task.name] = loads[0]

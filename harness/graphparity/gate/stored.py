@@ -24,7 +24,7 @@ def read_stored(path: str | Path) -> tuple[dict[str, Any], list[Row]]:
 
 
 def mark_unfinished(path: str | Path) -> None:
-    """If an earlier shard's result lies here, no merge may take it for that of a run which then fails."""
+    """Mark an old shard result at `path` unfinished, so that no merge takes it for a failed run's."""
     try:
         data = read_with_fields(path)[1] if Path(path).is_file() else {}
     except (UsageError, OSError):  # a merge refuses it too

@@ -50,7 +50,7 @@ class Task:
         return rows
 
     def not_run(self, failure: CouldNotRun) -> list[Row]:
-        """Neither a known failure nor --skip-unavailable excuses a case that was lost."""
+        """The unverified rows of a lost case. Neither a known failure nor --skip-unavailable excuses it."""
         failure = CouldNotRun(failure.reason, failure.output)
         return [Row(self.name, check.not_run(failure), Status.UNVERIFIED) for check in self._blanks()]
 
@@ -60,7 +60,7 @@ class Task:
         return [blank_check(self.entry.case, mode) for mode in self.entry.case.modes]
 
     def golden_bytes(self) -> bytes | None:
-        """None where there is no file to read."""
+        """The golden file's content, or None if there is no file to read."""
         try:
             return self.target.path.read_bytes() if self.target else None
         except OSError:

@@ -1,1 +1,1 @@
-"""Golden files: the reference's numbers, kept, so that both sides drifting together is seen."""
+"""Golden files store the reference's numbers, to catch both sides drifting together."""

@@ -24,11 +24,11 @@ _DEPTHS = {"case": 1, "provenance": 1, "noise": 2, "workload": 4, "steps": 1}
 
 
 class Unreadable(UsageError):
-    """The message says what is wrong with the file; the caller says what to do."""
+    """A golden file cannot be read. The message says what is wrong; the caller says what to do."""
 
 
 class Damaged(Unreadable):
-    """It was a golden file, so an update may replace it."""
+    """A golden file is corrupt. Unlike other unreadable files, an update may replace it."""
 
 
 def write_golden(path: Path, golden: Golden) -> None:
@@ -52,7 +52,7 @@ def write_fields(path: Path, fields: dict[str, Any], depths: dict[str, int]) -> 
 
 
 def read_fields(path: Path) -> dict[str, Any]:
-    """Of a model's golden file or an op's."""
+    """Read the JSON fields of a model's or an op's golden file, and verify their checksum."""
     return _unaltered(path, _fields(path))
 
 

@@ -1,4 +1,4 @@
-"""A model's case as the owner of a golden file, and what differs between that file and today."""
+"""Records and replays a model's golden file, and describes what has changed since it was written."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -73,7 +73,7 @@ class ModelTarget(Target[Golden]):
         return blank_check(self.case, self.case.reference)
 
     def _replay_reference(self, golden: Golden, progress: Progress) -> tuple[Check, list[str]]:
-        """Also how the weights have changed, which is known only once the reference has fetched them."""
+        """Replay the reference, and list changes to the weights, known only once it has fetched them."""
         check = self._replay(golden, self.case.reference, progress)
         check = replace(check, notes=(*check.notes, *changed_provenance(golden, check.provenance)))
         try:
@@ -98,7 +98,7 @@ def changed_inputs(golden: Golden, case: Case) -> list[str]:
 
 
 def changed_weights(golden: Golden, today: Weights | None) -> list[str]:
-    """Where either digest is unknown, the numbers alone decide."""
+    """How the weights differ from the file's. Empty if a digest is unknown: the numbers then decide."""
     if golden.weights is None or today is None or golden.weights.same_as(today):
         return []
     return [f"the weights changed: their digest was {golden.weights.digest}, and is {today.digest}"]

@@ -1,4 +1,4 @@
-"""What a golden file holds: a baseline, cut down to what the rule needs, and back again."""
+"""The content of a model's golden file, and its conversion from and to a baseline."""
 
 import math
 from collections.abc import Callable
@@ -49,7 +49,7 @@ _digest_weights: Callable[[Case], Weights | None] = registry.WEIGHTS_DIGEST
 
 
 def weigh(case: Case, progress: Progress) -> Weights | None:
-    """None where this machine does not hold the weights. Ask after the reference has fetched them."""
+    """The weights' digest, or None if they are not on this machine. Call it once the reference has run."""
     with worker_for(case, "the weights' digest", progress) as worker:
         return worker.call(_digest_weights, case)
 
@@ -70,7 +70,7 @@ class StoredStep:
 
 @dataclass(frozen=True)
 class StoredReference:
-    """What the reference said about itself: coverage, and an engine's evidence, are judged by it."""
+    """The reference's stored facts, by which coverage and an engine's evidence are judged."""
 
     engine: str
     vocabulary: int
@@ -148,7 +148,7 @@ def by_request(golden: Golden) -> list[list[StoredStep]]:
 
 
 def as_baseline(golden: Golden, case: Case) -> StoredBaseline:
-    """The stored numbers in the reference's place, under the stored noise."""
+    """A baseline with the golden file's numbers as the reference, and its noise as the tolerance."""
     anchor = Trace.of(
         [list(map(_as_step, steps)) for steps in by_request(golden)],
         texts={step.token: step.text for step in golden.steps if step.text is not None},
@@ -163,7 +163,7 @@ def as_baseline(golden: Golden, case: Case) -> StoredBaseline:
 
 
 def _as_step(step: StoredStep) -> Step:
-    """Near a tie the oracle may prefer another token, but the reference put none above its own."""
+    """A stored step as a trace's. Values are capped at the chosen token's, which the oracle may outrank."""
     probes = np.array(step.probes)
     chosen = (probes == step.token) | (step.token not in step.probes)  # left out only if all K tie with it
     return Step(

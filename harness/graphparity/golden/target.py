@@ -37,11 +37,11 @@ class Target(ABC, Generic[G]):
 
     @abstractmethod
     def record(self, same_inputs: G | None, progress: Progress) -> G | Check:
-        """Today's reference, or the check that says why it gave nothing. It may reuse `same_inputs`."""
+        """Run the reference for a new file, perhaps on `same_inputs`. If it fails, a check says why."""
 
     @abstractmethod
     def replay(self, golden: G, progress: Progress, memo: Memo) -> Iterator[Check]:
-        """Today's reference against the file, and then each candidate. Raises Stale."""
+        """Compare the reference, and then each candidate, with the file. Raises Stale."""
 
     @abstractmethod
     def changes(self, old: G | None, new: G, drift: Sequence[Finding]) -> list[str]:
@@ -49,7 +49,7 @@ class Target(ABC, Generic[G]):
 
     @abstractmethod
     def blank(self) -> Check:
-        """Names the reference."""
+        """An `unverified` check that only names the reference."""
 
 
 class Outcome(StrEnum):

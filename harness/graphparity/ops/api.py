@@ -1,4 +1,4 @@
-"""`check_op` and its asserting twin."""
+"""`check_op`, and `assert_op`, which raises unless the check passes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""What an op check is asked to do. Validated once, here."""
+"""An op check's functions, inputs and options, validated on construction."""
 
 import math
 import os

@@ -16,7 +16,7 @@ _CLOSE = 0.5  # of the limit that needs no oracle; any nearer, and the margin sh
 
 @dataclass(frozen=True, eq=False)
 class Truth:
-    """The reference in float64, by name. A name is absent where that gave nothing of the right shape."""
+    """The reference's float64 results, by name. A name is absent if it got none of the right shape."""
 
     exact: dict[str, Array] = field(default_factory=dict)
     reach: dict[str, Array] = field(default_factory=dict)
@@ -111,7 +111,7 @@ def _aliasing(expected: Outcome, actual: Outcome) -> Iterator[Finding]:
 
 
 class _Tensors:
-    """Two arrays of one dtype and shape."""
+    """Compares two arrays of one dtype and shape."""
 
     def __init__(self, name: str, expected: Value, actual: Value, expectation: Expectation) -> None:
         assert expected.data is not None and actual.data is not None

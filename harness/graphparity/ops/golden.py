@@ -1,4 +1,4 @@
-"""An op as the owner of a golden file, which catches its reference and its candidate drifting together."""
+"""Records and replays an op's golden file, which catches reference and candidate drifting together."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Op(Protocol):
     """An `OpCase` itself, or a config's entry, which builds its case in a worker."""
 
     def call(self, function: Callable[[OpCase], T]) -> T | Check:
-        """The function's value for the op's case, or else the check that says why there is none."""
+        """Call `function` on the op's case. If it cannot run, return a check that says why."""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class Value:
         return self.text or f"{self.kind}{list(self.shape)}"
 
     def differs_from(self, other: "Value") -> Mask:
-        """Element by element, exactly, with NaN equal to NaN. A value of another form differs as a whole."""
+        """A mask of exact differences; NaN equals NaN. Another dtype or shape differs as a whole."""
         if (self.kind, self.shape, self.text) != (other.kind, other.shape, other.text):
             return np.array(True)
         if self.data is None or other.data is None:
@@ -62,7 +62,7 @@ class Outcome:
     error: str | None = None  # what the call raised
 
     def differences(self, other: "Outcome") -> dict[str, Mask]:
-        """Where two calls did not give exactly the same."""
+        """Masks, by name, of where two calls did not give exactly the same values."""
         masks = {
             name: value.differs_from(other.values[name]) if name in other.values else np.array(True)
             for name, value in self.values.items()
@@ -72,14 +72,14 @@ class Outcome:
 
 
 def whole(kind: str, tensor: str | None, message: str) -> Finding:
-    """About a tensor as a whole, or with no tensor, about the call."""
+    """A finding about a whole tensor, or about the call if `tensor` is None."""
     return Finding(kind, message, tensor=tensor, place=f"{tensor}: {KINDS[kind]}" if tensor else KINDS[kind])
 
 
 def at_element(
     kind: str, tensor: str, count: int, what: str, position: int, sides: dict[str, Array]
 ) -> Finding:
-    """`count` elements are wrong, and the one at the flat `position` is shown from both `sides`."""
+    """A finding that `count` elements are wrong, showing both `sides` at the flat `position`."""
     (first, expected), (second, actual) = sides.items()
     index = tuple(map(int, np.unravel_index(position, expected.shape)))
     ours, theirs = str(expected[index]), str(actual[index])

@@ -54,7 +54,7 @@ class OpGolden:
     aliases: tuple[tuple[str, ...], ...] = ()
 
     def expectation(self, fixed: FixedTolerance | None) -> Expectation:
-        """Raises ValueError, TypeError or OverflowError if the fields do not fit together."""
+        """Rebuild the expectation. Inconsistent fields raise ValueError, TypeError or OverflowError."""
         _require_small(self.call)
         values, truth, undefined = {}, Truth(), {}
         for name, stored in self.values.items():
@@ -75,7 +75,7 @@ class OpGolden:
 
 
 def _require_small(call: Any) -> None:
-    """With a stride of 0, a few stored bytes can claim any shape."""
+    """Refuse an oversized stored input: with a stride of 0, a few stored bytes can claim any shape."""
     match call:
         case {"tensor": [_, _, _, list(shape), _]}:
             if not all(type(size) is int for size in shape) or math.prod(shape) > MAX_ELEMENTS:

@@ -68,7 +68,7 @@ class Arithmetic:
 
 @dataclass(frozen=True, eq=False)
 class Errors:
-    """One tensor's finite elements, flat."""
+    """The errors and limits of one tensor's finite elements, flattened."""
 
     errors: Floats
     limits: Floats
@@ -89,7 +89,7 @@ def fixed_errors(expected: Floats, actual: Floats, tolerance: FixedTolerance) ->
 
 
 def last_place_errors(expected: Floats, actual: Floats, arithmetic: Arithmetic) -> Errors:
-    """Stricter than the measured tolerance, and needs no oracle: what passes here needs no more work."""
+    """Errors against a limit of a few roundings. It needs no oracle, and is stricter than the measured."""
     size = np.abs(expected)
     return _in_units(np.abs(actual - expected), _units(size, size, arithmetic), WORST_FLOOR, RMS_FLOOR)
 
@@ -153,7 +153,7 @@ def _in_units(errors: Floats, units: Floats, worst: float, rms: float, ties: int
 
 
 def _rms(values: Floats) -> float:
-    """Scaled first: squares overflow above 1e154, and an infinite unit would forgive any error."""
+    """The rms, scaled first: squares overflow above 1e154, and an infinite unit would forgive anything."""
     largest = float(np.abs(values).max(initial=0))
     return (
         largest * float(np.sqrt(np.mean(np.square(values / largest)))) if 0 < largest < math.inf else largest

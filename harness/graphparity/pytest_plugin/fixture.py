@@ -46,7 +46,7 @@ class GoldenError(ParityError):
 
 
 class Parity:
-    """Arguments are those of `graphparity.check`. Those left out come from the marker and the options."""
+    """The `parity` fixture. Arguments are `graphparity.check`'s; the marker and options give defaults."""
 
     def __init__(self, request: pytest.FixtureRequest, memo: SharedMemo) -> None:
         self.cell: Cell = getattr(request, "param", Cell())
@@ -65,13 +65,13 @@ class Parity:
     __call__ = check
 
     def run(self, model: Model | None = None, mode: Modes | None = None, **given: Any) -> Result:
-        """The same check, with the verdict left to the test."""
+        """Like `check`, but return the result without failing the test."""
         result = run_case(self._case(model, mode, given), memo=self._memo)
         self._note(result.checks)
         return result
 
     def record(self, result: Result) -> Result:
-        """Treat a result from elsewhere as `check` treats its own."""
+        """Report a result that was computed elsewhere, and fail the test unless it passes."""
         __tracebackhide__ = True
         self._note(result.checks)
         return self._require(result)
@@ -97,7 +97,7 @@ class Parity:
     def golden_op(
         self, reference: Any, candidate: Any, inputs: Any = (), kwargs: Any = None, **given: Any
     ) -> Result:
-        """Fail the test unless both sides do with the stored inputs what the reference once did."""
+        """Fail the test unless both sides of an op, on the stored inputs, match its golden file."""
         __tracebackhide__ = True
         case = OpCase.build(reference, candidate, inputs, kwargs, **self._on_device(given))
         return self._golden(OpTarget(*self._place(case.options.name), case))

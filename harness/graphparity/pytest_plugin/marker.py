@@ -37,7 +37,7 @@ class Cell:
 
 
 def shown_spec(spec: str) -> str:
-    """As it was written, unless it sets a secret variable, which the canonical string leaves out."""
+    """A spec as written, or in canonical form if it sets a secret variable, which that leaves out."""
     pairs = re.findall(r"""["'](\w+)["']\s*:\s*["']([^"']+)""", spec)
     return canonical(spec) if any(is_secret(*pair) for pair in pairs) else spec
 
@@ -93,7 +93,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _model_ids(models: list[Any]) -> list[str]:
-    """Cases of one model are told apart by their place in the list."""
+    """A test id for each model. Cases of one model are told apart by their place in the list."""
     names = [
         "-".join(map(str, filter(None, (m.model, m.quantization))))
         if isinstance(m, LLMTestCase)

@@ -20,7 +20,7 @@ class Scratch:
 
     @property
     def folder(self) -> Path | None:
-        """None without xdist, and for a worker on another machine."""
+        """The shared folder. None without xdist, and for a worker on another machine."""
         return Path(self._handed) if self._handed and Path(self._handed).is_dir() else None
 
     @pytest.hookimpl(optionalhook=True)

@@ -22,7 +22,7 @@ class SharedMemo(Memo):
         self._folder = folder
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
-        """A test that changes the folder or the environment may change the model, so both are in the key."""
+        """`Memo.once`, keyed also by the directory and environment, since either may change the model."""
         environment = sorted(item for item in os.environ.items() if not item[0].startswith(_VOLATILE))
         return super().once([key, str(Path.cwd()), environment], compute)
 
@@ -32,7 +32,7 @@ class SharedMemo(Memo):
 
     @contextmanager
     def alone(self, key: str) -> Iterator[None]:
-        """One worker at a time. The system frees the lock of one that dies."""
+        """Hold a file lock on `key` across xdist workers. The system frees the lock of one that dies."""
         with ExitStack() as stack:
             if self._folder is not None:
                 with suppress(OSError):  # on a full disk, each worker does the work for itself
@@ -43,7 +43,7 @@ class SharedMemo(Memo):
 
 
 def _through(path: Path, compute: Callable[[], Any]) -> Any:
-    """Only this run's own workers write these pickles, in a folder that no other user can enter."""
+    """Cache a value in a pickle. Only this run's workers write these, in a folder closed to other users."""
     if path.exists():
         return pickle.loads(path.read_bytes())
     value, draft = compute(), path.with_suffix(f".{os.getpid()}.draft")

@@ -1,4 +1,4 @@
-"""An audit for a terminal."""
+"""Renders an audit as text for a terminal."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""An explanation for a terminal."""
+"""Renders an explanation as text for a terminal."""
 
 from graphparity.base.text import headline, printable
 from graphparity.explain.explanation import Explanation

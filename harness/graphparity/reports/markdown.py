@@ -15,7 +15,7 @@ _LONGEST_DETAILS = 8000
 
 
 def render_markdown(result: GateResult, changes: Sequence[str] | None = None, limit: int = MAX_BYTES) -> str:
-    """At most `limit` bytes. What matters most comes first, and is cut last."""
+    """Render the result in at most `limit` bytes. What matters most comes first, and is cut last."""
     pieces: list[str] = []
     room = limit - len(_CUT)
     for piece in _pieces(result, changes):
@@ -27,7 +27,7 @@ def render_markdown(result: GateResult, changes: Sequence[str] | None = None, li
 
 
 def _pieces(result: GateResult, changes: Sequence[str] | None) -> Iterator[str]:
-    """The text may end after any piece."""
+    """The report in pieces, after any of which it may be truncated."""
     yield f"## graphparity\n\n**{result.summary}**\n"
     yield from (f"\n{_text(note)}\n" for note in result.notes)
     failing = [row for row in result.rows if row.exit_code]

@@ -11,7 +11,7 @@ from graphparity.base.workload import Workload
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """One entry for each compared step."""
+    """The compared steps: each one's request, step number, and row in both traces."""
 
     requests: Ints
     steps: Ints
@@ -49,7 +49,7 @@ def incomplete(workload: Workload, trace: Trace) -> str | None:
 
 
 def align(reference: Trace, candidate: Trace) -> Pairs:
-    """A forced run is compared throughout; a free run up to and including its first divergence."""
+    """Pair the steps: all of a forced run; a free run's up to and including its first divergence."""
     counts, findings = [], []
     for request in range((candidate if candidate.stopped_early else reference).request_count):
         expected = reference.tokens[reference.span(request)]

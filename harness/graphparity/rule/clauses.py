@@ -112,7 +112,7 @@ def same_token(kind: str, broken: Bools, reference: Compared, candidate: Compare
 
 
 def cross_lookup(chooser: Compared, other: Compared, pairs: Pairs, limit: Floats) -> Iterator[Clause]:
-    """One side's token, looked up in the other's top K."""
+    """Clauses that bound the gap between one side's log-probability for its token and the other's."""
     same = chooser.tokens == other.tokens
     found, present = look_up(other.trace, other.rows, chooser.tokens)
     found, present = np.where(same, other.values, found), present | same

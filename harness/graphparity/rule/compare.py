@@ -26,7 +26,7 @@ class Comparison:
 
 @dataclass(frozen=True, eq=False)
 class _Reading:
-    """What a tolerance makes of the compared steps."""
+    """The clauses, limits and ties that one tolerance gives for the compared steps."""
 
     clauses: list[Clause]
     limit: Floats  # for one token's log-probability, between the two sides
@@ -83,7 +83,7 @@ def compare(
 
 
 def has_finding(workload: Workload, reference: Trace, tolerance: Tolerance, candidate: Trace) -> bool:
-    """Limits only narrow as steps are added, so a finding in the first batches is one in the whole run."""
+    """Whether a trace, even a partial one, has a finding. More steps only narrow limits, so it stands."""
     return bool(compare(workload, reference, candidate, tolerance).findings)
 
 
@@ -150,7 +150,7 @@ def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs
 
 
 def _tokens_only(tolerance: Tolerance, ours: Compared, theirs: Compared, pairs: Pairs) -> _Reading:
-    """A flip is a tie where the reference's side alone puts the two tokens within the limit."""
+    """Compare tokens alone. A flip is a tie if the reference's side puts the two within the limit."""
     prefill, flipped = pairs.steps == 0, ours.tokens != theirs.tokens
     if isinstance(tolerance, Fixed):
         found, known = noise.look_up(ours.trace, ours.rows, theirs.tokens)

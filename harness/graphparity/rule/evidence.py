@@ -17,14 +17,14 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Waiver:
-    """The user's word in place of evidence. It removes no doubt that a runner raised."""
+    """The user's option to pass without evidence. It removes no doubt that a runner raised."""
 
     given: bool
     how: str  # how to give it
 
 
 def weigh_evidence(mode: Mode, trace: Trace, rows: Ints) -> Evidence:
-    """Every part ran in some compared step, and in each of the others it had declared that it would not."""
+    """Count each part's steps. Doubt one that never ran, or skipped a step without declaring that."""
     paths = Counter(trace.paths[row] for row in rows)
     by_part, doubts = {name: dict(counts) for name, counts in trace.counts.items()}, list(trace.doubts)
     for part in mode.parts:
@@ -42,7 +42,7 @@ def weigh_evidence(mode: Mode, trace: Trace, rows: Ints) -> Evidence:
 
 
 def reference_doubts(mode: Mode, trace: Trace, rows: Ints) -> tuple[str, ...]:
-    """The reference ran its own mode, and nothing else."""
+    """Reasons to doubt that the reference ran its own mode and nothing else."""
     strays = {label for row in rows for label in trace.paths[row].ran} - set(map(str, mode.parts))
     doubts = [*weigh_evidence(mode, trace, rows).doubts, *(f"it used {label}" for label in sorted(strays))]
     return tuple(f"in the reference, {doubt}" for doubt in doubts)

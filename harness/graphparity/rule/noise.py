@@ -99,7 +99,7 @@ def flaw_of(stored: Noise) -> str | None:
 
 
 def implausible(noise: Noise) -> str | None:
-    """Noise that rounding cannot explain means a wrong reference, never a wider limit."""
+    """Why this noise is too large for rounding, or None. Such noise means a wrong reference."""
     ceiling = PRECISIONS[noise.precision].ceiling
     spread = noise.levels["spread"].rms or noise.levels["largest"].rms  # one probe has no spread
     if spread <= ceiling and all(np.isfinite(level.worst) for level in noise.levels.values()):
@@ -111,7 +111,7 @@ def implausible(noise: Noise) -> str | None:
 
 
 def limits(measured: Measured, rows: Ints) -> dict[str, Limit]:
-    """Nothing of the candidate goes into its own limits."""
+    """Each statistic's limits, from the measured noise alone: the candidate has no effect on them."""
     noise, anchor = measured.noise, measured.anchor
     precision = PRECISIONS[noise.precision]
     scale = np.ones(len(rows)) if anchor.logit_scale is None else np.maximum(anchor.logit_scale[rows], 1.0)

@@ -53,7 +53,7 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Measured:
-    """The candidate may stand a multiple of the noise away from the anchor."""
+    """A measured tolerance: the candidate may differ from the anchor by a multiple of the noise."""
 
     anchor: Trace  # the oracle on the reference's tokens and probes; failing that, the reference
     noise: Noise

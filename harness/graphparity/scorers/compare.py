@@ -73,7 +73,7 @@ def compare_scorers(
 
 
 def _by_cell(check: Check, fitting: dict[grid.Cell, bool]) -> Check:
-    """Its findings and its coverage, in terms of the grid."""
+    """The check with its findings and coverage restated in terms of the grid's cells."""
     if check.workload is None or not check.tally.steps:
         return check
     cells = [cell for cell, fits in fitting.items() if fits]

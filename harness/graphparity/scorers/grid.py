@@ -30,7 +30,7 @@ def cells(sizes: Sequence[int], lengths: Sequence[int], facts: Facts, seed: int)
         return Cell(name, tuple((2 + int(draw() * 18), count) for count in proposed))
 
     def across(name: str, edge: int) -> Iterator[Cell]:
-        """The edge falls before, at each end of, and in the middle of the proposal."""
+        """A cell whose rows put `edge` before, at each end of, and in the middle of the proposal."""
         starts = {edge - longest, edge - longest + 1, edge - longest // 2, edge - 1, edge, edge + 1}
         yield Cell(f"proposals across {name} of {edge}", tuple((s, longest) for s in sorted(starts) if s > 0))
 
@@ -53,7 +53,7 @@ def fits(cell: Cell, facts: Facts) -> bool:
 
 
 def fill(grid: Sequence[Cell], text: Sequence[int], seed: int) -> tuple[Workload, Guide]:
-    """The guide holds each proposal and one more token, which is never fed. It has no probes yet."""
+    """The grid's workload, and a guide with no probes: each proposal plus one token that is never fed."""
     draw = random.Random(seed).random
     batches, followers = [], []
     for cell in grid:

@@ -11,7 +11,7 @@ DEFAULT_REFERENCE = "batch-expansion"
 
 @dataclass(frozen=True)
 class ScorerPart(Part):
-    """No spec names it: a scorer is given its proposals, so it cannot run an ordinary workload."""
+    """The part that runs a scorer. No spec names it: it needs proposals, not an ordinary workload."""
 
     name = "scorer"
     stage = Stage.LOOP

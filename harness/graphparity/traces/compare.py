@@ -25,7 +25,7 @@ _HOW_TO_WAIVE = "if you know that it did, add --waive-evidence"
 
 
 def compare_recordings(reference: Recording, candidate: Recording, options: Case) -> Result:
-    """`options` gives those of the rule: the fixed tolerance, if any, and `strict_prefill`."""
+    """Judge two recordings. `options` gives the fixed tolerance, if any, and `strict_prefill`."""
     if not fixed_tolerance(options):
         _require_same_rounding(reference, candidate)
     ours, theirs = reference.side("the reference"), candidate.side("the candidate")
@@ -72,7 +72,7 @@ def _require_fed_by(reference: Recording, candidate: Recording) -> None:
 
 
 def _with_true_probes(reference: Recording, candidate: Recording) -> Trace:
-    """Probes are paired by position, so those that another trace chose are left out."""
+    """The candidate's trace, less its probes unless they are this reference's: they pair by position."""
     pairs, asked = align(reference.trace, candidate.trace), candidate.probe_ids
     ours = reference.trace.top_ids[pairs.reference_rows]
     true = asked is not None and np.array_equal(asked[pairs.candidate_rows], ours)

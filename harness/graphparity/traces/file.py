@@ -51,7 +51,7 @@ class Recording:
     provenance: dict[str, Any] = field(default_factory=dict)
 
     def side(self, name: str) -> Side:
-        """A file does not say how long a context the model has, so its checks claim no coverage."""
+        """This recording as a side. A file gives no context length, so its checks claim no coverage."""
         facts = Facts(
             self.vocabulary or UNKNOWN_VOCABULARY, 0, provenance=self.provenance, engine=self.engine
         )

@@ -20,7 +20,7 @@ from graphparity.workers.worker import Progress
 
 
 def record_free(case: Case, traits: Traits, progress: Progress) -> Recording:
-    """With its noise, unless the case has a fixed tolerance."""
+    """Record a side that decodes freely, with its noise unless the case has a fixed tolerance."""
     baseline = LiveBaseline(case, aimed_at(case, traits), progress)
     measured = tolerance if isinstance(tolerance := baseline.tolerance, Measured) else None
     return replace(_recording(case, baseline.reference), measured=measured)
@@ -40,7 +40,7 @@ def record_guided(case: Case, recording: Recording, progress: Progress) -> Recor
 
 
 def _recording(case: Case, side: Side) -> Recording:
-    """Evidence is weighed here, for the other machine may not know this mode."""
+    """A side as a recording. Evidence is weighed here, for the other machine may not know this mode."""
     facts, trace, engine = side.facts, side.trace, engine_of(side.mode)
     evidence = weigh_evidence(side.mode, trace, np.arange(len(trace.tokens)))
     features: Features = trace.features if engine else {str(part): True for part in side.mode.parts}

@@ -1,4 +1,4 @@
-"""A trace file's fields, as docs/trace-format.md describes them, and what makes them whole."""
+"""A trace file's fields, as docs/trace-format.md describes them, and their validation."""
 
 import math
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ class StoredTrace:
 
 
 def flaws(stored: StoredTrace) -> Iterator[str]:
-    """Each assumes that those before it were absent, so read only the first."""
+    """What is wrong with a stored trace. Read only the first: each assumes that none came before it."""
     if not stored.requests:
         yield "it has no requests"
     for number, request in enumerate(stored.requests):

@@ -1,4 +1,4 @@
-"""Several sides at once, where cores and memory allow it."""
+"""Runs several sides at once, where cores and memory allow it."""
 
 import os
 import socket
@@ -36,7 +36,7 @@ def sides_at_once(case: Case, facts: Facts, workload: Workload) -> int:
 
 
 def allowed_at_once(threads: int) -> int:
-    """torch's thread count stands for the cores, so that a run which was given fewer keeps to them."""
+    """The most sides at once: GRAPHPARITY_AT_ONCE, or torch's thread count, so that a cap on it holds."""
     asked = os.environ.get(AT_ONCE_VARIABLE, "")
     if asked and not (asked.isdecimal() and int(asked)):
         raise UsageError(f"{AT_ONCE_VARIABLE} must be a whole number above 0, not {asked!r}")
@@ -44,7 +44,7 @@ def allowed_at_once(threads: int) -> int:
 
 
 def own_share(free_bytes: int, threads: int) -> int:
-    """Other jobs and pytest workers see the same free memory. A job has its share of the threads."""
+    """This process's share of the free memory, split among pytest workers or jobs (cores / threads)."""
     testers = os.environ.get("PYTEST_XDIST_WORKER_COUNT", "")
     jobs = core_count() // threads if "OMP_NUM_THREADS" in os.environ else 1
     return free_bytes // max(1, jobs, int(testers) if testers.isdecimal() else 1)
@@ -55,7 +55,7 @@ def core_count() -> int:
 
 
 def side_by_side(jobs: Sequence[Callable[[], T]], at_once: int) -> list[T]:
-    """Start the jobs in order. An error in one, or Ctrl-C, stops the workers of all."""
+    """Run the jobs on `at_once` threads, in order. An error in one, or Ctrl-C, stops the workers of all."""
     if at_once == 1 or len(jobs) < 2:
         return [job() for job in jobs]
     ours, theirs = socket.socketpair()

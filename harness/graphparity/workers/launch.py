@@ -18,12 +18,12 @@ _lock = threading.Lock()
 
 
 def import_path() -> list[str]:
-    """Ours, then the current directory: users' `pkg:fn` may live in either."""
+    """A worker's sys.path: ours, then the current directory. Users' `pkg:fn` may live in either."""
     return [os.path.abspath(entry) for entry in (*sys.path, "")]  # noqa: PTH100 - links stay as they are
 
 
 def fork_worker(descriptors: Sequence[int], env: Mapping[str, str | None], preload: Sequence[str]) -> None:
-    """Libraries read the environment as they load, so each environment has a fork server of its own."""
+    """Fork a worker. Libraries read the environment as they load, so each has its own fork server."""
     merged = {"PYTHONUNBUFFERED": "1", **os.environ, **env}
     environment = {
         name: value for name, value in merged.items() if value is not None and name not in _VOLATILE

@@ -1,4 +1,4 @@
-"""The worker's side of the conversation."""
+"""Runs in the worker: answers the parent's requests, and reports progress."""
 
 import faulthandler
 import os
@@ -23,7 +23,7 @@ def progress(message: str) -> None:
 
 
 def detach() -> None:
-    """In a process that a worker forked: only the worker itself speaks to the parent."""
+    """Close the parent's channel in a process that a worker forked: only the worker may use it."""
     global _parent
     if _parent is not None:
         _parent.close()

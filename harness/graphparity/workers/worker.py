@@ -47,7 +47,7 @@ _try_device: Callable[[str], None] = registry.DEVICE_TRIAL
 
 
 class Cancelled(BaseException):
-    """Not a verdict on the side, so nothing may catch it and keep it as one."""
+    """A worker's run was cancelled. It is no Exception, so that nothing records it as a verdict."""
 
 
 def silent(message: str) -> None:
@@ -77,7 +77,7 @@ class Worker(AbstractContextManager["Worker"]):
         preload: bool = True,
         progress: Progress = silent,
     ) -> None:
-        """With `preload`, it is forked with torch imported, where such a fork can use the device."""
+        """Start a worker. With `preload` it has torch imported, if such a fork can use the device."""
         forked = {**_forked_environment(device), **(env or {})}
         preload = preload and sys.platform == "linux" and (device == "cpu" or _fork_reaches(device, forked))
         env = forked if preload else env or {}
@@ -187,7 +187,7 @@ def _forked_environment(device: str) -> dict[str, str | None]:
 
 
 def _fork_reaches(device: str, env: Mapping[str, str | None]) -> bool:
-    """Tried once, since any package that torch imports may have started the driver."""
+    """Whether a forked worker can use the device. Tried once, as any import may have started the driver."""
     key = (device, frozenset(env.items()))
     if key not in _forks_reach:
         try:

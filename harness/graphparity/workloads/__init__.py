@@ -1,1 +1,1 @@
-"""What to run: the workload itself, where it comes from, and what it reached."""
+"""Builds workloads, from users' prompts or generated shapes, and measures what they covered."""

@@ -24,7 +24,7 @@ _MOST_DRAWS = 50
 
 
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
-    """Any chat among the case's prompts must have been turned into token ids."""
+    """Build a case's workload. Any chat among its prompts must already be token ids."""
     if case.prompts is not None:
         return _from_prompts(case, traits, facts, encode)
     if case.steps and case.steps > facts.context:
@@ -85,7 +85,7 @@ class _Text:
         self._shared_start = next(self._starts)
 
     def requests(self, rows: Sequence[Row]) -> tuple[Request, ...]:
-        """No two alike, where the text allows it: equal rows would hide a mix-up between them."""
+        """A request for each row, all distinct if the text allows: equal rows would hide a mix-up."""
         made: list[Request] = []
         for row in rows:
             drawn = [self._request(row)]

@@ -35,7 +35,7 @@ class _Ran:
 def measure_coverage(
     workload: Workload, compared: Sequence[int], traits: Traits, facts: Facts, ran: Facts
 ) -> Coverage:
-    """`compared` holds each request's number of compared steps. `ran` are the candidate's facts."""
+    """The triggers reached and missed. `compared` is steps by request; `ran`, the candidate's facts."""
     batches = [
         _Ran([r.prompt for r in batch.requests], [compared[i] for i in rows], batch.reload_weights)
         for rows, batch in _as_run(workload, ran).numbered()
@@ -48,7 +48,7 @@ def measure_coverage(
 
 
 def _as_run(workload: Workload, facts: Facts) -> Workload:
-    """An engine reloads no weights, and may split a batch. Coverage must claim neither."""
+    """The workload as it really ran: an engine reloads no weights, and may split a batch."""
     size = facts.largest_batch or len(workload.requests)
     return Workload(
         tuple(

@@ -51,7 +51,7 @@ REACH = {
 
 
 def aim(traits: Traits) -> Traits:
-    """Modes with the same aim get the same workload, and so share one reference."""
+    """The traits that a workload is built for. Modes with equal ones share a workload and a reference."""
     return replace(traits, buckets=traits.buckets or USUAL_BUCKETS)
 
 
@@ -96,7 +96,7 @@ class _Planner:
         return [*shapes, shared, longest, replace(first, reload_weights=True)]
 
     def few_shapes(self) -> list[Shape]:
-        """Three prefill shapes and three decode shapes."""
+        """A plan of three prefill and three decode shapes, for a mode that recompiles for each shape."""
         steps = self._steps
         first = Shape((Row(12, steps, shared=12),))
         four = tuple(Row(length, steps) for length in (30, 1, 17, self._traits.draft_length + 2))
@@ -112,7 +112,7 @@ class _Planner:
         return replace(row, length=min(row.length, self._facts.context - steps + 1), steps=steps)
 
     def _sizes(self) -> list[int]:
-        """Over, at and under each bucket, largest first."""
+        """Batch sizes just over, at and just under each bucket, largest first."""
         buckets = list(self._traits.buckets)
         while len(buckets) > self._reach.buckets:
             del buckets[int(self._draw() * (len(buckets) - 1))]  # the largest always stays
@@ -132,7 +132,7 @@ class _Planner:
         )
 
     def _staggered(self, largest: int) -> Shape:
-        """Rows end one by one, never the last first, so the batch drops through the smaller buckets."""
+        """A batch whose rows end one by one, never the last first, so it drops through smaller buckets."""
         size = min(largest, 5 if self._case.effort == "quick" else 9, self._case.batch_size or largest)
         longest = self._case.steps or max(self._steps, size + 3)
         ends = [max(1, longest - size + turn) for turn in range(size)]

@@ -69,7 +69,7 @@ def _tasks(project: Project, arguments: argparse.Namespace) -> list[Task]:
 
 @contextmanager
 def _running(tasks: list[Task], arguments: argparse.Namespace) -> Iterator[Iterator[list[Row]]]:
-    """Each case's rows, in the config's order."""
+    """Run the tasks serially, in jobs or on Ray, giving each case's rows in the config's order."""
     if arguments.ray is None and arguments.jobs in (None, 1):
         yield _one_by_one(tasks, arguments.quiet)
         return
@@ -94,7 +94,7 @@ def _one_by_one(tasks: list[Task], quiet: bool) -> Iterator[list[Row]]:
 
 
 def _printed(cases: Iterator[list[Row]], skip_unavailable: bool) -> Iterator[Row]:
-    """Case by case, so that the log of a cancelled job still holds what was finished."""
+    """Print and yield rows as each case ends, so that a cancelled job's log holds what was finished."""
     for rows in cases:
         for row in map(skipped_if_unavailable, rows) if skip_unavailable else rows:
             print(row, flush=True)

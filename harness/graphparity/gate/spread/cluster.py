@@ -1,4 +1,4 @@
-"""`--ray`: the gate's side.
+"""`--ray`: the pool that runs the gate's cases on a Ray cluster.
 
 Ray's driver runs in a worker. It retries a dead address for minutes, and ends its own process when it loses
 the cluster, with a code that would read as a mismatch.
@@ -38,7 +38,7 @@ _DRIVER_ENV = {
 
 
 class Cluster:
-    """The current folder is the project, and is sent to the nodes."""
+    """A pool of Ray nodes. The current folder is the project, and is sent to them."""
 
     def __init__(self, address: str, warn: Callable[[str], None]) -> None:
         self._address, self._warn = address, warn
@@ -62,7 +62,7 @@ class Cluster:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Ray stops the tasks of a driver that has gone."""
+        """Stop the driver's worker. Ray then stops any tasks that are still running."""
         with self._worker:
             if not self._running and not self._loss:
                 self._worker.close()

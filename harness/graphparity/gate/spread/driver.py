@@ -58,7 +58,7 @@ class Driver(AbstractContextManager["Driver"]):
         ray.shutdown()
 
     def start(self, task: Task, need: Need) -> list[str]:
-        """Returns warnings."""
+        """Submit a task to Ray with the resources that it needs. Returns warnings."""
         resource = _RESOURCES.get(need.kind, need.kind.upper())
         most = int(max((node.get(resource, 0) for node in self._first_nodes), default=0))
         request: Resources = {resource: need.share_of(most)} if need.kind != CPU and most else {}
@@ -99,7 +99,7 @@ class Driver(AbstractContextManager["Driver"]):
         return events
 
     def _overdue(self, case: _Submitted, now: float, nodes: list[Resources]) -> str | list[Row] | CouldNotRun:
-        """Ray itself would wait for ever in each of these."""
+        """The outcome of a case that Ray would wait on for ever (no node, silent, not started), or ''."""
         patience = max(case.task.timeout, self._least_wait)
         wanted = " and ".join(f"{count:g} {name}" for name, count in case.request.items())
         if not any(_fits(case.request, node) for node in nodes):

@@ -40,7 +40,7 @@ class _Assignment:
 
 
 class Jobs(AbstractContextManager["Jobs"]):
-    """A job is a worker, so it and all that it started end when the gate does, however that ends."""
+    """A pool of local jobs. Each is a worker, so it and its children end however the gate ends."""
 
     def __init__(self, count: int, needs: Collection[Need], warn: Callable[[str], None]) -> None:
         self._variable = VISIBLE_ROCM_GPUS if os.environ.get(VISIBLE_ROCM_GPUS) else VISIBLE_GPUS
@@ -117,7 +117,7 @@ def count_gpus() -> int:
 
 
 def _gpu_ids(variable: str) -> list[str]:
-    """The driver reads an inherited list as far as its first wrong entry, so torch does the counting."""
+    """The usable GPU ids. torch counts them, as the driver stops at the first bad entry of `variable`."""
     count, inherited = count_gpus(), os.environ.get(variable)
     ids = map(str, range(count)) if inherited is None else map(str.strip, inherited.split(",")[:count])
     return list(dict.fromkeys(ids))

@@ -1,4 +1,4 @@
-"""What a case must have to itself while it runs."""
+"""The devices, threads and servers that a case must have to itself while it runs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ THREADS = "OMP_NUM_THREADS"
 
 @dataclass(frozen=True)
 class Demand:
-    """One mode's."""
+    """The devices and the server that one mode uses."""
 
     devices: int = 1
     seeks_gpu: bool = False  # it takes a GPU if it sees one, whatever the case's device
-    server: str = ""  # a running one
+    server: str = ""  # the already running server that it sends requests to
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Need:
     servers: frozenset[str] = frozenset()
 
     def share_of(self, available: int) -> int:
-        """Where there are too few, it gets all, and its own preflight says which modes lack a device."""
+        """How many devices it gets. If too few exist, all; its preflight then says which modes lack one."""
         return available if self.pinned else min(self.devices, available)
 
 
@@ -67,6 +67,6 @@ def _need(
 
 
 def thread_count(text: str | None) -> int | None:
-    """OpenMP takes a list, with the outermost level first."""
+    """Parse OMP_NUM_THREADS, which may be a list with the outermost level first."""
     first = (text or "").partition(",")[0].strip()
     return int(first) if first.isdecimal() else None

@@ -32,7 +32,7 @@ def run_in_job(task: Task, variables: Mapping[str, str]) -> list[Row]:
 def run_on_node(
     task: Task, variables: Mapping[str, str], folders: Sequence[str], golden: bytes | None
 ) -> Iterator[str | list[Row]]:
-    """Yields progress, or an empty text to show that it lives, and the rows last."""
+    """Run a task on a Ray node. Yields progress, or an empty string as a heartbeat, and the rows last."""
     ours = [str(Path(folder).absolute()) for folder in folders]
     sys.path[:] = dict.fromkeys([*ours, *sys.path])  # ahead of any copy that the node has installed
     news: SimpleQueue[str | None] = SimpleQueue()
@@ -55,6 +55,6 @@ def run_on_node(
 
 
 def _run(task: Task, variables: Mapping[str, str], progress: Progress) -> list[Row]:
-    """Workers inherit the variables. In the case's `env` they would change its reports and its golden."""
+    """Run a task with `variables` in os.environ. In the case's `env` they would alter reports and goldens."""
     with mock.patch.dict(os.environ, variables):
         return task.run(lambda message: progress(f"{task.name}: {message}"))

@@ -23,7 +23,7 @@ Event = str | Ended  # text is progress
 
 class Pool(Protocol):
     def start(self, task: Task, need: Need) -> bool:
-        """False while there is no room. An idle pool takes any task."""
+        """Start a task, or return False if there is no room for it yet. An idle pool takes any task."""
 
     def events(self) -> list[Event]:
         """Waits for news of the started tasks. Each of them ends exactly once."""
@@ -36,7 +36,7 @@ def run_spread(
     at_once: int,
     show: Callable[[], AbstractContextManager[Progress]],
 ) -> Iterator[list[Row]]:
-    """A case that was lost runs once more. What a case itself found, a crash included, always stands."""
+    """Yield each task's rows in order. A lost task is retried once; its own results, even a crash, stand."""
     waiting = {task.name: task for task in tasks}
     running: dict[str, Task] = {}
     losses: dict[str, CouldNotRun] = {}

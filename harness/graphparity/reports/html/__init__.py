@@ -1,1 +1,1 @@
-"""One page that works offline. Users' text reaches it only as JSON, and the DOM only as text."""
+"""The HTML report: one offline page. Users' text reaches it only as JSON, and the DOM only as text."""

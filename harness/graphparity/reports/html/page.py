@@ -1,4 +1,4 @@
-"""What each command shows, as data, and the one file that holds it with the page's style and script."""
+"""Builds each command's HTML report as data, and writes it in one file with the style and script."""
 
 import base64
 import hashlib

@@ -46,7 +46,7 @@ def _items(text: str, path: str | Path, suffix: str) -> Iterator[Item]:
 
 
 def _lines(text: str, path: str | Path) -> Iterator[Item]:
-    """Only a newline ends a line: a form feed or U+2028 is part of the prompt."""
+    """One prompt for each line. Only a newline ends a line: a form feed or U+2028 is part of the prompt."""
     if (marker := _CONFLICT.search(text)) and "\n>>>>>>> " in text:
         number = text.count("\n", 0, marker.start()) + 1
         raise UsageError(f"{path}, line {number}: it holds merge-conflict markers; finish the merge")

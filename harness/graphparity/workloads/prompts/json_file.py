@@ -34,7 +34,7 @@ _decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
 
 
 def is_json(text: str) -> bool:
-    """For a file whose name does not say so. Prompts that only look like JSON stay text."""
+    """Whether a file without a JSON suffix holds JSON. Prompts that only look like JSON stay text."""
     if _BRACKET_ALONE.match(text):
         return True
     values: list[Any] = []
@@ -65,7 +65,7 @@ def json_items(text: str, path: str | Path) -> Iterator[tuple[int, Any]]:
 
 
 def _within(text: str, start: int, value: Any, path: str | Path) -> Iterator[Value]:
-    """A file's only value is its list of prompts, unless it can only be one prompt."""
+    """The prompts in a file's only JSON value: a list of them, unless it can only be one prompt."""
     if isinstance(value, dict) and names_of(value) & {"prompts", *FIELDS} == {"prompts"}:
         return _under_prompts(text, start, path)
     if not isinstance(value, list):
@@ -85,7 +85,7 @@ def _under_prompts(text: str, start: int, path: str | Path) -> Iterator[Value]:
 
 
 def _elements(text: str, start: int) -> Iterator[Value]:
-    """Of a list that is known to parse; of an object, its keys and values in turn."""
+    """The items, with offsets, of a list that is known to parse; for an object, keys and values in turn."""
     at = start + 1
     while (found := _NEXT_ITEM.search(text, at)) and found[0] not in "]}":
         at = found.end()

@@ -1,4 +1,4 @@
-"""Prompts in a table, as a spreadsheet saves one."""
+"""Reads prompts from a CSV or TSV table, as a spreadsheet saves one."""
 
 import csv
 import io
@@ -32,12 +32,12 @@ class _Heading:
 
     @property
     def is_plain(self) -> bool:
-        """Nothing but short names, so that a sentence with ", text," in it is none."""
+        """Whether every cell is a short name, so that a sentence with ", text," in it is no heading."""
         return all(map(_NAME.fullmatch, self.names))
 
 
 def table_items(text: str, path: str | Path) -> Iterator[tuple[int, str]]:
-    """The column under the first heading that names one. Whatever stands above it is a title."""
+    """The cells of the prompt column, with line numbers. Lines above its heading are taken as a title."""
     lines = io.StringIO(text)
     opening = list(islice(lines, _MOST_TITLE_LINES))
     number, heading = _find_heading(opening, path)
@@ -80,7 +80,7 @@ def _find_heading(lines: list[str], path: str | Path) -> tuple[int, _Heading]:
 
 
 def _is_a_row(heading: _Heading, above: list[str]) -> bool:
-    """One that holds the word "text", under other headings."""
+    """Whether a seeming heading is really a data row that holds the word "text", under other headings."""
     if "text" not in heading.names or not 1 < len(heading.names) == len(list(filter(None, above))):
         return False
     return not heading.is_plain or above[heading.names.index("text")].endswith(_KINDS)
