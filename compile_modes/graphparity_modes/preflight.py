@@ -1,4 +1,4 @@
-"""What can be refused before any weights load. `graphparity doctor` asks the same of each ability."""
+"""Checks that can refuse a run before any weights load. `graphparity doctor` runs them too."""
 
 import shutil
 from collections.abc import Callable

@@ -71,7 +71,7 @@ _DRAFT_KEYS = {"model": "model", "num_speculative_tokens": "k", "draft_tensor_pa
 
 
 def translate_runner_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The options of a case. The keys that choose the fast path never reach the reference."""
+    """Translate the kwargs into a case's options. Fast-path keys never reach the reference."""
     for key in kwargs:
         if key in _ENGINE_KEYS:
             raise _engine_only(key)
@@ -147,7 +147,7 @@ def _captures(graph_mode: Any, has_sizes: bool) -> bool:
 
 
 def _choice(key: str, value: Any, names: tuple[str, ...]) -> str:
-    """vLLM takes these as enum members, their names or their numbers."""
+    """The name of an enum setting, which vLLM takes as a member, a name or a number."""
     if type(value) is int and 0 <= value < len(names):
         return names[value]
     name = str(getattr(value, "name", value)).upper()

@@ -32,11 +32,11 @@ Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
 
 
 class _Forked(BaseException):
-    """Takes a new helper out of Inductor, past every handler of errors."""
+    """Raised in a new fork to unwind out of Inductor, past every `except Exception`."""
 
 
 def helper_count(site: Site, inputs: list[Any]) -> int:
-    """A helper writes its own copy of the KV cache, and compiling may copy the weights."""
+    """How many forks fit: each writes its own copy of the KV cache, and may copy the weights."""
     tensors = {id(each): each for each in (*site.weights, *inputs) if isinstance(each, torch.Tensor)}
     each = _BYTES_PER_HELPER + sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
     threads = torch.get_num_threads()
@@ -92,7 +92,7 @@ class CompileAhead:
 
 
 def _await(process: int, seconds: float) -> None:
-    """A late helper is left alive: its lock keeps the candidate from loading a half-written kernel."""
+    """Wait for a helper, but never kill it: its lock stops a half-written kernel from being loaded."""
     deadline = time.monotonic() + seconds
     while not os.waitpid(process, os.WNOHANG)[0] and time.monotonic() < deadline:
         serve.heartbeat()
@@ -100,6 +100,6 @@ def _await(process: int, seconds: float) -> None:
 
 
 def _stop_openmp_threads() -> bool:
-    """A fork would wait for ever for the threads that it did not inherit. They start again when needed."""
+    """Stop OpenMP's threads, which a fork would wait for without end. They restart when needed."""
     pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
     return pause is not None and pause(_HARD_PAUSE) == 0

@@ -43,7 +43,7 @@ def refuse_nesting(part: CompileSettings) -> None:
 
 
 class NoReplays:
-    """Where no CUDA graph is made, a step that compiled code produced is proof enough."""
+    """Evidence for a compile with no CUDA graphs: any step that compiled code produced counts."""
 
     def __init__(self, part: CompileSettings, site: Site) -> None:
         self._part, self._site = part, site
@@ -134,7 +134,7 @@ def replays_for(part: CompileSettings, site: Site) -> NoReplays:
 
 @contextmanager
 def _other_values(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Or work that a recording misses would leave the right answer behind. All is put back afterwards."""
+    """Scale float tensors for a while, so that work a capture misses cannot leave the right answer."""
     dtypes = {tensor.untyped_storage(): tensor.dtype for tensor in tensors if is_strided(tensor)}
     saved = {storage: storage.clone() for storage in dtypes}
     for storage, dtype in dtypes.items():

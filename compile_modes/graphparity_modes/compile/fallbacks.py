@@ -1,4 +1,4 @@
-"""The ways in which torch.compile quietly leaves code to eager, as doubts."""
+"""Detects torch.compile's silent fallbacks to eager, and records each as a doubt that blocks a pass."""
 
 import os
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def doubt_switches(site: Site) -> None:
 
 @contextmanager
 def watching_own_compiles(site: Site) -> Iterator[None]:
-    """Around a user's code that may call torch.compile itself. It compiles later, so the watch stays on."""
+    """Detect fallbacks in a user's own torch.compile calls. They compile lazily, so detection stays on."""
     compile_function = torch.compile
 
     def watched(*args: Any, **kwargs: Any) -> Any:

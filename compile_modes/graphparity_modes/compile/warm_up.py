@@ -25,7 +25,7 @@ class WarmUp:
 
     @contextmanager
     def around_call(self) -> Iterator[None]:
-        """With an empty cache the work outlasts the tracing, so a fork does it, and leaves files."""
+        """Warm up Inductor during the first call: in a thread, or a fork if an empty cache makes it slow."""
         wanted, self._wanted = self._wanted, False
         parent, process = os.getpid(), None
         if wanted and private.has_compiled_before():
@@ -44,7 +44,7 @@ class WarmUp:
                 os.waitpid(process, 0)
 
     def before_inductor(self) -> None:
-        """Inductor guards its files against other processes, but not its memory against other threads."""
+        """Join the warm-up thread: Inductor locks its files against processes, but is not thread-safe."""
         if self._thread:
             self._thread.join()
 
@@ -60,14 +60,14 @@ def has_spare_core(site: Site) -> bool:
 
 
 def _may_fork(spec: RunSpec) -> bool:
-    """A fork runs steps again. That could repeat a side effect of a user's code, and an engine's loop."""
+    """Whether forking is safe. A fork reruns steps, which could repeat user code or an engine's loop."""
     stages = (Stage.STEP, Stage.CAPTURE, Stage.LOOP)
     own = all(part.name in registry.PARTS and part.stage in stages for part in spec.mode.parts)
     return own and not spec.case.trust_remote_code and not is_factory(spec.case.model)
 
 
 def fork_quietly() -> int | None:
-    """As os.fork, or None where the machine refuses."""
+    """Fork with the child's output silenced. Returns as os.fork does, or None if the fork fails."""
     try:
         process = os.fork()
     except OSError:

@@ -1,4 +1,4 @@
-"""What a mode takes of a machine, for a gate that runs cases side by side."""
+"""The devices or server that a mode needs, so that a gate can schedule cases in parallel."""
 
 from itertools import pairwise
 from math import prod

@@ -110,7 +110,7 @@ def _until_stop(completion: Completion, request: Request) -> Completion:
 
 
 def _texts(engine: Driven, trace: Trace) -> dict[int, str]:
-    """They only make messages easier to read, so they may not cost a finished run."""
+    """Each emitted token's text. It only makes messages readable, so a failure to decode is ignored."""
     tokens = sorted({token for token in trace.tokens.tolist() if token >= 0})
     with contextlib.suppress(CouldNotRun, UsageError):
         return dict(zip(tokens, engine.decode([[token] for token in tokens]), strict=True))

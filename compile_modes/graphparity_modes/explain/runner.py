@@ -37,7 +37,7 @@ class PartlyCompiledRunner(ModelRunner):
 
 
 class ObservingRunner(ModelRunner):
-    """Watches the layers and what surrounds them, or else everything inside one `layer`."""
+    """Records the activations of the layers and the modules around them, or of all inside one `layer`."""
 
     def __init__(self, layer: str | None, nudge: bool, spec: RunSpec) -> None:
         super().__init__(spec)
@@ -68,7 +68,7 @@ class ObservingRunner(ModelRunner):
         return executor
 
     def _nudge(self) -> None:
-        """Move the last bit of the embeddings. What follows from that is the noise of each module."""
+        """Perturb the embeddings by their last bit, to measure each module's rounding noise."""
         if self.facts.variants:
             return nudge_embeddings(self.model)
 
@@ -88,7 +88,7 @@ class ObservingRunner(ModelRunner):
         return {n: m for n, m in named if n and n not in holders and n.rpartition(".")[0] in {"", *holders}}
 
     def _order(self) -> list[Point]:
-        """A layer's cache entries come just before its output."""
+        """The observed points in execution order, with a layer's cache entries just before its output."""
         order = list(self._taps.buffers)
         for name in self._cached_layers:
             if (output := Point(name, "output")) in order:
@@ -114,7 +114,7 @@ class ObservingRunner(ModelRunner):
         return output
 
     def _read_cache(self, executor: Executor, feeds: Sequence[Feed]) -> None:
-        """Each row's whole history, since a later step may have damaged an old entry."""
+        """Record each row's whole KV history, since a later step may have damaged an old entry."""
         cache = executor.cache
         for name, keys, values in zip(self._layers, cache.keys, cache.values, strict=False):
             for feed in feeds if name in self._cached_layers and keys is not None else ():
@@ -124,7 +124,7 @@ class ObservingRunner(ModelRunner):
                 self._keep(Point(name, "KV-cache entry"), feed, entries.float().cpu())
 
     def _keep(self, point: Point, feed: Feed, vectors: Tensor) -> None:
-        """These vectors end at the feed's last token. A later one for a position replaces an earlier."""
+        """Store vectors by position, ending at the feed's last token. They replace any earlier ones."""
         request, end = self._requests[feed.slot], feed.start + len(feed.tokens)
         self._seen[point].update(((request, end - len(vectors) + i), v) for i, v in enumerate(vectors))
 

@@ -1,4 +1,4 @@
-"""A compiled mode with less of the compiler in it. Imports no torch."""
+"""Variants of a compiled mode that stop after each compiler stage. Imports no torch."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ _STAGES = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd"}
 
 
 def compiler_stages(mode: Mode) -> list[tuple[str, Mode]]:
-    """From the least to the whole mode; empty if nothing in it compiles."""
+    """The mode under Dynamo alone, with AOTAutograd, then whole. Empty if nothing in it compiles."""
     part = next((part for part in mode.parts if isinstance(part, Compile)), None)
     if part is None:
         return []

@@ -22,7 +22,7 @@ class Taps:
     def __init__(
         self, model: Any, modules: Mapping[str, Any], rows: int, tokens: int, device: torch.device
     ) -> None:
-        """No step has more than `rows` rows, or more than `tokens` tokens in all."""
+        """Size the buffers for steps of at most `rows` rows, and at most `tokens` tokens in all."""
         self.buffers: dict[Point, Tensor] = {}  # in the order in which the model fills them
         self.last_token_only: set[Point] = set()
         for point, shape in _survey(model, modules, device):
@@ -62,7 +62,7 @@ def _survey(model: Any, modules: Mapping[str, Any], device: torch.device) -> lis
 
 
 def _hook(module: torch.nn.Module, point: Point, see: Callable[[Tensor], None]) -> Any:
-    """Outside any other hook, which may be the very fault."""
+    """Hook a module's input or output outside its other hooks, since one of those may be the fault."""
 
     def see_first(values: Any) -> None:
         for value in values:

@@ -20,7 +20,7 @@ from graphparity_modes.machine.opaque import call_opaque
 
 
 class _Template:
-    """A nest of values, less its tensors. A tensor that stands in it twice is still one tensor."""
+    """A pytree with its tensors taken out. A tensor that appears twice is still one tensor."""
 
     def __init__(self, value: Any) -> None:
         leaves, self._structure = private.flatten(value)

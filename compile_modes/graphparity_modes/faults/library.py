@@ -29,7 +29,7 @@ _INJECTORS: dict[Change, Injector] = {}
 
 
 def fault(family: str, **traits: Any) -> Callable[[Injector], Injector]:
-    """The function gives the name, and its docstring the summary. `traits` are fields of `Change`."""
+    """Register a fault under the function's name and docstring. `traits` are fields of `Change`."""
 
     def register(injector: Injector) -> Injector:
         name, summary = injector.__name__.replace("_", "-"), (injector.__doc__ or "").partition("\n")[0]
@@ -90,13 +90,13 @@ class Injection:
     def with_feeds(
         self, phase: str, change: Callable[[Executor, Sequence[Feed]], Sequence[Feed] | None]
     ) -> None:
-        """See, and perhaps replace, what each "prefill" or each "decode" is given."""
+        """Call `change` on the feeds of each "prefill" or each "decode". It may return replacements."""
         self.with_executor(
             lambda executor: around(executor, phase, lambda run, feeds: run(change(executor, feeds) or feeds))
         )
 
     def track_prompt_ends(self) -> dict[int, int]:
-        """By slot, where its running request's prompt ends. Each prefill brings it up to date."""
+        """A dict from each slot to its request's prompt length, which every prefill updates."""
         ends: dict[int, int] = {}
         self.with_feeds("prefill", lambda _, feeds: ends.update({f.slot: len(f.tokens) for f in feeds}))
         return ends
@@ -134,7 +134,7 @@ class Injection:
         return self._named(self.model.get_output_embeddings())
 
     def _named(self, module: torch.nn.Module) -> torch.nn.Module:
-        """The evidence says where a fault was put, so that `explain` can be scored."""
+        """Record the faulted module's name in the evidence, so that `explain` can be scored."""
         self._counts["module"] = next(name for name, other in self.model.named_modules() if other is module)
         return module
 

@@ -37,7 +37,7 @@ def frozen_length(injection: Injection) -> None:
 def buffer_moves(injection: Injection) -> None:
     """A cache buffer is re-created for the largest batch yet, and the graphs keep the old one."""
     sizes: list[int] = []
-    old: list[Tensor] = []  # or on a GPU the graphs would write to memory that others have been given
+    old: list[Tensor] = []  # kept alive, since a GPU's graphs would otherwise write to reallocated memory
 
     def grow(executor: Executor, feeds: Sequence[Feed]) -> None:
         keys = executor.cache.keys

@@ -53,7 +53,7 @@ class CpuRecorder:
 
 
 def _one_hot_as_a_kernel() -> AbstractContextManager[Any]:
-    """On a CPU alone, it reads its indices on the host to check their range."""
+    """Record one_hot as one opaque call: on a CPU alone, it reads its indices on the host to check them."""
     original = torch.nn.functional.one_hot
 
     def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> Any:
@@ -63,7 +63,7 @@ def _one_hot_as_a_kernel() -> AbstractContextManager[Any]:
 
 
 def _watching(tape: Tape, method: str, refusal: type[HostRead]) -> AbstractContextManager[Any]:
-    """These methods read a CPU tensor without going through the dispatcher."""
+    """Patch a Tensor method that bypasses the dispatcher, so that the tape sees its host read."""
     original = getattr(torch.Tensor, method)
 
     def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ class CudaRecorder:
 
     @cached_property
     def _stream(self) -> Any:
-        """One side stream for all: cuBLAS keeps a workspace for each, and a pool reuses memory within one."""
+        """The one side stream: cuBLAS keeps a workspace per stream, and pools reuse memory per stream."""
         return torch.cuda.Stream()
 
     def warm_up(self, call: Callable[[], Any]) -> None:
@@ -55,9 +55,9 @@ class CudaRecorder:
 
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """torch then refuses before CUDA does. CUDA's refusal would spoil the process that checks an op."""
+    """Make torch raise on a host sync before CUDA does, whose error would spoil the caller's process."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

@@ -8,15 +8,15 @@ _aten = torch.ops.aten
 
 
 class CaptureError(RuntimeError):
-    """The call does something that no graph can hold."""
+    """The captured function does something that a graph cannot record."""
 
 
 class HostRead(CaptureError):
-    """It reads a device tensor's values on the host."""
+    """The captured function reads a device tensor's values on the host."""
 
 
 class NumpyRead(HostRead):
-    """It hands a tensor to numpy, where a recorder cannot follow."""
+    """The captured function hands a tensor to numpy, where a recorder cannot follow."""
 
 
 def reads_on_host(func: Any, args: Any, kwargs: Any) -> bool:

@@ -21,7 +21,7 @@ class Recorder(Protocol):
 
 
 def recorder_for(device: str | torch.device, host_tensors: Sequence[torch.Tensor] = ()) -> Recorder:
-    """`host_tensors` would stay on the host beside a GPU, which a CPU cannot tell by itself."""
+    """The device's recorder. `host_tensors` tells the CPU's which tensors a GPU run keeps on the host."""
     match torch.device(device).type:
         case "cpu":
             return CpuRecorder(host_tensors)

@@ -117,7 +117,7 @@ class Tape(RecordingMode):
         return self._record(function, args, kwargs, has_effects=True)
 
     def finish(self) -> list[Call]:
-        """Whatever is still held keeps its address; the rest is released after its last use."""
+        """Return the calls. Live buffers keep their address; the rest are freed after their last use."""
         for storage, buffer in list(self.buffers.items()):
             buffer.memory, buffer.lasting = storage, True
         last_use = {buffer: call for call in self.calls for buffer in (*call.reads, *call.makes) if buffer}
@@ -130,7 +130,7 @@ class Tape(RecordingMode):
         return all(_storage(tensor) in self._host for tensor in tensors)
 
     def _record_library_call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """An op that launches kernels is host code, which a replay skips. Any other op is itself a kernel."""
+        """Record a torch.library op as the kernels that it launches, or as one kernel if it has none."""
         reads: list[Buffer] = []
         frozen = self._freeze(args, reads), self._freeze(kwargs, reads)
         start, launches, outer = len(self.calls), self._launches, self._held_back

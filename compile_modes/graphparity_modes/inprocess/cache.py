@@ -52,7 +52,7 @@ class SlotCache:
         private.keep_address(self.starts)
 
     def allocate(self, like: Tensor, rows: int) -> Tensor:
-        """Shapes are learnt from the model's first pass, since no config tells them for every model."""
+        """Allocate a store shaped after a first-pass tensor: no config gives shapes for every model."""
         with torch.inference_mode(False):  # a patch may have turned it on
             storage = torch.zeros((rows, *like.shape[1:]), dtype=like.dtype, device=like.device)
         private.keep_address(storage)
@@ -105,7 +105,7 @@ class _AttentionLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
         return self.reads.shape[1]
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
-        """The slots exist already."""
+        """Does nothing: SlotCache owns the storage."""
 
 
 class _RecurrentLayer(_AttentionLayer, cache_utils.LinearAttentionLayer):  # type: ignore[misc]

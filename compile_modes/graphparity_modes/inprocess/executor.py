@@ -53,7 +53,7 @@ class Executor:
         inside_capture: Wrap = lambda step: step,
         outside_capture: Wrap = lambda step: step,
     ) -> None:
-        """The last two wrap the step: within what a capture records, and around its replay."""
+        """`inside_capture` wraps the step that a capture records; `outside_capture` wraps its replay."""
         self.site, self.layout, self._width = site, layout, decode_width
         self._captures = mode.at(Stage.CAPTURE)
         self._longest = max(layout.spans)
@@ -73,7 +73,7 @@ class Executor:
         for part in self._captures:
             step = part.apply(step, site)
         self.decode_step = outside_capture(step)
-        self.cache.clear()  # of whatever warm-up and capture wrote
+        self.cache.clear()  # drop whatever warm-up and capture wrote
 
     def prefill(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
         """Logits for each row's last token: [B, vocabulary]."""

@@ -58,10 +58,10 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         )
 
     def __exit__(self, *exception: object) -> None:
-        """The process ends with the runner, and that frees everything."""
+        """Does nothing: the process ends with the runner, and that frees everything."""
 
     def describe(self) -> Facts:
-        """A patch may have changed the precision since the model loaded."""
+        """The model's facts, with the precision settings read again: a patch may have changed them."""
         return replace(self.facts, provenance=self.facts.provenance | _gpu_provenance(self.device))
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:

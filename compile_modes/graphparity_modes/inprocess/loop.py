@@ -46,10 +46,10 @@ class PlainLoop:
         self.guide, self.top_k = guide, top_k
 
     def begin(self, host: ModelHost, layout: Layout) -> None:
-        """Before the first batch."""
+        """A hook that is called before the first batch."""
 
     def finish(self) -> None:
-        """After the last batch."""
+        """A hook that is called after the last batch."""
 
     def run_batch(self, executor: Executor, rows: Sequence[Row]) -> None:
         logits, path = executor.prefill([Feed(row.request.prompt, 0, row.slot) for row in rows])

@@ -19,7 +19,7 @@ def sample(logits: Tensor) -> list[int]:
 def read_steps(
     logits: Tensor, tokens: Sequence[int], top_k: int, probes: Ints | None, path: Path
 ) -> list[Step]:
-    """logits is [N, vocabulary]; tokens is what was emitted for each row; probes is [N, K]."""
+    """Reduce logits [N, vocabulary] to a Step for each row, given its emitted token and probes [N, K]."""
     wide = logits.to(torch.float64 if logits.device.type in ("cpu", "cuda") else torch.float32)
     logprobs = wide.log_softmax(dim=-1)
     logprobs = logprobs.masked_fill(logprobs < _RULED_OUT, -torch.inf)
@@ -29,7 +29,7 @@ def read_steps(
     means = (logprobs.where(finite, 0).sum(dim=-1) / finite.sum(dim=-1)).tolist()
     others = (~finite).sum(dim=-1).tolist()
     scales = wide.gather(1, top.indices[:, :1])[:, 0].abs().tolist()
-    # Lists, since a small tensor that is kept splits the heap's room for logits, and each step takes more.
+    # Lists, since keeping small tensors fragments the heap, and each step's logits then take new memory.
     ids, values = top.indices.tolist(), top.values.tolist()
     probed = None if probes is None else logprobs.gather(1, torch.tensor(probes, device=wide.device)).tolist()
     return [

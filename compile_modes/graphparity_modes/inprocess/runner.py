@@ -66,5 +66,5 @@ class ModelRunner(ModelHost):
 
 
 def _reload_weights(model: Any) -> None:
-    """As after a weight update or a wake-up, but with the same values, so that no right answer changes."""
+    """Reload the same weights, as a weight update or a wake-up would. No right answer changes."""
     model.load_state_dict(model.state_dict(), strict=False)

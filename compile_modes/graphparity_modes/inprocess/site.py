@@ -19,7 +19,7 @@ TensorFunction = Callable[..., Any]
 
 @dataclass
 class Marks:
-    """The path of the step that is running."""
+    """Which parts produced the running step, which were excused from it, and its padded batch size."""
 
     ran: set[str] = field(default_factory=set)
     excused: set[str] = field(default_factory=set)
@@ -84,15 +84,15 @@ class Site:
         return self.tensors.weights if self.tensors else ()
 
     def mark(self, part: Part) -> None:
-        """This part produced the running step."""
+        """Record that this part produced the running step."""
         self.log.marks.ran.add(str(part))
 
     def mark_always(self, part: Part) -> None:
-        """This part is in every step from now on."""
+        """Record that this part is in every later step."""
         self.log.always.add(str(part))
 
     def excuse(self, part: Part) -> None:
-        """By design, the running step is not this part's."""
+        """Record that this part skips the running step by design, as `graph` skips a prefill."""
         self.log.marks.excused.add(str(part))
 
     def counts(self, part: Part) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class Site:
         counts[name] = counts.get(name, 0) + amount
 
     def doubt(self, reason: str) -> None:
-        """The check cannot pass, for this reason."""
+        """Record a reason why the check cannot pass."""
         if reason not in self.log.doubts:
             self.log.doubts.append(reason)
 

@@ -27,7 +27,7 @@ class Feed:
 
 
 def forward_parameters(model: Any) -> set[str]:
-    """A patch often wraps `forward` in (*args, **kwargs), so transformers' own class is asked as well."""
+    """The parameter names of `forward`, its classes' included: patches often wrap it in *args, **kwargs."""
     classes = [
         kind
         for kind in type(unwrapped(model) if _passes_on(model) else model).__mro__

@@ -28,7 +28,7 @@ def require_ranks(device_name: str, size: int) -> None:
 
 
 def join(rendezvous: str, rank: int, size: int, device_name: str, timeout: float) -> None:
-    """The ranks find each other through a file, and listen on the loopback interface alone."""
+    """Join the process group. Ranks meet through a file, and listen only on the loopback interface."""
     loopback = "lo" if sys.platform == "linux" else "lo0"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     device = torch.device(device_name)
@@ -54,7 +54,7 @@ def rank() -> int:
 
 
 def own_device(name: str) -> torch.device:
-    """Ranks take consecutive devices, from the one that was named."""
+    """This rank's device. Ranks take consecutive devices, from the one that was named."""
     device = torch.device(name)
     if device.type == "cpu" or not is_joined():
         return device

@@ -1,4 +1,4 @@
-"""How much memory a device has left, and when Python may free some."""
+"""How much memory a device has free, and a way to pause Python's garbage collector."""
 
 import gc
 import re
@@ -16,7 +16,7 @@ _PROCESS_LIMITS = {resource.RLIMIT_DATA: "VmData", resource.RLIMIT_AS: "VmSize"}
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """None where the device does not say."""
+    """The device's free memory, or None if it does not report any."""
     if device.type == "cpu":
         return free_host_bytes(Path("/"))
     backend = getattr(torch, device.type)
@@ -24,7 +24,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def free_host_bytes(root: Path) -> int | None:
-    """A container or a batch job sees the whole machine in /proc/meminfo, and its own cap only elsewhere."""
+    """Free host memory within cgroup and process limits, which /proc/meminfo does not show."""
     available = _number(root / "proc/meminfo", r"MemAvailable:\s+(\d+)")
     if available is None:
         return None
@@ -61,7 +61,7 @@ def _text(path: Path) -> str:
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Python's garbage collector does not run inside."""
+    """Pause Python's garbage collector."""
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -14,7 +14,7 @@ class RecordingMode(private.DispatchMode):
 
 
 def call_opaque(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call such kernels. A capture keeps this as one call, with its arguments frozen."""
+    """Call a function that bypasses the dispatcher. A capture records one call, with frozen arguments."""
     tape = next((mode for mode in private.active_dispatch_modes() if isinstance(mode, RecordingMode)), None)
     if tape is None:
         return function(*args, **kwargs)

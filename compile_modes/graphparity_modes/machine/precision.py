@@ -26,7 +26,7 @@ _DRIVER = "NVIDIA_TF32_OVERRIDE"  # NVIDIA's libraries read it themselves
 
 
 def settle_precision(exact: bool) -> None:
-    """For a worker, for good. float32 must mean float32: with TF32, its noise is that of half precision.
+    """Turn TF32 off for the worker's whole life: with it, float32's noise is that of half precision.
 
     `exact` also makes every half-precision reduction run in float32.
     """
@@ -44,7 +44,7 @@ def settle_precision(exact: bool) -> None:
 
 @contextmanager
 def exact_precision() -> Iterator[None]:
-    """For a caller's own process, which gets its settings back."""
+    """Turn off TF32 and reduced-precision reductions for a while, then restore the caller's settings."""
     with ExitStack() as stack:
         with suppress(RuntimeError):  # the caller uses the newer interface
             if _cudnn.allow_tf32:
@@ -64,7 +64,7 @@ def exact_precision() -> Iterator[None]:
 
 
 def precision_now() -> dict[str, Any]:
-    """For provenance."""
+    """The current precision settings, for a result's provenance."""
     return {
         **{name: switch.fp32_precision == "tf32" for name, switch in _TF32.items()},
         **{name: getattr(_cuda.matmul, f"allow_{name}") for name in _HALF},

@@ -31,7 +31,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or Dynamo would skip every frame that it meets under this mode, now and for good."""
+        """Keep Dynamo compiling. By default it permanently skips each frame that it meets under a mode."""
         return True
 
 
@@ -53,7 +53,7 @@ def writes_arguments(operator: Any) -> bool:
 
 
 def is_library_operator(function: Any) -> bool:
-    """One that someone added through torch.library, as opposed to torch's own."""
+    """Whether this is an operator added through torch.library, as opposed to one of torch's own."""
     if not is_operator(function):
         return False
     return function.namespace not in _TORCH_NAMESPACES and "c10d" not in function.namespace
@@ -131,14 +131,14 @@ def cpp_compiler_works() -> bool:
 
 
 def has_compiled_before() -> bool:
-    """By Inductor's cache folder, which outlives a process."""
+    """Whether Inductor's cache folder, which outlives a process, has compiled graphs."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return pathlib.Path(cache_dir(), "fxgraph").is_dir()
 
 
 def machine_survey() -> Callable[[], None]:
-    """What Inductor finds out once in each process. Its modules are imported now, so a thread can run it."""
+    """Inductor's once-per-process probes, as a function. Its imports are done, so a thread can run it."""
     import torch.utils._filelock
     import torch.utils.cpp_extension  # noqa: F401
     from torch._inductor import codecache, cpu_vec_isa  # noqa: F401
@@ -161,7 +161,7 @@ def ready_cpp_compiler() -> None:
 
 @contextlib.contextmanager
 def on_compile_cache_miss(notify: Callable[[], None]) -> Iterator[None]:
-    """Told before Inductor starts on a graph that its cache lacks and can keep."""
+    """Call `notify` before Inductor compiles a cacheable graph that is missing from its cache."""
     from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
     try_load = AOTAutogradCache.try_load
@@ -178,26 +178,26 @@ def on_compile_cache_miss(notify: Callable[[], None]) -> Iterator[None]:
 
 
 def forget_compile_threads() -> None:
-    """In a fork, whose copy of Inductor's pool would hand work to threads that it does not have."""
+    """Drop Inductor's thread pool in a fork, where it would hand work to threads that do not exist."""
     from torch._inductor.async_compile import AsyncCompile
 
     AsyncCompile.pool.cache_clear()
 
 
 def raise_recompile_limit() -> None:
-    """A workload has more shapes than a program. A limit that the user set is kept."""
+    """Raise Dynamo's recompile limit for a workload's many shapes, unless the user has set it."""
     config: Any = torch._dynamo.config
     if config._is_default("recompile_limit"):
         config.recompile_limit = _RAISED_RECOMPILE_LIMIT
 
 
 def is_dynamo_signal(error: Exception) -> bool:
-    """Dynamo asks itself to trace again by raising through the back end."""
+    """Whether this is the exception that Dynamo raises through the back end to restart tracing."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
 def is_compiler_error(error: BaseException) -> bool:
-    """The compiler gave up, as opposed to compiled code raising."""
+    """Whether the compiler or exporter raised this error, as opposed to the compiled code."""
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
     return isinstance(error, torch._dynamo.exc.TorchDynamoException) or not _EXPORTERS.isdisjoint(modules)
 
@@ -236,7 +236,7 @@ def skipped_cuda_graphs() -> int:
 
 
 def inductor_makes_cuda_graphs(mode: str | None, options: dict[str, Any]) -> bool:
-    """By torch.compile's arguments, or else by Inductor's own config and environment."""
+    """Whether Inductor will use CUDA graphs, given these arguments, its config and the environment."""
     from torch._inductor import config
 
     with inductor_settings(mode, options):
@@ -251,7 +251,7 @@ def hit_recompile_limit() -> bool:
 
 @contextlib.contextmanager
 def on_suppressed_error(notify: Callable[[str], None]) -> Iterator[None]:
-    """Dynamo tells of a frame that it gave up on only through its log."""
+    """Call `notify` when Dynamo gives up on a frame, which it reports only in its log."""
 
     class Listener(logging.Filter):
         def filter(self, record: logging.LogRecord) -> bool:
@@ -271,7 +271,7 @@ def on_suppressed_error(notify: Callable[[str], None]) -> Iterator[None]:
 
 
 def collectives_so_far() -> int:
-    """The group's own count, which also sees those that compiled code makes."""
+    """The process group's own count of collectives, which includes those made by compiled code."""
     world: Any = torch.distributed.group.WORLD
     return int(world._get_sequence_number_for_group())
 
@@ -289,7 +289,7 @@ def load_aot_package(path: str) -> Callable[..., Any]:
 
 
 def inductor_settings(mode: str | None, options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
-    """What torch.compile's `mode` and `options` set, for every compilation inside."""
+    """Apply torch.compile's `mode` and `options` to every compilation inside this context."""
     from torch._inductor import config
 
     wrapper = torch._TorchCompileInductorWrapper(mode, options, None)

@@ -10,7 +10,7 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
-    """It is no more than a storage, a dtype, an offset and strides."""
+    """Whether the tensor is fully described by a storage, a dtype, an offset and strides."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
@@ -29,13 +29,13 @@ def view_like(
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The addresses from its first byte to just past its last."""
+    """The tensor's address range, from its first byte to just past its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + ((last + 1) * tensor.itemsize if tensor.numel() else 0)
 
 
 def bytes_under(tensor: torch.Tensor, marks: torch.Tensor, first_address: int) -> torch.Tensor:
-    """Of `marks`, which has one element for each byte from that address on, those that the tensor covers."""
+    """The view of `marks` (one element per byte from `first_address`) over the tensor's bytes."""
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
     return marks.as_strided(
         (*tensor.shape, tensor.itemsize), (*strides, 1), tensor.data_ptr() - first_address
@@ -43,7 +43,7 @@ def bytes_under(tensor: torch.Tensor, marks: torch.Tensor, first_address: int) -
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Some element is in both. Two columns of one matrix do not overlap."""
+    """Whether the tensors share a byte. Two columns of one matrix do not."""
     (start, end), (other_start, other_end) = span(one), span(other)
     if one.device != other.device or max(start, other_start) >= min(end, other_end):
         return False
@@ -54,7 +54,7 @@ def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def gaps_between(views: list[torch.Tensor]) -> torch.Tensor | None:
-    """The bytes of their one storage that none of these views covers, if there are any."""
+    """A mask of the bytes in these views' shared storage that none covers, or None if there are none."""
     storage = views[0].untyped_storage()
     if any(view.is_contiguous() and view.nbytes == storage.nbytes() for view in views):
         return None

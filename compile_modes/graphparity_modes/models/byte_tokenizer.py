@@ -15,7 +15,7 @@ class ByteTokenizer:
         return [byte % self.vocabulary for byte in text.encode("utf-8", "replace")]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """A token that is no part of a character is shown by its id."""
+        """Decode as UTF-8, and show by its id any token that is not part of a character."""
         pieces = (bytes([token]) if token < 256 else f"<{token}>".encode() for token in tokens)
         text = b"".join(pieces).decode("utf-8", "surrogateescape")
         return _STRAY_BYTE.sub(lambda stray: f"<{ord(stray[0]) & 0xFF}>", text)

@@ -18,7 +18,7 @@ _MAY_BE_REWRITTEN = ("assistant", "tool")  # templates drop old reasoning, and q
 
 
 def apply_template(case: Case, chats: Mapping[int, Chat]) -> list[list[int]]:
-    """`chats` are keyed by their prompts' numbers."""
+    """Tokenize each chat with the model's template. `chats` is keyed by prompt number."""
     tokenizer = _tokenizer(case)
     if not getattr(tokenizer, "chat_template", None):
         raise UsageError(
@@ -66,7 +66,7 @@ def _apply(tokenizer: Any, chat: Chat, *, tokenize: bool) -> Any:
 
 
 def _first_left_out(tokenizer: Any, chat: Chat) -> int | None:
-    """Many templates pass over a role that they do not know. Such a message's words change nothing."""
+    """The index of the first message that the template ignores, as many do with an unknown role."""
     text = _apply(tokenizer, chat, tokenize=False)
     for place, message in enumerate(chat.messages):
         if message["role"] not in _MAY_BE_REWRITTEN and message["content"]:

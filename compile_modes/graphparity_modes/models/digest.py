@@ -71,5 +71,5 @@ def _of_file(path: Path) -> bytes:
 
 
 def _combine(digests: Iterable[bytes]) -> str:
-    """Sorted, so that no name and no order counts."""
+    """Hash the digests in sorted order, so that names and order do not affect the result."""
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]

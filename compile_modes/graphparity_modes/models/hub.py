@@ -1,4 +1,4 @@
-"""With no network, the hub's client retries for 23 s on each file that it lacks, even an optional one."""
+"""Tokenizer loading, and offline detection: the hub's client retries even an optional file for 23 s."""
 
 from functools import cache
 from pathlib import Path
@@ -16,7 +16,7 @@ _NO_CONNECTION = ("ConnectError", "ConnectTimeout", "ConnectionError", "ProxyErr
 
 
 def use_cache_if_offline(name: str) -> None:
-    """Call it before reading a model. It changes this worker alone."""
+    """Make this worker use only the hub's cache if the hub is unreachable. Call it before loading."""
     if Path(name).exists() or not _is_cut_off():
         return
     constants.HF_HUB_OFFLINE = True
@@ -29,7 +29,7 @@ def use_cache_if_offline(name: str) -> None:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
-    """Raises CouldNotRun if it does not load."""
+    """Load the model's tokenizer, or raise CouldNotRun."""
     use_cache_if_offline(name)
     try:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -39,7 +39,7 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
 
 @cache
 def _is_cut_off() -> bool:
-    """Any answer counts as a network, and so does a slow one. Under HF_HUB_OFFLINE nothing is sent."""
+    """Whether connecting to the hub fails. A slow answer is no failure; HF_HUB_OFFLINE sends nothing."""
     for _ in range(_ATTEMPTS):
         try:
             get_session().head(constants.ENDPOINT, timeout=_PROBE_SECONDS)

@@ -12,7 +12,7 @@ def unwrapped(model: Any) -> Any:
 
 
 def decoder_layers(model: Any) -> dict[str, torch.nn.Module]:
-    """By dotted name: the members of the list of modules that holds the most weights."""
+    """The decoder layers by dotted name: the members of the ModuleList that holds the most weights."""
     stacks = [
         (name, stack) for name, stack in model.named_modules() if isinstance(stack, torch.nn.ModuleList)
     ]

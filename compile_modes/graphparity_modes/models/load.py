@@ -1,4 +1,4 @@
-"""A hub id, a folder, `tiny:ARCH` or `package.module:factory`."""
+"""Loads a model from a hub id, a folder, `tiny:ARCH` or `package.module:factory`."""
 
 import re
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ def load_skeleton(name: str, trust_remote_code: bool) -> Any | None:
 
 
 def _cast_weights(model: Any, dtype: torch.dtype) -> None:
-    """As loading a checkpoint does. `model.to(dtype)` would also round the rotary frequencies."""
+    """Cast only what a checkpoint stores. `model.to(dtype)` would also round the rotary frequencies."""
     stored = model.state_dict().keys()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name in stored and tensor.is_floating_point():
@@ -103,7 +103,7 @@ def _pretrained(name: str, dtype: torch.dtype, trust_remote_code: bool) -> tuple
 
 
 def _tokenizer(source: str, trust_remote_code: bool) -> Any:
-    """None for a folder that holds only weights; any tokens test the numbers as well."""
+    """The tokenizer, or None for a folder of weights alone: any tokens test the numbers as well."""
     folder = Path(source)
     bare = folder.is_dir() and not any(folder.glob("*token*")) and not any(folder.glob("vocab*"))
     return None if bare else load_tokenizer(source, trust_remote_code)

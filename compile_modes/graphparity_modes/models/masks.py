@@ -8,7 +8,7 @@ from transformers import masking_utils
 
 
 def make_eager_mask_capturable() -> None:
-    """Some versions of transformers, 5.17 among them, copy its zero from the host at every step."""
+    """Replace transformers' eager mask if it copies a zero from the host at each step, as 5.17's does."""
     theirs = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["eager"]
     if theirs is masking_utils.eager_mask and "tensor" in inspect.unwrap(theirs).__code__.co_names:
         masking_utils.AttentionMaskInterface.register("eager", eager_mask)

@@ -34,7 +34,7 @@ _LATENT = {"num_key_value_heads": _HEADS, "head_dim": 8}
 
 
 def _particular(architecture: str, layers: int) -> dict[str, Any]:
-    """What the table cannot know: mostly, how to get each kind of layer into so few."""
+    """Per-architecture config overrides, mostly to fit each kind of layer into so few layers."""
 
     def alternating(first: str, second: str) -> list[str]:
         return [second if layer % 2 else first for layer in range(layers)]
@@ -68,7 +68,7 @@ def tiny_config(architecture: str, layers: int) -> Any:
     small |= dict.fromkeys(_LAYER_FIELDS, layers)
     small |= {name: WINDOW for name in _WINDOW_FIELDS if defaults.get(name)}
     fields = {name: value for name, value in small.items() if name in defaults and _is_settable(kind, name)}
-    # An untied head, or each token would mostly predict itself.
+    # The head is untied, since with a tied one each token would mostly predict itself.
     return kind(**fields | {"tie_word_embeddings": False} | _particular(architecture, layers))
 
 

@@ -36,6 +36,6 @@ def fill_weights(model: Any, seed: int) -> None:
 
 
 def _unit_noise(label: str, shape: torch.Size) -> torch.Tensor:
-    """Uniform, with mean 0 and variance 1."""
+    """Uniform noise with mean 0 and variance 1, determined by `label`."""
     raw = np.frombuffer(hashlib.shake_256(label.encode()).digest(4 * math.prod(shape)), dtype="<u4")
     return torch.from_numpy((raw / 2.0**32 - 0.5) * math.sqrt(12)).view(shape)

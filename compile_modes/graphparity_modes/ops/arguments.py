@@ -29,7 +29,7 @@ class Arguments:
     names: tuple[str, ...] = ()  # of the positional ones
 
     def named_after(self, *functions: Any) -> "Arguments":
-        """By the first of these whose parameters have names of their own."""
+        """A copy that names positional arguments after the first function with real parameter names."""
         choices = [_positional_names(function, self) for function in functions if callable(function)]
         numbered = tuple(f"args[{index}]" for index in range(len(self.args)))
         return replace(
@@ -52,7 +52,7 @@ class Arguments:
         relocate: Relocate = lambda views: (next(iter(views.values())).untyped_storage().clone(), None),
         move: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, tensor: tensor.clone(),
     ) -> "Arguments":
-        """`move` copies the tensors that are more than a view of a storage, such as sparse ones."""
+        """Deep-copy, keeping strides and aliasing. `move` copies non-strided tensors, like sparse ones."""
         copies: dict[int, Any] = {}
         by_storage: dict[torch.UntypedStorage, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, value in self.items():
@@ -78,7 +78,7 @@ class Arguments:
 def _rebuilt(
     views: list[torch.Tensor], storage: torch.UntypedStorage, dtype: torch.dtype | None
 ) -> dict[int, torch.Tensor]:
-    """By the original's id. A view stays a view of its base, since a compiler treats those differently."""
+    """Copies on `storage`, by the original's id. Views keep their base, since compilers act on that."""
     copies: dict[int, torch.Tensor] = {}
 
     def rebuild(tensor: torch.Tensor) -> torch.Tensor:
@@ -138,7 +138,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def leaves(value: Any, name: str, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """A list, a tuple and a named tuple are all the same here, and so is any kind of mapping."""
+    """Yield each nested value with its path. Lists and all tuples are named alike, as are all mappings."""
     if id(value) in outer:
         return
     children = _children(value, outer)

@@ -55,7 +55,7 @@ class OpBaseline:
             return Truth()
 
     def _unwritten(self, second: Outcome) -> dict[str, Mask]:
-        """A reference may leave padding rows as torch.empty made them. Then any value there is right."""
+        """Masks of what the reference leaves uninitialised, like padding rows. Any value there is right."""
         first = self.run.outcome
         if not (differences := first.differences(second)):
             return {}

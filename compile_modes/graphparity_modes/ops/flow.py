@@ -33,7 +33,7 @@ def run_op_case(case: OpCase) -> Check:
 
 
 def settled(action: Callable[[OpCase], T], case: OpCase) -> T | Check:
-    """With no gradients, on devices that exist, and on the GPU if the candidate turns out to want it."""
+    """Run `action` without gradients, once its devices are found; retry on the GPU if a kernel wants it."""
     try:
         for device in filter(None, (case.options.device, case.options.reference_device)):
             require_device(device)
@@ -82,7 +82,7 @@ def named_arguments(case: OpCase, inputs: Any, kwargs: dict[str, Any]) -> Argume
 
 
 def run_trial(case: OpCase, inputs: Any, kwargs: dict[str, Any], stored: Expectation | None = None) -> Trial:
-    """A `stored` expectation takes the place of today's reference."""
+    """Run both sides on these inputs. A `stored` expectation replaces the live reference's results."""
     arguments = named_arguments(case, inputs, kwargs)
     trial = Trial(case, arguments, _replay_arguments(case, arguments), stored)
     if case.candidate is case.reference and trial.device == trial.reference.main_device(arguments):

@@ -1,4 +1,4 @@
-"""Both sides of an op against what its reference once did with the stored inputs."""
+"""Records an op's reference results for a golden file, and checks both sides against them later."""
 
 import base64
 from dataclasses import replace
@@ -23,7 +23,7 @@ from graphparity_modes.ops.verdict import judge
 
 
 def record_op(case: OpCase) -> OpGolden | Check:
-    """Or the check that says why the reference gave nothing to record."""
+    """Record the reference's inputs and results, or return a Check that says why that failed."""
 
     def record(case: OpCase) -> OpGolden | Check:
         arguments = _arguments(case)
@@ -52,7 +52,7 @@ def record_op(case: OpCase) -> OpGolden | Check:
 
 
 def replay_op(golden: OpGolden, case: OpCase) -> tuple[Check, ...] | Check:
-    """The reference's check and the candidate's. Raises Stale."""
+    """Check the reference and the candidate against the golden file. Raises Stale if the inputs changed."""
 
     def replay(case: OpCase) -> tuple[Check, ...]:
         if (signature := str(_arguments(case))) != golden.signature:

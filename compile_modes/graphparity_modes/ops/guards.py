@@ -30,13 +30,13 @@ _INITIALISED = {
 
 
 class Poison(Enum):
-    """No one value shows through every op: a maximum drops NaN, and a product with zero drops the rest."""
+    """Fill values for unowned memory. Two are needed: a maximum drops NaN, and multiplying by 0 the other."""
 
     NAN = "NaN in a float, and a small negative integer"
     HUGE = "a huge float, and a large integer"
 
     def fill(self, memory: torch.Tensor, dtype: torch.dtype, salt: int = 0) -> None:
-        """`salt` makes each buffer's poison its own, so that copying one guard onto another is seen."""
+        """Fill with poison. `salt` varies it by buffer, so that copying one guard onto another is seen."""
         width = min(dtype.itemsize // (2 if dtype.is_complex else 1), 8)
         if dtype is torch.bool:
             value = int(self is Poison.NAN)

@@ -11,7 +11,7 @@ from graphparity_modes.inprocess.site import Site
 
 
 class ModeFunction:
-    """The reference under every part but `graph`, whose place is taken by the replay of an op check."""
+    """The reference with a mode's parts applied, except `graph`, which the op check's own replay covers."""
 
     def __init__(self, mode: Mode, reference: Callable[..., Any], site: Site) -> None:
         self.site = site
@@ -33,7 +33,7 @@ class ModeFunction:
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps graphs, and counts them toward its limit, on a code object. This one is new.
+    """Give the function a new code object, since Dynamo caches graphs and counts recompiles on that.
 
     It is a copy where it can be. A wrapper can reorder the graph's inputs, and a miscompile can hang on that.
     """
@@ -49,7 +49,7 @@ def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _can_be_copied(function: Any) -> bool:
-    """torch knows its own functions, and those that it has marked, by their identity."""
+    """Whether copying is safe: torch recognises its own functions, and those it marked, by identity."""
     if not isinstance(function, FunctionType) or set(vars(function)) - {"__wrapped__"}:
         return False
     return str(function.__globals__.get("__name__")).partition(".")[0] != "torch"

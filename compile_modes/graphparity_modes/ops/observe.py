@@ -17,7 +17,7 @@ _NUMPY_INTEGERS = (torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.ui
 
 
 def named_leaves(output: Any, arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What was returned, and what was passed."""
+    """The call's outputs and its inputs, each as a dict from name to leaf value."""
     is_taken = "output" in (*arguments.names, *arguments.kwargs)
     return dict(leaves(output, "returned" if is_taken else "output")), dict(arguments.items())
 

@@ -29,7 +29,7 @@ _WIDER = _WORKING | {torch.float16: torch.float64, torch.bfloat16: torch.float64
 
 
 class _Widen(private.DispatchMode):
-    """Float64 throughout, also for `.float()` and for weights that the reference closes over."""
+    """Runs every op in float64, even after `.float()` and on weights that the reference closes over."""
 
     def __init__(self, nudge: float, direction: int) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class _Widen(private.DispatchMode):
 
 
 def measure_truth(side: Side, arguments: Arguments, expected: Outcome, seed: int) -> Truth:
-    """Raises CouldNotRun if the reference does not work in float64."""
+    """The reference's float64 results and their sensitivity. Raises CouldNotRun if float64 fails."""
 
     def run(nudge: float = 0.0, direction: int = 0) -> dict[str, Array]:
         values = _run_wide(side, arguments, _Widen(nudge, direction), seed).values

@@ -73,7 +73,7 @@ class _Graph:
         return self.observe()
 
     def _poisoning(self) -> Any:
-        """Or memory that is reused would still hold the right answer."""
+        """Poison new allocations on a CPU, since reused memory could still hold the right answer."""
         on_cpu = self._device.type == "cpu" and self._side.watched
         return Watch(Arena(FIRST, guarded=False)) if on_cpu else nullcontext()
 
@@ -130,7 +130,7 @@ def _changed(old: Arguments, new: Arguments) -> str:
 
 
 def _new_values(side: Side, arguments: Arguments, first: Run) -> Iterator[Arguments]:
-    """The boldest first. Integers that a kernel reads stay as they are: they may be offsets or links."""
+    """Yield varied inputs, most changed first. A kernel's integers stay: they may be offsets or links."""
     has_kernels = side.launches.count or first.watch.library_calls
     for changes_integers in (True, False):
         varied = arguments.copy()

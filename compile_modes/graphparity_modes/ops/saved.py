@@ -18,7 +18,7 @@ _KEY, _VERSION = "graphparity_inputs", 1
 
 
 def save_inputs(path: str | os.PathLike[str], inputs: Any, kwargs: dict[str, Any] | None = None) -> None:
-    """Strides, offsets and aliasing are kept."""
+    """Save a call's arguments to a safetensors file, keeping strides, offsets and aliasing."""
     call, contents = encode_call(tuple(inputs), kwargs or {})
     described = json.dumps({"version": _VERSION, "call": call})
     require_writable(os.fspath(path))
@@ -50,7 +50,7 @@ def load_inputs(path: str | os.PathLike[str]) -> tuple[tuple[Any, ...], dict[str
 
 
 def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, torch.Tensor]]:
-    """Data that strict JSON can hold, and the bytes of the storages that it names."""
+    """Encode a call as strict JSON data, plus the bytes of the storages that it names."""
     storages: dict[torch.UntypedStorage, str] = {}
 
     def encode(value: Any) -> Any:

@@ -18,7 +18,7 @@ _WORDS = {
 
 
 def second_run(side: Side, baseline: OpBaseline, first: Run, seed: int, exactly: bool) -> list[Finding]:
-    """Unless `exactly`, two calls may differ so long as both agree with the reference."""
+    """Findings from calling again. Unless `exactly`, calls may differ if both match the reference."""
     other_seed = seed if baseline.run.drew_random else seed + 1
 
     def changes(surroundings: Surroundings) -> tuple[Run, dict[str, Mask]]:

@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 @dataclass(frozen=True, eq=False)
 class Run:
     outcome: Outcome
-    faults: tuple[Finding, ...]  # of memory
+    faults: tuple[Finding, ...]  # out-of-bounds reads and writes
     watch: Watch
     drew_random: bool
     returned: dict[str, torch.Tensor]
@@ -123,14 +123,14 @@ def is_within(name: str, parameter: str) -> bool:
 
 
 def synchronize(device: torch.device) -> None:
-    """A kernel's failure surfaces here, and its writes to host memory are complete."""
+    """Wait for the device, so that a kernel's failure surfaces and its writes to the host are complete."""
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
 
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[Callable[[], bool]]:
-    """The caller's random state comes back afterwards. Yields a test of whether any numbers were drawn."""
+    """Seed the generators, and restore them afterwards. Yields a test of whether numbers were drawn."""
     module: Any = None if device.type == "cpu" else torch.get_device_module(device)
 
     def state() -> list[torch.Tensor]:

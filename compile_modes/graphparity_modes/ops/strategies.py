@@ -41,7 +41,7 @@ def sizes(low: int, high: int, *, block: int | None = None) -> SearchStrategy[in
 
 
 def dtypes(*choices: torch.dtype) -> SearchStrategy[torch.dtype]:
-    """One of these; by default, float32, float16 or bfloat16."""
+    """A strategy for one of these dtypes; by default, float32, float16 or bfloat16."""
     for choice in choices:
         _require_dtype(choice)
     return strategies.shared(strategies.sampled_from(choices or _FLOATS))

@@ -27,7 +27,7 @@ from graphparity_modes.triton_kernels.log import LaunchLog
 
 
 class BothRaised(CouldNotRun):
-    """These inputs are outside what the op takes."""
+    """Both sides raised, so these inputs are outside what the op accepts."""
 
 
 class Trial:
@@ -140,7 +140,7 @@ class Trial:
             self.evidence["graph"] = replayed.evidence
 
     def _is_to_blame(self, refusal: CaptureError, baseline: OpBaseline, first: Run) -> bool:
-        """Plain host code that is no less fit for a graph than its reference was never meant for one."""
+        """Whether a failed capture is a finding. It is not for host code as uncapturable as its reference."""
         if not isinstance(refusal, HostRead):
             return False
         if self.mode or self.candidate.launches.count or first.watch.library_calls:

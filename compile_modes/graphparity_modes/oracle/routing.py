@@ -17,7 +17,7 @@ _GROUPS = 3
 
 class NearTies(TorchFunctionMode):
     def __init__(self, margin: float, flip: frozenset[int] = frozenset()) -> None:
-        """`flip` numbers the `topk` calls whose near ties go to the runner-up."""
+        """`flip` holds the indices of the `topk` calls whose near ties go to the runner-up."""
         super().__init__()
         self._margin, self._flip = margin, flip
         self._calls = 0

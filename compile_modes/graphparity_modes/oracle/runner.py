@@ -41,7 +41,7 @@ class OracleRunner(ModelHost):
 
     @cached_property
     def _takes_positions(self) -> bool:
-        """A model's own code may read `logits_to_keep` only as a count, or pass over it."""
+        """Whether `logits_to_keep` takes a tensor of positions. Custom code may want a count or ignore it."""
         tokens = torch.arange(3, device=self.device)
         try:
             logits = self.model(input_ids=tokens[None], use_cache=False, logits_to_keep=tokens[:2]).logits
@@ -66,7 +66,7 @@ class OracleRunner(ModelHost):
         return Trace.of(requests, forced=True)
 
     def _score(self, tokens: Tensor, probes: Ints) -> list[Step]:
-        """Where the model chooses experts, also measure what its near-tied choices could change."""
+        """Score one request. With experts, also measure how far near-tied routing could move each step."""
         routing = NearTies(PRECISIONS[self.spec.case.dtype].near_tie)
         steps = self._pass(tokens, probes, routing)
         straight, jumps = np.array([step.probe_logprobs for step in steps]), np.zeros(len(steps))
@@ -84,7 +84,7 @@ class OracleRunner(ModelHost):
         return steps
 
     def _logits(self, tokens: Tensor, count: int, routing: NearTies) -> Iterator[Tensor]:
-        """For the last `count` positions, a few at a time: a long request's would outweigh the model."""
+        """Yield the last `count` positions' logits in chunks: all at once, they could outweigh the model."""
         if "logits_to_keep" not in self._accepted:
             with routing:
                 logits = self.model(input_ids=tokens, use_cache=False).logits[0, -count:]
@@ -101,7 +101,7 @@ class OracleRunner(ModelHost):
 
 @contextmanager
 def _decoder_run_once(model: Any) -> Iterator[None]:
-    """Later calls, which must have the same tokens, run only what follows it: the head and any capping."""
+    """Cache the decoder's output, so later calls with the same tokens run only the head and any capping."""
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
     forward = decoder.forward
     outputs: list[Any] = []

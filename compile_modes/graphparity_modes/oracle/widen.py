@@ -9,7 +9,7 @@ from graphparity_modes.quantization.layers import dequantize
 
 
 def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """All at once if that fits with room to spare; otherwise each module only while it runs."""
+    """Cast the weights to `dtype`: all at once if memory allows, or else each module while it runs."""
     if hasattr(model, "set_experts_implementation") and any("experts" in n for n, _ in model.named_modules()):
         model.set_experts_implementation("eager")  # the grouped kernels have no float64
     free = free_bytes(device)

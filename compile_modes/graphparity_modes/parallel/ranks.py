@@ -29,7 +29,7 @@ _LAST_WORDS_SECONDS = 3.0
 
 class Ranks:
     def __init__(self, runner: Callable[[RunSpec], Any], spec: RunSpec, size: int) -> None:
-        """Call it before this process computes anything: a fork does not carry threads over."""
+        """Start the other ranks. Call it before computing anything: a fork does not inherit threads."""
         self._patience = _SHARE_OF_TIMEOUT * spec.case.timeout
         self._folder = tempfile.TemporaryDirectory(prefix="graphparity-ranks-")
         self._pipes: dict[int, Connection] = {}
@@ -54,7 +54,7 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Rank 0's share of something that every rank does. Afterwards, hear from the others."""
+        """Wrap rank 0's part of a step that all ranks take, then wait for the others and raise any error."""
         try:
             yield
             for rank in self._pipes:
@@ -85,7 +85,7 @@ class Ranks:
             raise failure
 
     def _blame(self, error: BaseException) -> None:
-        """A collective fails on rank 0 when another rank has failed. Raises that first cause, if any."""
+        """Raise the other rank's failure or hang, if any, that made a collective fail on rank 0."""
         ready = wait(list(self._pipes.values()), _LAST_WORDS_SECONDS)
         failures = []
         for rank in (rank for rank, pipe in self._pipes.items() if pipe in ready):
@@ -125,7 +125,7 @@ class Mirrored:
 
 
 def start_method(device: str) -> str:
-    """A fork saves importing torch again, but an accelerator's driver does not survive one."""
+    """Fork on a CPU, to save importing torch again. Else spawn: device drivers do not survive a fork."""
     return "fork" if torch.device(device).type == "cpu" and sys.platform == "linux" else "spawn"
 
 

@@ -47,7 +47,7 @@ class RankedRunner(ModelRunner):
 
 
 def counted(part: Part, site: Site, step: TensorFunction) -> TensorFunction:
-    """Goes inside a capture, whose replays then carry its mark."""
+    """Wrap the step to count collectives. It goes inside a capture, so that replays carry its mark."""
 
     def run(*arguments: Any) -> Any:
         before = private.collectives_so_far()
@@ -61,7 +61,7 @@ def counted(part: Part, site: Site, step: TensorFunction) -> TensorFunction:
 
 
 def agreed(part: Part, site: Site, step: TensorFunction) -> TensorFunction:
-    """Where ranks differ, each speaks for its share of the vocabulary.
+    """Wrap the step to compare all ranks' logits. If they differ, take a vocabulary slice from each.
 
     So the wrong rank's numbers are compared whichever it is, and all ranks go on with the same tokens
     instead of waiting for each other in different collectives.
@@ -87,7 +87,7 @@ def agreed(part: Part, site: Site, step: TensorFunction) -> TensorFunction:
 
 
 def gather_doubts(requests: Sequence[Sequence[Step]], site: Site) -> None:
-    """Only rank 0's trace is judged, so it must answer for the others."""
+    """Collect the other ranks' doubts and paths on rank 0, since only its trace is judged."""
     paths = [step.path for steps in requests for step in steps]
     own = list(site.log.doubts)
     for rank, (their_paths, doubts) in enumerate(group.from_every_rank((paths, own))):

@@ -15,7 +15,7 @@ from graphparity_modes.quantization.layers import is_quantized
 
 
 def shard(model: Any, size: int, device: torch.device) -> dict[str, Any]:
-    """In place, over the first `size` ranks. Returns what was done, as evidence."""
+    """Shard the model in place over the first `size` ranks. Returns what was done, as evidence."""
     from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
     plan = sharding_plan("the model", model, size)
@@ -59,7 +59,7 @@ class Join:
 
 
 def _quantized_slice(path: str, weight: Tensor, dimension: int, size: int) -> Tensor:
-    """Quantized whole and then cut, as a checkpoint is, so that every rank keeps the reference's scales."""
+    """This rank's slice of a weight quantized whole, as in a checkpoint, so scales match the reference."""
     width, block = weight.shape[dimension], getattr(weight, "block_size", (1, 1))[dimension]
     if width % size or (block < width and width // size % block):
         raise UsageError(

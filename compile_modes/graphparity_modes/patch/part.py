@@ -54,7 +54,7 @@ class Patch(Part):
         return model
 
     def _replacement(self, returned: Any, model: Any) -> Any:
-        """A count or a list of names is no replacement. What looks like one must not be dropped."""
+        """The model to use after the patch. Other results are ignored, but a stray callable is refused."""
         import torch
 
         if isinstance(returned, torch.nn.Module):

@@ -15,7 +15,7 @@ _READ_DIRECTLY = ".dt_proj"  # Mamba multiplies by this layer's weight without c
 
 
 def quantize(model: Any, scheme: Scheme) -> dict[str, Any]:
-    """Every linear layer but the output head, as engines do. Returns what was done, as evidence."""
+    """Quantize every linear layer but the head, as engines do. Returns what was done, as evidence."""
     ao = import_torchao()
     _make_linears_plain(model)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
@@ -46,7 +46,7 @@ def quantized_layers(model: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
 
 
 def dequantize(model: nn.Module, dtype: torch.dtype, at_once: bool) -> None:
-    """The values that the integers and scales stand for, with no kernel of torchao's left in the pass."""
+    """Replace quantized weights with their float values, so that no torchao kernel runs."""
     for name, layer in list(quantized_layers(model)):
         if at_once:
             layer.weight = nn.Parameter(_values(layer.weight, dtype), requires_grad=False)
@@ -71,7 +71,7 @@ def _values(weight: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _make_linears_plain(model: nn.Module) -> None:
-    """torchao would pass over GPT-2's layers, which are stored transposed, and crash in Falcon's."""
+    """Convert to nn.Linear: torchao would skip GPT-2's transposed layers, and crash in Falcon's."""
     for name, module in list(model.named_modules()):
         if isinstance(module, Conv1D):
             weight = nn.Parameter(module.weight.t().contiguous(), requires_grad=False)

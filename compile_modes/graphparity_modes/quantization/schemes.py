@@ -67,7 +67,7 @@ def require_scheme(name: str, device: str) -> Scheme:
 
 
 def import_torchao() -> Any:
-    """It warns of each optional kernel that it cannot load, which would bury a worker's real last words."""
+    """Import torchao quietly: its warnings about optional kernels would bury a worker's real error."""
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

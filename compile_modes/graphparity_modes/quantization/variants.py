@@ -36,7 +36,7 @@ def nudge_embeddings(model: Any) -> None:
 
 
 def split_batches(workload: Workload) -> Workload:
-    """The same requests in the same order, so that kernels see other shapes and other padding."""
+    """Cut each batch in two, keeping the request order, so that kernels see other shapes and padding."""
     halves = []
     for batch in workload.batches:
         middle = len(batch.requests) // 2

@@ -17,7 +17,7 @@ def require_roll_back(name: str, model: Any) -> None:
 
 
 def require_fit_draft(name: str, ranks: int, spec: RunSpec, target: Any | None, draft: Any) -> None:
-    """The target is None where only loading it would tell."""
+    """Refuse a draft model that cannot serve this target. `target` is None if it is unknown until loaded."""
     require_roll_back(name, draft)
     if target is not None:
         ours, theirs = (model.config.get_text_config(decoder=True).vocab_size for model in (target, draft))

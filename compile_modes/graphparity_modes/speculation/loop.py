@@ -19,14 +19,14 @@ from graphparity_modes.speculation.fitness import require_roll_back
 
 class Proposer(ABC):
     def begin(self, host: ModelHost, layout: Layout) -> None:  # noqa: B027 - optional
-        """Before the first batch."""
+        """A hook that is called before the first batch."""
 
     def admit(self, rows: Sequence[Row], span: int) -> None:  # noqa: B027 - optional
-        """A batch begins."""
+        """A hook that is called at the start of each batch."""
 
     @abstractmethod
     def propose(self, rows: Sequence[Row], most: Sequence[int]) -> list[list[int]]:
-        """For each row, up to so many guesses at what follows its newest token."""
+        """For each row, propose the tokens after its newest one, up to the row's limit in `most`."""
 
 
 class SpeculativeLoop(PlainLoop):
@@ -87,12 +87,12 @@ class SpeculativeLoop(PlainLoop):
         self.cached[row.slot] -= rejected
 
     def until_stop(self, row: Row, burst: list[int]) -> list[int]:
-        """A request may end in the middle of a burst."""
+        """Cut a burst of accepted tokens where the request ends."""
         ends = (n for n in range(1, len(burst)) if row.request.ends_with([*row.generated, *burst[:n]]))
         return burst[: next(ends, len(burst))]
 
     def emit(self, rows: Sequence[Row], logits: Tensor, tokens: Sequence[int], path: Path) -> None:
-        """Prefill, and a round in which nothing was proposed, are by design no proof of speculation."""
+        """Emit a step. Prefill and rounds with no proposal are excused from proving speculation."""
         if (label := str(self.part)) not in path.ran:
             path = replace(path, excused=tuple(sorted({*path.excused, label})))
         super().emit(rows, logits, tokens, path)
@@ -107,7 +107,7 @@ class SpeculativeLoop(PlainLoop):
                 self.site.doubt(f"{self.part} had no proposal {outcome}, so that half is untested; {fix}")
 
     def _is_compared(self, row: Row) -> bool:
-        """Nothing is compared once a row has left the reference, so nothing there is evidence."""
+        """Whether the row still matches the reference. After it diverges, nothing counts as evidence."""
         return not self.guide or row.generated == self.guide.tokens_of(row.number)[: len(row.generated)]
 
     def _count(self, proposed: int, accepted: int, stopped: bool) -> None:

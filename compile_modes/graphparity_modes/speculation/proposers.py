@@ -48,7 +48,7 @@ class DraftProposer(Proposer):
     """A draft model with a cache of its own. It runs eagerly: a fault in it could only cost speed."""
 
     def __init__(self, part: Part, model: str, ranks: int | None, site: Site) -> None:
-        """With no `ranks`, it is sharded over all of the target's."""
+        """`ranks` is how many ranks the draft is sharded over; None means all of the target's."""
         self._part, self._model, self._ranks, self._site = part, model, ranks, site
         self._executor: Executor | None = None  # on the ranks that hold the draft
         self._context = 0

@@ -55,7 +55,7 @@ class ScorerRunner(ModelHost):
         self._part, self._scorer = part, find_scorer(part.which)
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
-        """Each request's proposal is all but the last of its tokens in the guide."""
+        """Score each request's proposal, which is all but the last of its tokens in the guide."""
         assert guide is not None
         layout = Layout.of(workload, self.facts.context)
         step, _ = prepare_step(self.model, layout.capacities, self.device)
@@ -102,7 +102,7 @@ class ScorerRunner(ModelHost):
         return rows
 
     def _read(self, logprobs: Tensor, token_ids: Tensor, probes: Ints | None, path: Path) -> list[Step]:
-        """Reading normalises, which would hide log-probabilities that do not add up; so that is undone."""
+        """Read the steps, then undo the normalisation, which would hide probabilities not summing to 1."""
         steps = read_steps(logprobs, token_ids.tolist(), self.spec.case.top_k, probes, path)
         return list(map(_shifted, steps, logprobs.cpu().double().logsumexp(dim=-1).tolist()))
 
@@ -116,7 +116,7 @@ def _shifted(step: Step, by: float) -> Step:
 
 
 def _probability_findings(scorer: str, request: int, probs: Tensor, logprobs: Tensor) -> list[Finding]:
-    """Log-probabilities are compared between the scorers, so each one's probabilities must match its own."""
+    """Check a scorer's probabilities against its log-probabilities, which alone are compared elsewhere."""
     kinds = [torch.finfo(column.dtype) for column in (probs, logprobs)]
     rounding = _ROUNDINGS * max(_FINEST_ROUNDING, *(kind.eps for kind in kinds))
     logs, given = logprobs.cpu().double(), probs.cpu().double()

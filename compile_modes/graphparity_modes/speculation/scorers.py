@@ -1,4 +1,4 @@
-"""Two ways to score proposed tokens, and what a third is given."""
+"""The two built-in ways to score proposed tokens, and the types that a custom scorer uses."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from graphparity_modes.inprocess.step import Feed, StepFunction, step_inputs
 
 @dataclass(frozen=True)
 class Proposal:
-    """One row. The cache's slot holds all of `context` but its last token."""
+    """One row's context and proposed tokens. Its cache slot holds all of `context` but the last token."""
 
     context: tuple[int, ...]
     tokens: tuple[int, ...]  # proposed; there may be none
@@ -26,7 +26,7 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Scores:
-    """By row, then position: after the context, and after each proposed token. More positions are padding."""
+    """Scores by row, then position: after the context, then after each proposal. The rest is padding."""
 
     probs: Sequence[Tensor] | Tensor  # each row [positions, vocabulary]
     logprobs: Sequence[Tensor] | Tensor
@@ -60,12 +60,12 @@ Scorer = Callable[[Target, Sequence[Proposal]], Scores | Sequence[Tensor] | Tens
 
 
 def multi_query(target: Target, proposals: Sequence[Proposal]) -> Scores:
-    """All of a row's tokens are queries of one pass, under a causal mask."""
+    """Score all of a row's tokens as the queries of one pass, under a causal mask."""
     return Scores.of(target.run([proposal.feed for proposal in proposals]))
 
 
 def batch_expansion(target: Target, proposals: Sequence[Proposal]) -> Scores:
-    """A row of one query for each prefix. They share a slot, and each layer writes before it reads."""
+    """Score each prefix as a one-query row. They share a slot, as each layer writes before it reads."""
     feeds = [proposal.feed for proposal in proposals]
     expanded = [Feed([token], f.start + at, f.slot) for f in feeds for at, token in enumerate(f.tokens)]
     return Scores.of(torch.cat(target.run(expanded)).split([len(feed.tokens) for feed in feeds]))

@@ -1,4 +1,4 @@
-"""The interpreter reads and writes raw addresses. Each is checked first, so a wild one harms nothing."""
+"""Bounds-checks each raw address before Triton's interpreter uses it, so a wild one harms nothing."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

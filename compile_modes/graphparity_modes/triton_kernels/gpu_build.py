@@ -20,7 +20,7 @@ from graphparity_modes.triton_kernels.log import GPU_CAPABILITY, GPU_TARGET, Lau
 
 
 class _AbsentGpu:
-    """As much of a driver as compiling takes. Its device keys a cache of its own in each kernel."""
+    """A stub driver, enough to compile with. Its device name gives it a separate cache in each kernel."""
 
     def get_current_device(self) -> str:
         return GPU_TARGET
@@ -33,7 +33,7 @@ class _AbsentGpu:
 
 
 def compile_for_gpu(kernel: Any, args: Any, kwargs: Any, log: LaunchLog) -> None:
-    """Through Triton's own launcher, so the arguments are specialised just as they would be on a GPU."""
+    """Compile through Triton's own launcher, so that arguments are specialised just as on a GPU."""
     name = kernel.fn.__name__
     if not (tl.core.is_builtin(tl.core.full) and tl.core.is_builtin(tl.full)):
         reason = "an earlier launch under TRITON_INTERPRET=1 left Triton unable to compile; unset it"
@@ -76,7 +76,7 @@ def _explain(error: Any) -> str:
 
 @contextmanager
 def _compilable(arguments: list[Any]) -> Iterator[None]:
-    """Under TRITON_INTERPRET=1 nothing was jitted. For a while, each name that a kernel reaches is."""
+    """Temporarily jit each function that a kernel reaches, since TRITON_INTERPRET=1 left them unjitted."""
     functions = list(filter(is_interpreted, arguments))
     with suppress(ImportError):  # the launcher imports it, and it refuses to load with the switch flipped
         import_module("triton.experimental.gluon")

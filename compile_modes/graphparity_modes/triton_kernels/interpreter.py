@@ -22,7 +22,7 @@ from graphparity_modes.triton_kernels.narrow_floats import correct_narrow_floats
 
 
 def fixed_grid(kernel: Any, grid: Any, args: Any, kwargs: Any) -> tuple[int, ...]:
-    """A grid function is host code, so it runs at the launch and never at a replay."""
+    """Evaluate the grid at launch time: a grid function is host code, which a replay never runs."""
     return tuple(map(int, grid(_bind(kernel, args, kwargs)) if callable(grid) else grid))
 
 
@@ -54,7 +54,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], args: Any, kwargs: Any) -> Non
 
 
 def _scalars_as_indices() -> AbstractContextManager[Any]:
-    """For a loop's bounds. Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses."""
+    """Let scalars be loop bounds. Triton 3.6 calls int() on a 1-element array, which numpy 2.4 refuses."""
     original = interpreter._patch_lang_tensor
 
     def patch(tensor: Any, scope: Any) -> None:
@@ -111,7 +111,7 @@ def _device_functions() -> Iterator[Callable[[Any], Any]]:
 
 @lru_cache(maxsize=512)
 def _rewrite(function: Any) -> Any:
-    """On a copy, because the rewriter adds the interpreter's own names to a function's globals."""
+    """Rewrite a copy of a kernel for the interpreter, whose rewriter adds names to a function's globals."""
     copy = FunctionType(function.__code__, _scope_of(function), closure=function.__closure__)
     copy.__defaults__, copy.__annotations__ = function.__defaults__, function.__annotations__
     return interpreter.FunctionRewriter(copy).rewrite_ast()

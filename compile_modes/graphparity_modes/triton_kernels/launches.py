@@ -25,7 +25,7 @@ _log: ContextVar[LaunchLog | None] = ContextVar("launch_log", default=None)
 
 @contextmanager
 def intercept_launches(log: LaunchLog | None = None) -> Iterator[None]:
-    """With no `log`, an outer one goes on listening."""
+    """Log Triton launches, and interpret those on CPU tensors. With no `log`, the enclosing one is used."""
     token = _log.set(log or _log.get())
     try:
         with ExitStack() as stack:
@@ -51,7 +51,7 @@ def _has_triton() -> bool:
 
 @cache
 def _can_import_triton() -> bool:
-    """A launcher may import it only when it is first called."""
+    """Whether Triton can be imported. A launcher may not import it until it is first called."""
     try:
         import triton  # noqa: F401
     except ImportError:

@@ -15,7 +15,7 @@ GPU_TARGET = f"sm_{GPU_CAPABILITY}"
 
 
 class WantsGpu(BaseException):
-    """A kernel got CPU tensors on a machine with a GPU. No launcher's own `except` may swallow this."""
+    """A kernel got CPU tensors though there is a GPU. A BaseException, so that no launcher swallows it."""
 
 
 class OutOfBounds(RuntimeError):
@@ -43,10 +43,10 @@ class LaunchLog:
 
 
 def kernel_tensors(arguments: Any) -> list[torch.Tensor]:
-    """Also those inside a tensor descriptor or a reinterpreted tensor."""
+    """The tensors in a launch's arguments, also those inside descriptors and reinterpreted tensors."""
     return tensors_in([getattr(leaf, "base", leaf) for leaf in private.flatten(arguments)[0]])
 
 
 def is_interpreted(kernel: Any) -> bool:
-    """It was defined under TRITON_INTERPRET=1."""
+    """Whether the kernel was defined under TRITON_INTERPRET=1."""
     return type(kernel).__name__ == "InterpretedFunction"

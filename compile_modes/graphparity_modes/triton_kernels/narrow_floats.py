@@ -19,7 +19,7 @@ _ARITHMETIC = ("binary_op", "unary_op", "create_fma", "create_clampf")
 
 
 def _is_narrow(value: Any) -> bool:
-    """A comparison's result keeps its operands' type, and holds booleans."""
+    """Whether this holds bfloat16 or float8 bits. A comparison keeps that type, but holds booleans."""
     return (
         isinstance(value, TensorHandle)
         and value.dtype.scalar.name in _DTYPES

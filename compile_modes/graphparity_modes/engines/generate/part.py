@@ -72,7 +72,7 @@ class Generate(Engine):
 
     @property
     def assistant_options(self) -> dict[str, Any]:
-        """transformers reads these from the assistant's own generation config."""
+        """The options that transformers reads from the assistant's own generation config."""
         return {k: v for k, v in self.arguments().items() if "assistant" in k and k != "assistant_model"}
 
     @property
@@ -81,13 +81,13 @@ class Generate(Engine):
         return Traits(draft_length=length if self.speculates else 0, costly_shapes=self.compiles)
 
     def compiler(self) -> Compile:
-        """With CompileConfig's default mode, where Inductor can take one."""
+        """The `compile` part for compile_config, with CompileConfig's default mode if Inductor takes one."""
         inductor = self.compile_config.get("backend", "inductor") == "inductor"
         default = {"mode": "reduce-overhead"} if inductor and not self.compile_config.get("options") else {}
         return from_data(Compile, default | self.compile_config, "generate.compile_config")
 
     def generation_config(self) -> Any:
-        """It has no end token and no penalty, whatever the checkpoint suggests."""
+        """A greedy GenerationConfig with no end token or penalty, whatever the checkpoint suggests."""
         import transformers
 
         options = {key: value for key, value in self.arguments().items() if key not in _NOT_IN_CONFIG}

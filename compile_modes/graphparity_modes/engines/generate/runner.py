@@ -128,7 +128,7 @@ class GenerateRunner(ModelHost):
         self.model.prepare_inputs_for_generation = watched
 
     def _watch_compilation(self) -> None:
-        """generate still decides what to compile and when. Only the call of torch.compile is ours."""
+        """Replace generate's torch.compile call with a counted one. It still decides what and when."""
         site = replace(self._site, tensors=StepTensors(weights=tuple(self.model.parameters())))
         compiled = CompiledFunction(self._part.compiler(), self.model.__call__, site)
 

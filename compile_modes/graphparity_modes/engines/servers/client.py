@@ -57,7 +57,7 @@ class Client:
             raise CouldNotRun(f"it answered {path} with no JSON: {self._excerpt(text)}") from None
 
     def optional(self, path: str, body: object = None) -> Any:
-        """None where the server has no such page."""
+        """Like `json`, but returns None if the server has no such endpoint."""
         return self._unless_absent(lambda: self.json(path, body))
 
     def metrics(self) -> str | None:
@@ -104,7 +104,7 @@ class Client:
             connection.close()
 
     def together(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """All at once, so that the server forms a batch, and under one deadline."""
+        """Run the calls concurrently, so that the server batches them, under one deadline."""
         pool, deadline = ThreadPoolExecutor(len(items)), time.monotonic() + self._timeout
         try:
             futures = [pool.submit(function, item) for item in items]
@@ -134,7 +134,7 @@ class Client:
             raise
 
     def _excerpt(self, text: str) -> str:
-        """The message within any engine's error body."""
+        """The message in any engine's error body, shortened and with the API key hidden."""
         try:
             found = json.loads(text)
         except (ValueError, RecursionError):

@@ -34,7 +34,7 @@ class Served:
 
 
 class Dialect(ABC):
-    """The defaults are those of vLLM and SGLang, which both extend OpenAI's interface."""
+    """One engine's HTTP API. The defaults suit vLLM and SGLang, which both extend OpenAI's."""
 
     def __init__(self, served: Served) -> None:
         self.served, self.client = served, served.client
@@ -70,7 +70,7 @@ class Dialect(ABC):
     def facts(
         self, engine: str, version: object, context: int | None, dtype: str | None, plain: bool
     ) -> Facts:
-        """`plain` says that nothing is quantized. The oracle is tried only on weights known to be MODEL's."""
+        """Build the server's Facts. The oracle needs MODEL's own weights, unquantized (`plain`)."""
         served = self.served
         same = served.card.get("root") == served.spec.case.model
         oracle = dtype and plain and same and not _CHANGES_THE_MODEL.search(" ".join(served.command))
@@ -98,7 +98,7 @@ class Dialect(ABC):
 
 
 def logprob(value: float | None) -> float:
-    """null stands for NaN."""
+    """Parse a log-probability from JSON, where null means NaN and a very low value means -inf."""
     return math.nan if value is None else -math.inf if value <= _RULED_OUT else float(value)
 
 

@@ -103,7 +103,7 @@ class LlamaCppDialect(Dialect):
         return self.client.json("/completion", body)
 
     def _by_itself(self, ask: Ask, top_k: int, primed_slot: int | None = None) -> tuple[Completion, int]:
-        """As much of the request as the server gives whole, and the slot that it ran in."""
+        """Send the request in one call. Returns the usable part of the answer, and the slot it ran in."""
         place = (
             {"cache_prompt": False} if primed_slot is None else {"cache_prompt": True, "id_slot": primed_slot}
         )
@@ -142,7 +142,7 @@ class LlamaCppDialect(Dialect):
         return Completion(tokens, tops)
 
     def _next_token(self, context: Sequence[int], slot: int, top_k: int, cached: bool) -> Any:
-        """It is made to emit a harmless token, which is thrown away. The values come before the bias."""
+        """Get one step's log-probabilities. A bias, applied after them, forces a safe throwaway token."""
         heartbeat()
         bias = [[self._harmless, _CERTAIN]]
         return self._post(context, 1, top_k, id_slot=slot, cache_prompt=cached, logit_bias=bias)
@@ -172,7 +172,7 @@ class LlamaCppDialect(Dialect):
 
 
 def variant_flags(variant: str | None) -> tuple[str, ...]:
-    """What a harmless change adds to the command line."""
+    """The server flags that a noise-measuring variant adds to the command line."""
     if variant and variant.startswith(_NUDGED):
         return ("--rope-freq-base", variant.removeprefix(_NUDGED))
     return ()

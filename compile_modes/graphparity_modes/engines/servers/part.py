@@ -111,7 +111,7 @@ class Server(BehindHttp):
 
 
 def split_words(given: Words, where: str) -> tuple[str, ...]:
-    """As a shell would split them. Nothing is expanded, and no shell runs."""
+    """Split a command line as a shell would. Nothing is expanded, and no shell runs."""
     try:
         words = tuple(shlex.split(given)) if isinstance(given, str) else given
     except ValueError as error:
@@ -122,7 +122,7 @@ def split_words(given: Words, where: str) -> tuple[str, ...]:
 
 
 def _base_url(url: str) -> str:
-    """The message never repeats the address, which may hold a password."""
+    """Validate and normalise the URL. Errors never repeat it, since it may hold a password."""
     try:
         parts = urlsplit(url)
         whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

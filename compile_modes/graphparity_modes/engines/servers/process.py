@@ -54,7 +54,7 @@ class Process:
         return "".join([line[:400] for line in self._lines if line.strip()][-_TAIL_LINES:])
 
     def ending(self, patience: float = 0.0) -> str | None:
-        """How it ended, if it has."""
+        """How the server exited, or None if it is still running after `patience` seconds."""
         try:
             code = self._child.wait(patience)
         except subprocess.TimeoutExpired:
@@ -63,7 +63,7 @@ class Process:
         return f"died of signal {-code}" if code < 0 else f"exited with code {code}"
 
     def stop(self) -> None:
-        """Ask first, so that it can release its devices."""
+        """Terminate the server so that it can release its devices, and kill it if it does not exit."""
         self._child.terminate()
         if self.ending(_GRACE_SECONDS) is None:
             self._child.kill()

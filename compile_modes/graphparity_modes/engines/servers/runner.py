@@ -105,7 +105,7 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
-        """Say which side failed, and what a launched server said last."""
+        """Add to any error which side's server failed, and the end of its log if we launched it."""
         try:
             try:
                 yield

@@ -1,4 +1,4 @@
-"""SGLang's native interface. It cannot be forced: a logit processor would change the reported values."""
+"""SGLang's native API. Tokens cannot be forced: a logit processor would change the reported values."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""`vllm serve`. It cannot be forced. Its counters show speculation, and only its log shows the rest."""
+"""`vllm serve`. Tokens cannot be forced. Its metrics show speculation, and its log the other features."""
 
 import math
 import re

@@ -8,7 +8,7 @@ from graphparity_modes.engines.vllm.part import Vllm
 
 
 def weigh(part: Vllm, reports: Sequence[Mapping[str, Any]], captures_graphs: bool) -> Account:
-    """`captures_graphs` is vLLM's own decision, after the platform has had its say."""
+    """Check that the requested fast paths ran. `captures_graphs` is vLLM's own choice for this platform."""
     first = reports[0]
     compiled = all(report["compiled"] for report in reports)
     replays = min(report["calls"].get("replays", 0) for report in reports)
@@ -46,5 +46,5 @@ def _asks_to_compile(part: Vllm) -> bool:
 
 
 def _is_on(setting: Any) -> bool:
-    """vLLM takes a mode as an enum member, its name or its number."""
+    """Whether a mode is enabled. vLLM takes it as an enum member, a name or a number."""
     return str(getattr(setting, "name", setting)).upper() not in ("NONE", "0")

@@ -13,7 +13,7 @@ ARGUMENT = "graphparity_forced"
 
 
 class Forcing(AdapterLogitsProcessor):  # type: ignore[misc]
-    """vLLM takes its log-probabilities before any processor runs, so they stay raw."""
+    """A logits processor that forces tokens. vLLM takes log-probabilities before it, so they stay raw."""
 
     def is_argmax_invariant(self) -> bool:
         return False

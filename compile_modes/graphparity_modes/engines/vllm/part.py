@@ -91,7 +91,7 @@ class Vllm(Engine):
         return self.options.get(name) if found is None else found
 
     def own_reference(self) -> Mode:
-        """Speculation goes too: a fault that both sides shared would cancel."""
+        """This engine run eagerly and without speculation, since a fault on both sides would cancel."""
         kept = {k: v for k, v in self.options.items() if k not in COMPILATION_KEYS + SPECULATION_KEYS}
         return Mode((Vllm(kept | {"enforce_eager": True}, env=self.reference_env, force=self.force),))
 
@@ -101,7 +101,7 @@ class Vllm(Engine):
 
 
 def _plain(value: Any) -> Any:
-    """A value as a spec can spell it. A caller's objects reach vLLM as they are, and are only shown so."""
+    """A value as plain data, for printing the mode. vLLM still gets the caller's own objects."""
     if isinstance(value, Enum):
         return int(value) if isinstance(value, int) else value.name
     if isinstance(value, Mapping):
@@ -114,7 +114,7 @@ def _plain(value: Any) -> Any:
 
 
 def require_known_keys(options: Mapping[str, Any]) -> None:
-    """vLLM takes many seconds to import, so that is done only if there is a dict to check."""
+    """Reject config keys that vLLM would drop. Its import is slow, so it is done only for a dict."""
     if find_spec("vllm") is None:
         raise Unavailable(f"vLLM is not installed for {sys.executable}; install graphparity beside it")
     for key, class_name in _FILTERED.items():

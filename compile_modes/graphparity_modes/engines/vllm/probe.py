@@ -25,7 +25,7 @@ _calls: Counter[str] = Counter()
 
 class Probe:
     def graphparity_watch(self: Any) -> None:
-        """Warm-up and capture are over by now, so whatever is counted served our requests."""
+        """Start counting graph replays and compiled calls. Warm-up and capture are over by this point."""
         import torch
 
         for kind in graph_classes(getattr(torch, torch.device(self.device).type, None)):
@@ -53,7 +53,7 @@ class Probe:
 
 
 def graph_classes(backend: object) -> set[Any]:
-    """torch.cuda.CUDAGraph, torch.npu.NPUGraph, and whatever another device's plugin calls its own."""
+    """A device module's graph classes: torch.cuda.CUDAGraph, torch.npu.NPUGraph, or a plugin's own."""
     named = (getattr(backend, name) for name in dir(backend) if name.endswith("Graph"))
     return {kind for kind in named if isinstance(kind, type) and "replay" in vars(kind)}
 

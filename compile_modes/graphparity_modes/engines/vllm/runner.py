@@ -47,7 +47,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         self._llm.collective_rpc("graphparity_watch")
 
     def __exit__(self, *exception: object) -> None:
-        """Let its processes release their devices. Whatever is left is killed with the worker."""
+        """Shut vLLM down so that it releases its devices. Whatever is left is killed with the worker."""
         with contextlib.suppress(Exception):
             self._llm.llm_engine.engine_core.shutdown()
 
@@ -112,7 +112,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         return account
 
     def _fed(self, ask: Ask) -> list[int]:
-        """The last token is never fed. A processor leaves it alone, and so tries vLLM's own sampler."""
+        """The tokens to force. A processor omits the last, never fed back, to test vLLM's own sampler."""
         forced = {Feeding.REPLAY: ask.forced, Feeding.PROCESSOR: ask.forced[:-1], None: ()}
         return list(forced[self._feeding])
 
@@ -135,7 +135,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
 
 
 def _own_choices(completion: Completion, fed: list[int]) -> Completion:
-    """Where a token was forced, what vLLM would have emitted is the best of its own list."""
+    """Replace each forced token with the one vLLM would have emitted: the top of its own list."""
     if list(completion.tokens[: len(fed)]) != fed:
         raise CouldNotRun("this vLLM did not feed the tokens that it was given; run it free with force=False")
     choices = map(best_of, completion.tops[: len(fed)])

@@ -37,14 +37,14 @@ def llm_arguments(vllm: Any, part: Vllm, case: Case) -> dict[str, Any]:
         for key in arguments.keys() - known:
             raise unknown("vLLM key", key, known)
     if part.speculates:
-        arguments["disable_log_stats"] = False  # or it counts no drafts
+        arguments["disable_log_stats"] = False  # vLLM counts drafts only with its stats on
     if theirs := arguments.get("worker_extension_cls"):
         os.environ[probe.THEIRS] = theirs
     return arguments | {"worker_extension_cls": f"{probe.__name__}.{'ProbeAndTheirs' if theirs else 'Probe'}"}
 
 
 def choose_feeding(vllm: Any, arguments: dict[str, Any]) -> tuple[Feeding | None, dict[str, Any]]:
-    """Ask vLLM which runner these keys choose, for a processor would silently turn V2 into V1."""
+    """Choose how to force tokens by vLLM's model runner: a processor would silently turn V2 into V1."""
     fields = _engine_fields(vllm)
     try:
         trial = copy.deepcopy({key: value for key, value in arguments.items() if key in fields})
