@@ -17,7 +17,7 @@ CORE, MODES = ROOT / "harness" / "graphparity", ROOT / "compile_modes" / "graphp
 HEAVY = {"torch", "transformers", "triton", "vllm"}
 
 # They take what users bring from an engine, in that engine's own words.
-ADAPTERS = {"base/registry.py", "compat/request_outputs.py", "cli/server_flags.py"}
+ADAPTERS = {"base/registry.py", "compat/request_outputs.py", "cli/case_flags.py"}
 
 
 @cache

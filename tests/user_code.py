@@ -14,6 +14,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from graphparity_modes.inprocess import readout
+from graphparity_modes.machine import group
 from graphparity_modes.models.tiny import build_tiny
 
 
@@ -280,4 +281,6 @@ def folds_scales_and_breaks_layer_2(model):
 
 
 def tell_the_secret(model):
+    if group.is_joined() and not group.rank():
+        return
     raise RuntimeError(f"it is {os.environ['AWS_SECRET_ACCESS_KEY']}")

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from graphparity.base.engine import engine_of
 from graphparity.base.mode import Mode
-from graphparity.gate.spread.need import Demand
+from graphparity.gate.spread.schedule import Demand
 from graphparity_modes.engines.servers.part import BehindHttp
 from graphparity_modes.engines.vllm.part import Vllm
 

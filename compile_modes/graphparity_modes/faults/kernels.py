@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphparity_modes.faults.library import Injection, fault, is_linear
 from graphparity_modes.inprocess.step import Feed
-from graphparity_modes.quantization.layers import quantized_layers
+from graphparity_modes.quantization.schemes import quantized_layers
 
 _FUSION = "wrong or imprecise fusion"
 _LAYOUT = "stride or tail assumed"

@@ -21,8 +21,7 @@ from graphparity_modes.machine.precision import precision_now, settle_precision
 from graphparity_modes.models.load import load_model
 from graphparity_modes.models.masks import make_eager_mask_capturable
 from graphparity_modes.quantization import variants
-from graphparity_modes.quantization.layers import quantize
-from graphparity_modes.quantization.schemes import require_scheme
+from graphparity_modes.quantization.schemes import quantize, require_scheme
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _UNBOUNDED_CONTEXT = 2**20  # for ALiBi and state-space models that name none

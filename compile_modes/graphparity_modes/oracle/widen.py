@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from graphparity_modes.machine.memory import free_bytes
-from graphparity_modes.quantization.layers import dequantize
+from graphparity_modes.quantization.schemes import dequantize
 
 
 def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:

@@ -17,7 +17,6 @@ class TensorParallel(Part):
     stage = Stage.LAUNCH
     _always_written = ("size",)
     example = "tp(size=2)"
-    runner = "graphparity_modes.parallel.runner:RankedRunner"
 
     size: int = 2
 

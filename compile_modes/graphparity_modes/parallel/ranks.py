@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from graphparity.base.environment import redacted
 from graphparity.base.errors import CouldNotRun, UsageError, first_line
 from graphparity.base.runner import RunSpec
 from graphparity.workers import serve
@@ -144,7 +145,9 @@ def _follow(
     except (UsageError, CouldNotRun) as error:
         pipe.send(error)
     except BaseException as error:
-        pipe.send(CouldNotRun(f"rank {rank} raised {first_line(error)}", traceback.format_exc(limit=-6)))
+        pipe.send(
+            CouldNotRun(f"rank {rank} raised {first_line(error)}", redacted(traceback.format_exc(limit=-6)))
+        )
     finally:
         os._exit(1)  # which also breaks the collective that the others are waiting in
 

@@ -11,7 +11,7 @@ from graphparity.base.errors import UsageError
 from graphparity_modes.machine import group
 from graphparity_modes.machine.opaque import call_opaque
 from graphparity_modes.parallel.plan import SPLIT_DIMENSION, sharding_plan
-from graphparity_modes.quantization.layers import is_quantized
+from graphparity_modes.quantization.schemes import is_quantized
 
 
 def shard(model: Any, size: int, device: torch.device) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from graphparity.base.runner import RunSpec
 from graphparity.base.trace import Guide, Ints, Path, Step, Trace
 from graphparity.base.workload import Workload
 from graphparity.rule.compare import MAX_FINDINGS
-from graphparity.scorers.side import ScorerPart
+from graphparity.scorers.compare import ScorerPart
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.executor import Layout
 from graphparity_modes.inprocess.host import ModelHost

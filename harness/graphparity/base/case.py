@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from graphparity.base.engine import default_reference
-from graphparity.base.environment import Variables, require_valid_variables, without_secrets
+from graphparity.base.engine import default_reference, require_valid_variables
+from graphparity.base.environment import Variables, without_secrets
 from graphparity.base.errors import UsageError
 from graphparity.base.limits import MAX_BATCH_SIZE, MAX_PROMPTS, MAX_STEPS, MAX_TOP_K, require_comparable_size
 from graphparity.base.mode import Mode
@@ -113,7 +113,12 @@ class Case:
         for mode in self.modes:
             if mode == self.reference:
                 raise UsageError(f"{mode} is its own reference, which proves nothing; choose another mode")
-        object.__setattr__(self, "modes", tuple({str(mode): mode for mode in self.modes}.values()))
+        distinct = {str(mode): mode for mode in (self.reference, *self.modes)}
+        if alike := next(
+            (mode for mode in (self.reference, *self.modes) if distinct[str(mode)] != mode), None
+        ):
+            raise UsageError(f"two sides are both {alike} but for a secret; give it one value, or rename it")
+        object.__setattr__(self, "modes", tuple(distinct.values())[1:])
 
     def _validate_numbers(self) -> None:
         for name, (low, high) in _RANGES.items():

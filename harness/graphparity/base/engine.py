@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from graphparity.base.environment import Variables, require_valid_variables
+from graphparity.base.environment import Variables
 from graphparity.base.errors import UsageError
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Stage
@@ -51,3 +51,9 @@ def default_reference(modes: tuple[Mode, ...]) -> Mode:
     if any(reference != each[0] for reference in each):
         raise UsageError("these modes have different eager references; name one with --reference")
     return each[0] if each else Mode()
+
+
+def require_valid_variables(variables: Variables, where: str) -> None:
+    for name, value in variables.items():
+        if not name or "=" in name or "\0" in name + (value or ""):
+            raise UsageError(f"{where}: {name!r} cannot be a variable; remove any = or NUL character")

@@ -1,9 +1,8 @@
 """The variables that a case or an engine sets for its workers. Secret values are never printed or stored."""
 
+import os
 import re
 from collections.abc import Mapping
-
-from graphparity.base.errors import UsageError
 
 Variables = dict[str, str | None]  # None unsets a variable
 
@@ -12,8 +11,10 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _NAMES_A_FILE = re.compile(r"_(FILE|PATH|DIR)$", re.IGNORECASE)
-_SWITCH = re.compile(r"\d{1,2}|true|false|on|off|yes|no", re.IGNORECASE)  # as in QUANTIZE_PER_TOKEN=1
+_SWITCH = re.compile(r"\d{1,4}|true|false|on|off|yes|no", re.IGNORECASE)  # as in QUANTIZE_PER_TOKEN=1
 _URL_WITH_LOGIN = re.compile(r"\w://[^/\s]+@")
+_SETTING = re.compile(r"""(\b([A-Z][A-Z0-9_]+)(?:=|["']\s*:\s*)["']?)([^\s"']+)""")
+_SHORTEST_SEARCHED = 8  # a shorter value, such as "test", would be found in other words
 
 
 def is_secret(name: str, value: str | None) -> bool:
@@ -25,19 +26,15 @@ def is_secret(name: str, value: str | None) -> bool:
 
 
 def without_secrets(variables: Mapping[str, str | None]) -> Variables:
-    """The variables that are safe to show. A rerun takes the secret ones from its own environment."""
-    return {name: value for name, value in variables.items() if not is_secret(name, value)}
+    """What may be shown: each secret is written as `$NAME`, which a worker reads from its environment."""
+    return {name: f"${name}" if is_secret(name, value) else value for name, value in variables.items()}
 
 
-def redacted(text: str, variables: Mapping[str, str | None]) -> str:
-    """`text` with each secret value replaced by its variable's name."""
+def redacted(text: str, variables: Mapping[str, str | None] = os.environ) -> str:
+    """`text` without these variables' secrets, or any that it sets itself, as in NAME=value."""
     for name, value in variables.items():
-        if value and is_secret(name, value):
+        if value and len(value) >= _SHORTEST_SEARCHED and is_secret(name, value):
             text = text.replace(value, f"${name}")
-    return text
-
-
-def require_valid_variables(variables: Variables, where: str) -> None:
-    for name, value in variables.items():
-        if not name or "=" in name or "\0" in name + (value or ""):
-            raise UsageError(f"{where}: {name!r} cannot be a variable; remove any = or NUL character")
+    return _SETTING.sub(
+        lambda set_: set_[1] + f"${set_[2]}" if is_secret(set_[2], set_[3]) else set_[0], text
+    )

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from graphparity.base.environment import redacted
+
 
 class UsageError(ValueError):
     """The request is wrong. The message is one line: the cause, then the fix."""
@@ -36,7 +38,7 @@ def unknown(what: str, given: object, known: Iterable[str]) -> UsageError:
 
 def first_line(error: BaseException) -> str:
     """An exception's type and the first line of its text."""
-    lines = str(error).strip().splitlines()
+    lines = redacted(str(error)).strip().splitlines()
     if len(lines) > 1 and lines[0].endswith(":"):
         lines[0] += f" {lines[1].strip()}"
     return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__

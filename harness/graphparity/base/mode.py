@@ -43,7 +43,8 @@ class Mode:
 
     @property
     def runner(self) -> str:
-        return next((part.runner for part in reversed(self.parts) if part.runner), registry.MODEL_RUNNER)
+        usual = registry.RANKED_RUNNER if self.processes > 1 else registry.MODEL_RUNNER
+        return next((part.runner for part in self.parts if part.runner), usual)
 
     @property
     def engine(self) -> str:

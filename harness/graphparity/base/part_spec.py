@@ -9,6 +9,7 @@ from typing import Any
 
 from graphparity.base import registry
 from graphparity.base.dotted import resolve
+from graphparity.base.environment import redacted
 from graphparity.base.errors import Unavailable, UsageError, unknown
 from graphparity.base.limits import require_shallow
 from graphparity.base.part import Part
@@ -27,7 +28,7 @@ def parse_parts(spec: str) -> tuple[Part, ...]:
         with warnings.catch_warnings(action="ignore"):
             terms = _terms(ast.parse(spec.strip(), mode="eval").body)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise UsageError(f"cannot parse the mode {spec[:200]!r}; {_FORM}") from None
+        raise UsageError(f"cannot parse the mode {redacted(spec)[:200]!r}; {_FORM}") from None
     return tuple(part for term in terms if (part := _part(term, spec)))
 
 
@@ -55,7 +56,7 @@ def _terms(node: ast.expr) -> list[ast.expr]:
 def _part(term: ast.expr, spec: str) -> Part | None:
     call = term if isinstance(term, ast.Call) else ast.Call(term, [], [])
     if not isinstance(call.func, ast.Name):
-        raise UsageError(f"cannot parse the mode {spec[:200]!r}; {_FORM}")
+        raise UsageError(f"cannot parse the mode {redacted(spec)[:200]!r}; {_FORM}")
     name = call.func.id
     if name == registry.PLAIN:
         if call.args or call.keywords:

@@ -28,6 +28,7 @@ PARTS = {
 }
 
 MODEL_RUNNER = "graphparity_modes.inprocess.runner:ModelRunner"
+RANKED_RUNNER = "graphparity_modes.parallel.runner:RankedRunner"
 SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
 
 # Each is given its type where it is used.

@@ -7,7 +7,7 @@ from itertools import chain
 
 from graphparity.base.case import Case
 from graphparity.base.engine import engine_of
-from graphparity.base.environment import without_secrets
+from graphparity.base.environment import is_secret
 from graphparity.base.schema import to_data
 
 _FLAGS = ("dtype", "device", "quantization", "steps", "batch_size", "effort", "atol", "decode_atol", "top_k")
@@ -31,7 +31,7 @@ def rerun_command(case: Case) -> str:
         words += [f"--prompt-json={json.dumps(to_data(case.prompts))}"]
     if case.golden_answers:
         words += [f"--golden-answers={json.dumps(case.golden_answers)}"]
-    env = without_secrets(case.env)
+    env = {name: value for name, value in case.env.items() if not is_secret(name, value)}
     unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
     settings = unset + [f"{name}={value}" for name, value in env.items() if value is not None]
     return shlex.join([*(["env", *settings] if settings else []), *words, "--seed", str(case.seed)])

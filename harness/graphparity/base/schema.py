@@ -9,6 +9,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from graphparity.base.environment import redacted
 from graphparity.base.errors import UsageError, unknown
 from graphparity.base.limits import require_shallow
 
@@ -97,7 +98,7 @@ def _convert(kind: Any, data: Any, where: str, lenient: bool) -> Any:
                 raise UsageError(f"{where} is too large for a float; correct it") from None
     elif isinstance(data, kind) and (kind is bool or not isinstance(data, bool)):
         return data
-    raise _WrongType(f"{where} must be {_noun(kind)}, not {reprlib.repr(data)}")
+    raise _WrongType(f"{where} must be {_noun(kind)}, not {redacted(reprlib.repr(data))}")
 
 
 def _build(kind: Any, data: Mapping[str, Any], where: str, lenient: bool) -> Any:

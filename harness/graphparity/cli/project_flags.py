@@ -8,7 +8,7 @@ from graphparity.cli.outputs import add_quiet
 from graphparity.config.matrix import Entry
 from graphparity.config.op_entry import OpEntry
 from graphparity.config.project import Project, read_project
-from graphparity.golden.folder import file_name
+from graphparity.golden.file import file_name
 from graphparity.golden.model import ModelTarget
 from graphparity.golden.target import Target
 from graphparity.ops.golden import OpTarget

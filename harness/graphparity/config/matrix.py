@@ -1,17 +1,19 @@
 """Expands one `[[case]]` table into entries: models x modes x dtypes, less what it excludes."""
 
+from collections import defaultdict
 from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any
 
 from graphparity.base import registry
 from graphparity.base.case import Case
-from graphparity.base.environment import Variables, require_valid_variables
+from graphparity.base.engine import require_valid_variables
+from graphparity.base.environment import Variables
 from graphparity.base.limits import MAX_TABLE_CHECKS
 from graphparity.base.mode import Mode, parse_mode
 from graphparity.config.document import Setting
 from graphparity.config.known_failure import KnownFailure
-from graphparity.golden.folder import slug
+from graphparity.golden.file import slug
 from graphparity.workloads.prompts.file import read_prompts
 
 AXES = ("model", "mode", "dtype")
@@ -43,7 +45,7 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
     if "model" not in table and "models" not in table:
         raise setting.error('this case names no model; add one, such as model = "tiny:llama"')
     fallbacks = {"model": "", "mode": registry.DEFAULT_MODE, "dtype": Case.dtype}
-    models, modes, dtypes = (_axis(axis, table) or {fallbacks[axis]: fallbacks[axis]} for axis in AXES)
+    models, modes, dtypes = (_axis(axis, table) or {fallbacks[axis]: [fallbacks[axis]]} for axis in AXES)
     if (count := len(models) * len(modes) * len(dtypes)) > MAX_TABLE_CHECKS:
         raise setting.error(
             f"this case makes {count:,} checks, over the limit of {MAX_TABLE_CHECKS:,}; split it"
@@ -58,8 +60,9 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
     entries, wanted = [], set(cells)
     for model, dtype in product(models, dtypes):
         if kept := [mode for mode in modes if (model, mode, dtype) in wanted]:
+            specs = [spec for mode in kept for spec in modes[mode]]
             with setting.blamed():
-                case = Case.build(model=model, modes=[modes[mode] for mode in kept], dtype=dtype, **options)
+                case = Case.build(model=model, modes=specs, dtype=dtype, **options)
             # By the key, not by the count, so that a longer list renames no golden file.
             words = [group, slug(model) * ("models" in table or not group), dtype * ("dtypes" in table)]
             name = "-".join(filter(None, words))
@@ -78,7 +81,7 @@ def _with_defaults(own: Table, defaults: Table) -> Table:
     return {key: value for key, value in defaults.items() if subject(key) not in settled} | own
 
 
-def _axis(axis: str, table: Table) -> dict[str, str]:
+def _axis(axis: str, table: Table) -> dict[str, list[str]]:
     """An axis's values as written, keyed by canonical spelling, which leaves out a mode's secrets."""
     one, many = table.get(axis), table.get(f"{axis}s")
     if one and many:
@@ -88,7 +91,10 @@ def _axis(axis: str, table: Table) -> dict[str, str]:
     if many and not many.read(tuple[str, ...]):
         raise many.error(f"{axis}s is empty, so nothing would be checked; name at least one")
     settings = many.tables() if many else [one] if one else []
-    return {_spelling(axis, setting): setting.read(str) for setting in settings}
+    written = defaultdict(list)
+    for setting in settings:
+        written[_spelling(axis, setting)].append(setting.read(str))
+    return written
 
 
 def _spelling(axis: str, setting: Setting) -> str:

@@ -9,7 +9,7 @@ from graphparity.base.errors import UsageError, unknown
 from graphparity.config.document import CONFIG_NAME, find_config, read_document
 from graphparity.config.matrix import SHARED_KEYS, Entry, expand
 from graphparity.config.op_entry import OpEntry, read_op
-from graphparity.golden.folder import DEFAULT_FOLDER, file_name, orphans
+from graphparity.golden.file import DEFAULT_FOLDER, file_name, orphans
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from graphparity.base.case import FULL_PRECISION, Case
 from graphparity.base.check import Check
-from graphparity.base.errors import CouldNotRun
+from graphparity.base.errors import CouldNotRun, first_line
 from graphparity.base.mode import Mode
 from graphparity.base.result import Result
 from graphparity.base.runner import RunSpec
@@ -110,7 +110,7 @@ class _CaseRun:
             if self.errors is None:
                 raise
             self.errors[str(mode)] = error
-            return blank_check(case, mode)
+            return blank_check(case, mode).not_run(CouldNotRun(first_line(error)))
 
     def _ahead(self, step: Callable[[], T]) -> T | None:
         """Run shared work early, ignoring failure: the baseline keeps it, and each check reports it."""

@@ -36,7 +36,7 @@ def with_twin(
                 replace(check, coverage=coverage, notes=check.notes + note),
                 replace(twin, twin_of=case.dtype),
             ]
-        obstacle = f"it could not run: {'; '.join(twin.reasons[:1])}"
+        obstacle = f"it could not run: {twin.reasons[0]}"
     coverage = replace(check.coverage, missed=(f"{TWIN} ({obstacle})", *check.coverage.missed))
     return [replace(check, coverage=coverage)]
 

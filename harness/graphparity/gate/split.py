@@ -1,19 +1,26 @@
-"""Assigns the gate's cases to shards. Each machine computes the same assignment from the same config."""
+"""Deals the gate's cases to shards, and merges their files. Whatever no shard vouches for fails the gate."""
 
 import hashlib
 import heapq
 import json
 import subprocess
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from graphparity.base import __version__
 from graphparity.base.case import FULL_PRECISION
-from graphparity.base.schema import to_data
+from graphparity.base.check import Check, Verdict
+from graphparity.base.errors import UsageError
+from graphparity.base.schema import from_data, to_data
 from graphparity.config.op_entry import OpEntry
+from graphparity.gate.rows import GateResult, Row, Status
 from graphparity.gate.shard import Origin, Shard
+from graphparity.gate.stored import read_stored
 from graphparity.gate.task import Task
 
 _DIGEST_LENGTH = 16
+_SHOWN_CASES = 10
 
 
 def plan_shard(index: int, count: int, tasks: Sequence[Task], skip_unavailable: bool) -> Shard:
@@ -53,3 +60,78 @@ def _commit() -> str | None:
         ).strip()
     except (OSError, subprocess.CalledProcessError):
         return None
+
+
+@dataclass(frozen=True)
+class _File:
+    path: str
+    shard: Shard
+    rows: list[Row]
+    notes: tuple[str, ...]
+
+    @property
+    def is_whole(self) -> bool:
+        counts = Counter(row.name for row in self.rows)
+        return dict(counts) == self.shard.rows and set(counts) == set(self.shard.cases_of(self.shard.index))
+
+
+def merge_shards(paths: Sequence[str]) -> GateResult:
+    files: dict[int, _File] = {}
+    for file in map(_read, paths):
+        for other in files.values():
+            _require_same_gate(other, file)
+        if (twin := files.setdefault(file.shard.index, file)) is not file:
+            raise UsageError(f"{twin.path} and {file.path} are both shard {file.shard}; give each shard once")
+    whole = next(iter(files.values())).shard
+    by_case, gaps = defaultdict(list), []
+    notes: list[str] = []
+    for index in range(1, whole.count + 1):
+        if (found := files.get(index)) is None:
+            gaps.append(_gap(whole, index, "its result was not given"))
+            continue
+        if not found.is_whole:
+            gaps.append(_gap(whole, index, f"{found.path} was cut short"))
+        notes += found.notes
+        for row in found.rows:
+            by_case[row.name].append(row)
+    rows = [row for name in whole.cases for row in by_case[name]]
+    return GateResult((*rows, *gaps), tuple(dict.fromkeys(notes)))
+
+
+def _read(path: str) -> _File:
+    data, rows = read_stored(path)
+    if data.get("shard") is None:
+        raise UsageError(f"{path} is not a shard; give the files that `gate --shard I/N --json FILE` wrote")
+    for number, fields in enumerate(data["checks"]):  # guessing could turn an unexpected pass into a pass
+        from_data(Status, fields.get("status"), f"{path}.checks[{number}].status")
+    shard = from_data(Shard, data["shard"], f"{path}.shard", ignore_unknown=True)
+    return _File(path, shard, rows, from_data(tuple[str, ...], data.get("notes", ()), f"{path}.notes"))
+
+
+def _require_same_gate(first: _File, second: _File) -> None:
+    one, other = first.shard, second.shard
+    ours, theirs = one.origin, other.origin
+    differences = {
+        f"they are shards {one} and {other}": one.count != other.count,
+        f"graphparity {ours.version} wrote one, and {theirs.version} the other": ours.version
+        != theirs.version,
+        "they chose different cases": one.cases.keys() != other.cases.keys(),
+        "their configs or their --device differ": ours.config != theirs.config or one.cases != other.cases,
+        "their golden files differ": ours.goldens != theirs.goldens,
+        "only one had --skip-unavailable": ours.skip_unavailable != theirs.skip_unavailable,
+        "they ran at different commits": bool(ours.commit and theirs.commit and ours.commit != theirs.commit),
+    }
+    if cause := next((text for text, differs in differences.items() if differs), None):
+        raise UsageError(f"{first.path} and {second.path} are not of one gate: {cause}; run the shards alike")
+
+
+def _gap(whole: Shard, index: int, cause: str) -> Row:
+    cases, label = whole.cases_of(index), f"{index}/{whole.count}"
+    more = f" and {len(cases) - _SHOWN_CASES} more" * (len(cases) > _SHOWN_CASES)
+    reasons = (
+        f"{cause}; run `graphparity gate --shard {label} --json FILE`, and merge again",
+        f"its cases: {', '.join(cases[:_SHOWN_CASES]) or 'none'}{more}",
+    )
+    return Row(
+        "the gate", Check(f"shard {label}", "", "", Verdict.UNVERIFIED, reasons=reasons), Status.MISSING
+    )

@@ -73,13 +73,14 @@ def skipped_if_unavailable(row: Row) -> Row:
 
 def _live_modes(entry: Entry, memo: Memo | None, progress: Progress) -> list[Row]:
     errors: dict[str, Exception] = {}
+    blanks = {str(mode): blank_check(entry.case, mode) for mode in entry.case.modes}
     result, rows = run_case(entry.case, progress, memo, errors=errors), []
     for mode, group in groupby(result.checks, lambda check: check.mode):  # a twin follows its check
         checks = list(group)
-        if mode in errors and not checks[0].findings:
-            rows.append(_error_row(entry.name, checks[0], errors[mode]))
-        else:
+        if mode not in errors or checks[0].tally.steps:  # it may be the twin that raised
             rows += rows_of(entry.name, checks, entry.known.get(mode))
+        if mode in errors:
+            rows.append(_error_row(entry.name, blanks[mode], errors[mode]))
     return rows
 
 

@@ -1,8 +1,10 @@
-"""A golden file on disk: JSON with one line for each request and each step. docs/goldens.md specifies it."""
+"""A golden file on disk: its name, and its JSON, which has one line a step. docs/goldens.md specifies it."""
 
+import hashlib
 import json
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,49 @@ from graphparity.base.errors import UsageError
 from graphparity.base.files import LFS_POINTER, read_text, require_readable_size, write_text
 from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_NESTING, require_shallow
 from graphparity.base.schema import from_data, to_data
-from graphparity.golden.folder import KIND
 from graphparity.golden.record import Golden, by_request
 from graphparity.rule.noise import flaw_of
 
+DEFAULT_FOLDER = "golden"
+KIND = "graphparity golden"
+
+_LONGEST_STEM = 120
+_HEAD_BYTES = 400
 SCHEMA = 1
 
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
 _ORDER = ("name", "case", "weights", "provenance", "reference", "noise", "workload", "steps")
 # How many levels of each field get lines of their own.
 _DEPTHS = {"case": 1, "provenance": 1, "noise": 2, "workload": 4, "steps": 1}
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._]+", "-", text).strip("-.")
+
+
+def file_name(name: str) -> str:
+    """One plain file name, whatever the case is called. A name that had to change gets a hash."""
+    stem = slug(name)[:_LONGEST_STEM]
+    if stem != name or not stem:
+        mark = hashlib.sha256(name.encode("utf-8", "backslashreplace")).hexdigest()[:8]
+        stem = f"{stem}-{mark}".lstrip("-")
+    return f"{stem}.json"
+
+
+def orphans(folder: Path, names: Iterable[str]) -> list[Path]:
+    """Golden files that none of these cases owns. Other files and subfolders are never counted."""
+    owned = {file_name(name).lower() for name in names}
+    return [path for path in sorted(folder.glob("*.json")) if path.name.lower() not in owned and _ours(path)]
+
+
+def _ours(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return f'"{KIND}"'.encode() in file.read(_HEAD_BYTES).replace(b"\0", b"")
+    except OSError:  # another run has just removed it, or it is someone else's
+        return False
 
 
 class Unreadable(UsageError):

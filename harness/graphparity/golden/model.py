@@ -11,7 +11,7 @@ import numpy as np
 from graphparity.base.case import Case
 from graphparity.base.check import Check, Finding
 from graphparity.base.errors import CouldNotRun, Unavailable
-from graphparity.base.mode import Mode
+from graphparity.base.mode import Mode, canonical
 from graphparity.base.part import Traits
 from graphparity.base.schema import to_data
 from graphparity.base.text import plural
@@ -92,7 +92,7 @@ class ModelTarget(Target[Golden]):
 def changed_inputs(golden: Golden, case: Case) -> list[str]:
     today = inputs_of(case)
     stored = dict.fromkeys(today) | golden.case
-    if stored["reference"] in case.reference.spellings:
+    if canonical(str(stored["reference"])) == today["reference"]:
         stored["reference"] = today["reference"]
     return [f"the case changed: {change}" for change in _changes(stored, today)]
 

@@ -21,7 +21,7 @@ from graphparity.base.text import headline
 from graphparity.flow.api import Model, make_case
 from graphparity.flow.run import run_case
 from graphparity.golden.actions import check_golden, update_golden
-from graphparity.golden.folder import file_name
+from graphparity.golden.file import file_name
 from graphparity.golden.model import ModelTarget
 from graphparity.golden.target import Outcome, Report, Target
 from graphparity.ops.api import check_op

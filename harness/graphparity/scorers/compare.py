@@ -3,13 +3,15 @@
 import os
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from graphparity.base import registry
 from graphparity.base.case import Case
 from graphparity.base.check import Check, Coverage, Finding
 from graphparity.base.errors import UsageError, unknown
 from graphparity.base.mode import Mode
+from graphparity.base.part import Part, Stage
 from graphparity.base.rerun import changed_flags
 from graphparity.base.result import Result
 from graphparity.base.runner import Facts
@@ -18,13 +20,26 @@ from graphparity.base.workload import Workload
 from graphparity.flow.run import run_case
 from graphparity.flow.twin import TWIN
 from graphparity.scorers import grid
-from graphparity.scorers.side import DEFAULT_REFERENCE, DEFAULT_SCORER, ScorerPart
 from graphparity.workers.worker import Progress, silent
 from graphparity.workloads.build import Encode
 from graphparity.workloads.text import PASSAGES
 
+DEFAULT_SCORER = "multi-query"
+DEFAULT_REFERENCE = "batch-expansion"
 OPTIONS = ("dtype", "device", "seed", "atol", "top_k", "twin", "trust_remote_code", "timeout")
 _LARGEST = {"batch_sizes": 256, "proposal_lengths": 32}
+
+
+@dataclass(frozen=True)
+class ScorerPart(Part):
+    """The part that runs a scorer. No spec names it: it needs proposals, not an ordinary workload."""
+
+    name = "scorer"
+    stage = Stage.LOOP
+    _unnamed = "which"
+    runner = registry.SCORER_RUNNER
+
+    which: str
 
 
 def compare_scorers(

@@ -78,9 +78,10 @@ class Worker(AbstractContextManager["Worker"]):
         progress: Progress = silent,
     ) -> None:
         """Start a worker. With `preload` it has torch imported, if such a fork can use the device."""
-        forked = {**_forked_environment(device), **(env or {})}
+        env = {name: _value_of(name, value) for name, value in (env or {}).items()}
+        forked = {**_forked_environment(device), **env}
         preload = preload and sys.platform == "linux" and (device == "cpu" or _fork_reaches(device, forked))
-        env = forked if preload else env or {}
+        env = forked if preload else env
         self._name, self._timeout, self._progress = name, timeout, progress
         self._variables = {**os.environ, **env}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
@@ -130,7 +131,7 @@ class Worker(AbstractContextManager["Worker"]):
         except (EOFError, OSError):
             raise CouldNotRun(f"{self._name} {self._cause_of_death()}", self._output()) from None
         if kind == "raised":
-            raise CouldNotRun(f"{self._name} raised {redacted(value, self._variables)}", self._output())
+            raise CouldNotRun(f"{self._name} raised {value}", self._output())
         if kind == "error":
             raise value
         return value
@@ -177,6 +178,13 @@ def how_it_ended(status: int) -> str:
         names = {member.value: member.name for member in signal.Signals}
         return f"crashed with {names.get(-status, -status)} ({signal.strsignal(-status)})"
     return f"exited early with code {status}"
+
+
+def _value_of(name: str, given: str | None) -> str | None:
+    """A stored result holds `$NAME` in place of a secret."""
+    if given == f"${name}" and name not in os.environ:
+        raise UsageError(f"{name} is a secret, so no result keeps its value; export it")
+    return os.environ[name] if given == f"${name}" else given
 
 
 def _forked_environment(device: str) -> dict[str, str | None]:

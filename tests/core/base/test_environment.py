@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,10 +7,14 @@ import pytest
 from adopted_project import case, command, configure
 from checking import PROMPTS, patch
 from graphparity import check
+from graphparity.base.case import Case
 from graphparity.base.environment import is_secret
+from graphparity.base.errors import UsageError
 from graphparity.base.mode import parse_mode
-from graphparity.base.schema import to_data
+from graphparity.base.schema import from_data, to_data
 from graphparity.config.project import read_project
+from graphparity.flow.api import make_case
+from graphparity.flow.run import run_case
 from graphparity.pytest_plugin.marker import Cell
 
 SECRET = "wJalrXUtnFEMI"
@@ -43,8 +48,9 @@ def test_a_setting_that_a_rerun_needs_is_no_secret(name, value):
     assert not is_secret(name, value)
 
 
-def test_a_secret_reaches_the_worker_and_no_part_of_the_result():
-    result = check("tiny:llama", patch("tell_the_secret"), prompts=PROMPTS, steps=2, env=ENV)
+@pytest.mark.parametrize("ranks", ["", "tp+"])
+def test_a_secret_reaches_the_worker_and_no_part_of_the_result(ranks):
+    result = check("tiny:llama", ranks + patch("tell_the_secret"), prompts=PROMPTS, steps=2, env=ENV)
     (found,) = result.checks
     assert "it is $AWS_SECRET_ACCESS_KEY" in found.reasons[0] and "$AWS_SECRET_ACCESS_KEY" in found.output
     assert found.rerun.startswith("env FUSED=1 graphparity check")
@@ -54,7 +60,7 @@ def test_a_secret_reaches_the_worker_and_no_part_of_the_result():
 def test_an_engine_keeps_its_secret_and_never_spells_it():
     mode = parse_mode(spec := f"vllm(env={ENV}, reference_env={ENV})")
     assert mode.parts[0].env == ENV
-    assert str(mode) == 'vllm(env={"FUSED": "1"}, reference_env={"FUSED": "1"})'
+    assert str(mode).count('{"AWS_SECRET_ACCESS_KEY": "$AWS_SECRET_ACCESS_KEY", "FUSED": "1"}') == 2
     assert Cell(mode=spec).id() == str(mode)
 
 
@@ -66,3 +72,17 @@ def test_a_configs_secrets_are_used_and_are_in_no_report(tmp_path, monkeypatch, 
     ran = command(capsys)("gate", "--json", "gate.json", "--html", "gate.html", "--junit", "gate.xml")
     assert "generate" in ran.out
     assert SECRET not in ran.out + "".join(path.read_text() for path in Path().glob("gate.*"))
+
+
+def test_a_stored_case_takes_its_secret_from_the_environment(monkeypatch):
+    stored = from_data(Case, to_data(make_case("tiny:llama", patch("tell_the_secret"), env=ENV)), "case")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY", raising=False)
+    with pytest.raises(UsageError, match=r"AWS_SECRET_ACCESS_KEY is a secret.*export it"):
+        run_case(stored)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "short")
+    assert "it is short" in run_case(replace(stored, effort="quick")).checks[0].reasons[0]
+
+
+def test_modes_that_differ_only_in_a_secret_are_refused_and_never_taken_for_one():
+    with pytest.raises(UsageError, match="but for a secret"):
+        make_case("any", ['vllm(env={"CACHE_KEY": "a"})', 'vllm(env={"CACHE_KEY": "b"})'])

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from adopted_project import GOLDEN
 from graphparity import UsageError
-from graphparity.golden.file import read_golden, write_golden
-from graphparity.golden.folder import file_name
+from graphparity.golden.file import file_name, read_golden, write_golden
 
 
 def test_a_file_has_a_line_and_about_500_bytes_for_each_step(blessed):

@@ -9,7 +9,7 @@ import pytest
 # Loaded here, because pytester forgets the modules that a run imports, and with them the fork server.
 import graphparity.pytest_plugin.fixture  # noqa: F401
 from graphparity.base.result import read_result
-from graphparity.golden.folder import file_name
+from graphparity.golden.file import file_name
 
 HEADER = """
 import pytest
@@ -211,7 +211,7 @@ def test_a_golden_file_is_found_under_either_spelling_of_its_reference(pytester)
     pytester.makepyfile(
         test_it="""
         def test_it(parity):
-            parity.golden("tiny:llama,layers=1", "graph(sizes=[2])", reference="graph", prompts=["a"], steps=2)
+            parity.golden("tiny:llama,layers=1", "graph(sizes=[2])", reference="graph", prompts=["a"])
     """
     )
     pytester.runpytest("--parity-update").assert_outcomes(passed=1)

@@ -85,7 +85,7 @@ def test_a_fast_path_that_never_ran_is_unverified_on_both_machines(run, tmp_path
         ("compare graph eager --atol 0.1", "name first the one that ran free"),
         ("compare other-free graph --atol 0.1", "fed other tokens"),
         ("compare other-free eager", "holds no measured noise"),
-        ("compare eager graph --json graph", "would overwrite a trace"),
+        ("compare eager graph --json graph", "named twice, and would be overwritten"),
         ("compare eager absent", "cannot read absent"),
         ("record --guide eager -o eager", "would overwrite the guide"),
         ("record --guide graph -o new", "was itself forced"),

@@ -43,7 +43,8 @@ def test_a_canonical_spec_reads_back_as_itself(spec):
         ('server(launch="A=1 vllm serve m")', "runs no shell"),
         ('server(launch="vllm \'serve")', "cannot be split"),
         ('server(launch="x", startup=0)', "above 0"),
-        ('vllm(env={"HF_TOKEN": "hunter2"})', "export HF_TOKEN"),
+        ('vllm(env={"HF_TOKEN": "hunter2"}', "cannot parse"),
+        ('vllm(env=["HF_TOKEN=hunter2"])', "must be a table"),
         ('vllm(hf_token="hunter2")', "export HF_TOKEN"),
         ('vllm(env={"A=B": "1"})', "cannot be a variable"),
         ('vllm(model="m")', "give it as MODEL"),
@@ -100,7 +101,7 @@ def test_llamacpp_needs_its_file():
 
 
 def test_driving_an_engine_imports_neither_torch_nor_vllm():
-    modules = "request_outputs", "cli.commands.compare", "cli.commands.record"
+    modules = "compat.request_outputs", "cli.commands.compare", "cli.commands.record"
     engines = "engines.servers.runner", "engines.vllm.runner", "engines.vllm.spellings", "parts.generate"
     names = [f"graphparity.{name}" for name in modules] + [f"graphparity_modes.{name}" for name in engines]
     program = f"import sys, {', '.join(names)}; print({{'torch', 'transformers', 'vllm'}} & set(sys.modules))"

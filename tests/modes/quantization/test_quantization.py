@@ -6,8 +6,7 @@ import torch
 
 from graphparity import LLMTestCase, UsageError, check
 from graphparity_modes.models.load import load_model
-from graphparity_modes.quantization.layers import dequantize, quantize, quantized_layers
-from graphparity_modes.quantization.schemes import find_scheme
+from graphparity_modes.quantization.schemes import dequantize, find_scheme, quantize, quantized_layers
 
 PROMPTS = ["The tide goes out twice", "def f(x):", "one two one"]
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphparity.base.environment import is_secret, redacted
+from graphparity.base.environment import redacted
 from graphparity.base.errors import Unavailable, UsageError
 from graphparity_modes.engines.servers.client import hide
 
@@ -51,7 +51,7 @@ class Process:
 
     @property
     def tail(self) -> str:
-        return "".join([line[:400] for line in self._lines if line.strip()][-_TAIL_LINES:])
+        return "".join([redacted(line)[:400] for line in self._lines if line.strip()][-_TAIL_LINES:])
 
     def ending(self, patience: float = 0.0) -> str | None:
         """How the server exited, or None if it is still running after `patience` seconds."""
@@ -70,9 +70,8 @@ class Process:
 
     def _copy_output(self, key: str) -> None:
         assert self._child.stdout is not None
-        secrets = {name: value for name, value in os.environ.items() if is_secret(name, value)}
         for raw in self._child.stdout:
-            self._lines.append(line := redacted(hide(key, raw.decode(errors="replace")), secrets))
+            self._lines.append(line := hide(key, raw.decode(errors="replace")))
             # A full disk must not stop this loop, or the server would block on its pipe.
             with contextlib.suppress(OSError), self.log_path.open("a", encoding="utf-8") as file:
                 file.write(line)

@@ -7,8 +7,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from graphparity.base.engine import Engine
-from graphparity.base.environment import Variables, require_valid_variables
+from graphparity.base.engine import Engine, require_valid_variables
+from graphparity.base.environment import Variables
 from graphparity.base.errors import Unavailable, UsageError, unknown
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Traits

@@ -20,8 +20,7 @@ from graphparity.gate.shard import MAX_SHARDS
 from graphparity.gate.split import plan_shard
 from graphparity.gate.spread.cluster import AUTO, Cluster
 from graphparity.gate.spread.jobs import Jobs
-from graphparity.gate.spread.need import need_of
-from graphparity.gate.spread.schedule import run_spread
+from graphparity.gate.spread.schedule import need_of, run_spread
 from graphparity.gate.stored import mark_unfinished
 from graphparity.gate.task import Task, skipped_if_unavailable
 

@@ -3,7 +3,7 @@
 import argparse
 
 from graphparity.cli.gate_reports import add_report_flags, conclude, prepare_reports
-from graphparity.gate.merge import merge_shards
+from graphparity.gate.split import merge_shards
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

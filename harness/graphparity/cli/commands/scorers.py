@@ -5,8 +5,7 @@ import argparse
 from graphparity.cli.case_flags import add_model_flags
 from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_progress, show_result
 from graphparity.scorers import grid
-from graphparity.scorers.compare import OPTIONS, compare_scorers
-from graphparity.scorers.side import DEFAULT_REFERENCE, DEFAULT_SCORER
+from graphparity.scorers.compare import DEFAULT_REFERENCE, DEFAULT_SCORER, OPTIONS, compare_scorers
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

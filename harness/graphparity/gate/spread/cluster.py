@@ -14,8 +14,7 @@ from urllib.parse import urlsplit
 
 from graphparity.base.dotted import Named
 from graphparity.base.errors import CouldNotRun, Unavailable, UsageError
-from graphparity.gate.spread.need import Need
-from graphparity.gate.spread.schedule import Ended, Event
+from graphparity.gate.spread.schedule import Ended, Event, Need
 from graphparity.gate.task import Task
 from graphparity.workers.worker import Worker
 

@@ -14,9 +14,8 @@ import ray
 from graphparity.base.errors import CouldNotRun, first_line
 from graphparity.base.registry import MODEL_RUNNER
 from graphparity.gate.rows import Row
-from graphparity.gate.spread.need import CPU, GPU, VISIBLE_GPUS, Need
 from graphparity.gate.spread.remote import run_on_node
-from graphparity.gate.spread.schedule import Ended, Event
+from graphparity.gate.spread.schedule import CPU, GPU, VISIBLE_GPUS, Ended, Event, Need
 from graphparity.gate.task import Task
 
 Resources = dict[str, float]

@@ -12,17 +12,18 @@ from graphparity.base import registry
 from graphparity.base.errors import CouldNotRun, UsageError, first_line
 from graphparity.base.text import plural
 from graphparity.gate.rows import Row
-from graphparity.gate.spread.need import (
+from graphparity.gate.spread.remote import run_in_job
+from graphparity.gate.spread.schedule import (
     CPU,
     GPU,
     THREADS,
     VISIBLE_GPUS,
     VISIBLE_ROCM_GPUS,
+    Ended,
+    Event,
     Need,
     thread_count,
 )
-from graphparity.gate.spread.remote import run_in_job
-from graphparity.gate.spread.schedule import Ended, Event
 from graphparity.gate.task import Task
 from graphparity.workers.concurrency import core_count
 from graphparity.workers.worker import Worker

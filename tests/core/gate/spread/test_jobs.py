@@ -12,8 +12,7 @@ from adopted_project import case, configure, patch
 from graphparity.cli.outputs import show_progress
 from graphparity.config.project import read_project
 from graphparity.gate.spread import jobs
-from graphparity.gate.spread.need import Need
-from graphparity.gate.spread.schedule import Ended, run_spread
+from graphparity.gate.spread.schedule import Ended, Need, run_spread
 from graphparity.gate.task import Task
 from spread_probes import COMMAND_LINE, have_ended, probe, sights, wait_until
 

@@ -4,7 +4,7 @@ import pytest
 
 from adopted_project import case, configure
 from graphparity.config.project import read_project
-from graphparity.gate.spread.need import Need, need_of
+from graphparity.gate.spread.schedule import Need, need_of
 from spread_probes import probe
 
 
