@@ -52,8 +52,8 @@ def nothing(model):
     pass
 
 
-def identity_hook(model):
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits)
+def times_one(model):
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.0)
 
 
 def fused_norm(model):

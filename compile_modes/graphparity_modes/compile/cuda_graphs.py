@@ -85,6 +85,10 @@ class Replays(NoReplays):
         before = self._events["replay"]
         with self._counting("replay"), self._counting("capture_end"):
             output = graph(*arguments)
+        if self._events["replay"] > before + 1:
+            self._site.note(
+                "Inductor cut a graph into several CUDA graphs; the ops between them were not replayed"
+            )
         self._events["left out"] += reads_weights and self._events["replay"] == before
         return output
 

@@ -29,9 +29,13 @@ class PartlyCompiledRunner(ModelRunner):
 
     def __init__(self, compiled: Sequence[str], spec: RunSpec) -> None:
         super().__init__(spec)
-        layers = decoder_layers(unwrapped(self.model))
+        self._compiled = compiled
+
+    def prepare_model(self, workload: Workload) -> None:
+        super().prepare_model(workload)
+        spec, layers = self.spec, decoder_layers(unwrapped(self.model))
         for part in spec.mode.at(Stage.STEP):
-            for name in compiled:
+            for name in self._compiled:
                 layers[name].forward = part.apply(layers[name].forward, self.site)
         self.spec = replace(spec, mode=Mode(tuple(p for p in spec.mode.parts if p.stage is not Stage.STEP)))
 
@@ -41,22 +45,23 @@ class ObservingRunner(ModelRunner):
 
     def __init__(self, layer: str | None, nudge: bool, spec: RunSpec) -> None:
         super().__init__(spec)
-        self._layer, self._layers = layer, decoder_layers(unwrapped(self.model))
-        if nudge:
-            self._nudge()
+        self._layer, self._nudged = layer, nudge
 
     def run(self, workload: Workload, guide: Guide | None) -> Observation:
-        layer = self._layer
+        self.prepare_model(workload)
+        layer, self._layers = self._layer, decoder_layers(unwrapped(self.model))
+        if self._nudged:
+            self._nudge()
         modules = self._outline() if layer is None else dict(self._layers[layer].named_modules(prefix=layer))
         traits = self.spec.mode.traits
-        rows = max([*traits.buckets, *(len(batch.requests) for batch in workload.batches)])
-        widest = max(len(b.requests) * max(len(r.prompt) for r in b.requests) for b in workload.batches)
+        rows = max([*traits.buckets, *(len(batch.rows) for batch in workload.batches)])
+        widest = max(len(b.rows) * max(len(r.prompt) for r in b.requests) for b in workload.batches)
         self._taps = Taps(
             self.model, modules, rows, max(widest, rows * (traits.draft_length + 1)), self.device
         )
         self._cached_layers = [name for name in self._layers if layer in (None, name)]
         self._seen: dict[Point, dict[tuple[int, int], Tensor]] = defaultdict(dict)
-        self._batches = (numbers for numbers, _ in workload.numbered())
+        self._batches = ([numbers[place] for place in batch.rows] for numbers, batch in workload.numbered())
         trace = super().run(workload, guide)
         points = {point: _gather(self._seen[point]) for point in self._order() if self._seen[point]}
         return Observation(**vars(trace), points=points, layers=tuple(self._layers))
@@ -64,6 +69,7 @@ class ObservingRunner(ModelRunner):
     def make_executor(self, layout: Layout, decode_width: int, *wraps: Wrap) -> Executor:
         executor = super().make_executor(layout, decode_width, *wraps)
         executor.prefill = partial(self._watched, executor, executor.prefill, None)  # type: ignore[method-assign]
+        executor.score = partial(self._watched, executor, executor.score, None)  # type: ignore[method-assign]
         executor.decode = partial(self._watched, executor, executor.decode, decode_width)  # type: ignore[method-assign]
         return executor
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphparity_modes.faults.library import Injection, fault, lose_values
 from graphparity_modes.inprocess.executor import Executor
+from graphparity_modes.inprocess.positions import landmarks, windows
 from graphparity_modes.inprocess.step import Feed, forward_parameters
 
 _FAMILY = "window or table boundary"
@@ -58,6 +59,21 @@ def positions_in_half_precision(injection: Injection) -> None:
     dtype = injection.dtype
     exact = round(2 / torch.finfo(dtype).eps)
     _change_positions(injection, lambda p: torch.minimum(p, p.to(dtype).long()), from_position=exact + 1)
+
+
+@fault("table chosen once for a call")
+def far_row_rescales_near_ones(injection: Injection) -> None:
+    """Once any row passes a position that the config names, the rows before it get halved positions."""
+    config = injection.model.config.get_text_config(decoder=True)
+    if edge := min((*landmarks(config), *windows(config)), default=0):
+
+        def rescale(positions: Tensor) -> Tensor:
+            near = positions[:, -1:] < edge
+            return torch.where(near & ~near.all(), positions // 2, positions)
+
+        _change_positions(injection, rescale, None)
+        if "position_ids" in forward_parameters(injection.model):
+            injection.fire_on(lambda feeds: len({_furthest([feed]) < edge for feed in feeds}) > 1)
 
 
 def _change_positions(

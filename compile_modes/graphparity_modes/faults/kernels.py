@@ -13,6 +13,7 @@ from graphparity_modes.quantization.schemes import quantized_layers
 _FUSION = "wrong or imprecise fusion"
 _LAYOUT = "stride or tail assumed"
 _TILE = 16
+_ROW_TILE = 32
 _EPSILON_NAMES = ("variance_epsilon", "eps")
 
 
@@ -120,9 +121,62 @@ def _keep_bits(values: Tensor, bits: int) -> Tensor:
     return (scaled - (scaled - wide)).to(values.dtype)
 
 
-@fault("wrong or imprecise fusion", sizes=(0.001, 0.01, 0.1, 0.3, 1.0), size_format="{:.1%}")
+@fault(_FUSION, sizes=(0.001, 0.01, 0.1, 0.3, 1.0), size_format="{:.1%}")
 def wrong_quantization_scale(injection: Injection) -> None:
     """One quantized matmul's weight scales are too large."""
     quantized = [layer for _, layer in quantized_layers(injection.model)]
     if injection.fire(layer := injection.pick(0.5, lambda module: module in quantized)):
         layer.weight.scale.mul_(1 + injection.size)
+
+
+@fault(_LAYOUT)
+def second_row_tile_skipped(injection: Injection) -> None:
+    """One matmul's grid covers 32 rows of a batch, and the later ones get nothing."""
+
+    def skip(output: Tensor) -> Tensor:
+        done = torch.arange(len(output), device=output.device) < _ROW_TILE
+        return output * done[:, None, None] if output.ndim == 3 else output
+
+    _change_output(injection, 0.0, skip)
+    injection.fire_on(lambda feeds: len(feeds) > _ROW_TILE)
+
+
+@fault(_LAYOUT)
+def last_embedding_unread(injection: Injection) -> None:
+    """The embedding's bounds check is one too tight, so the last token id reads the row before it."""
+    last = injection.model.config.get_text_config(decoder=True).vocab_size - 1
+    embedding = injection.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda module, inputs: (inputs[0].clamp(max=last - 1),))
+    injection.fire_on(lambda feeds: any(last in feed.tokens for feed in feeds))
+
+
+@fault(_LAYOUT)
+def first_id_taken_for_padding(injection: Injection) -> None:
+    """Token id 0 is taken for padding, and gets an embedding of zeros."""
+    embedding = injection.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda module, inputs, output: output * (inputs[0] != 0)[..., None])
+    injection.fire_on(lambda feeds: any(0 in feed.tokens for feed in feeds))
+
+
+@fault("output left unwritten")
+def prompt_scores_unwritten(injection: Injection) -> None:
+    """The output head computes a prompt's last position alone, and copies it to the others."""
+
+    def last_only(module: Any, inputs: Any, logits: Tensor) -> Tensor:
+        return logits[:, -1:].expand_as(logits)
+
+    injection.head.register_forward_hook(last_only)
+    injection.fire_on(len, "score")
+    injection.fire_on(lambda feeds: any(len(feed.tokens) > 1 for feed in feeds), "decode")
+
+
+@fault("wrong token emitted")
+def decode_logits_shifted(injection: Injection) -> None:
+    """In decode each logit lands on the next token id, so the best log-probability keeps its value."""
+
+    def shift(module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        if kwargs["input_ids"].shape[1] == 1:
+            output.logits = output.logits.roll(1, dims=-1)
+
+    injection.model.register_forward_hook(shift, with_kwargs=True)
+    injection.fire_on(lambda feeds: all(len(feed.tokens) == 1 for feed in feeds), "decode")

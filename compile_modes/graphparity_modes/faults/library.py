@@ -90,7 +90,7 @@ class Injection:
     def with_feeds(
         self, phase: str, change: Callable[[Executor, Sequence[Feed]], Sequence[Feed] | None]
     ) -> None:
-        """Call `change` on the feeds of each "prefill" or each "decode". It may return replacements."""
+        """Call `change` on the feeds of each "prefill", "decode" or "score". It may return replacements."""
         self.with_executor(
             lambda executor: around(executor, phase, lambda run, feeds: run(change(executor, feeds) or feeds))
         )

@@ -16,6 +16,10 @@ from transformers import cache_utils
 from graphparity.base.errors import Unavailable
 from graphparity_modes.machine import private
 
+# A step with this span is shown what `generate` shows: no spare column, and no mask if no row is padded.
+# It reads the positions on the host, so only a step that is neither traced nor captured can have it.
+EXACT_SPAN = 0
+
 _ATTENTION = ("full_attention", "sliding_attention", "chunked_attention", "moe", "mlp")
 _RECURRENT = ("conv", "linear_attention", "mamba", "hybrid", "hybrid_sliding")
 
@@ -58,10 +62,14 @@ class SlotCache:
         private.keep_address(storage)
         return storage
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        stores = (*self.keys, *self.values, *(t for states in self.states for t in states.values()))
+        return [store for store in stores if store is not None]
+
     def clear(self) -> None:
-        for tensor in (*self.keys, *self.values, *(t for states in self.states for t in states.values())):
-            if tensor is not None:
-                tensor.zero_()
+        for tensor in self.tensors:
+            tensor.zero_()
 
     def cells(self, positions: Tensor, slots: Tensor, span: int) -> tuple[Tensor, Tensor, Tensor]:
         """Where this step writes [B, T], where it reads [B, span], and which of those reads are real."""
@@ -73,7 +81,7 @@ class SlotCache:
 
 
 class _AttentionLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
-    is_compileable = True
+    is_compileable = True  # so transformers never leaves out a mask
     is_sliding = False  # a window is only a mask
 
     def __init__(self, cache: SlotCache, index: int, writes: Tensor, reads: Tensor) -> None:
@@ -141,11 +149,17 @@ class StepCache(cache_utils.Cache):  # type: ignore[misc]
     """The slots of one step's rows, behind transformers' cache interface."""
 
     def __init__(self, cache: SlotCache, positions: Tensor, slots: Tensor, span: int) -> None:
-        writes, reads, self.attention_mask = cache.cells(positions, slots, span)
+        exact = span == EXACT_SPAN
+        if exact:
+            span = max(int(positions.max()) + 1, positions.shape[1])
+        writes, reads, real = cache.cells(positions, slots, span)
         if not cache.has_attention:  # such a model wants a mask for its new tokens alone
-            self.attention_mask = positions >= 0
+            real = positions >= 0
+        self.attention_mask = None if exact and real.all() else real.long()
         classes = [_RecurrentLayer if kind in _RECURRENT else _AttentionLayer for kind in cache.kinds]
         super().__init__(layers=[layer(cache, index, writes, reads) for index, layer in enumerate(classes)])
+        for layer in self.layers if exact else ():
+            layer.is_compileable = False
         self._slots = slots
         self._recurrent = [layer for layer in self.layers if isinstance(layer, _RecurrentLayer)]
         if positions.shape[1] == 1:  # state cannot roll back, so a wider step is always a prefill

@@ -11,13 +11,15 @@ from graphparity.base.part import Stage
 from graphparity.base.trace import Path
 from graphparity.base.workload import Workload
 from graphparity.workers.serve import heartbeat
-from graphparity_modes.inprocess.cache import SlotCache
+from graphparity.workloads.shapes import scores_in_step_parts
+from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
 from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
 from graphparity_modes.inprocess.step import Feed, prepare_step, step_inputs
 
 Wrap = Callable[[TensorFunction], TensorFunction]
 
 _BLOCK = 64  # spans are whole blocks, so that few shapes occur
+_WIDE = 32  # a batch of more rows gets slots that no other batch uses
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,41 @@ class Layout:
 
     @staticmethod
     def of(workload: Workload, context: int) -> "Layout":
-        count = max(len(batch.requests) for batch in workload.batches)
+        sizes = [len(batch.rows) for batch in workload.batches]
+        count, usual = max(sizes), max((size for size in sizes if size <= _WIDE), default=1)
+        # Stray writes land in the first slot and the last, so both are among those in constant use.
+        order = [*range(usual - 1), count - 1, *range(usual - 1, count - 1)]
         slots, spans, capacities = [], [], [0] * count
-        for number, batch in enumerate(workload.batches):
+        for number, (size, batch) in enumerate(zip(sizes, workload.batches, strict=True)):
             # Rotated, so that a row's number is not its slot's, and each request inherits a used slot.
-            slots.append(tuple((number + row) % count for row in range(len(batch.requests))))
-            needs = [(request.positions // _BLOCK + 1) * _BLOCK for request in batch.requests]
-            spans.append(min(max(needs), context))
+            ring = order[:usual] if size <= usual else order
+            slots.append(tuple(ring[(number + row) % len(ring)] for row in range(size)))
+            needs = [request.positions + 1 for request in batch.rows.values()]
+            spans.append(min(_whole_blocks(max(needs)), context))
             for slot, need in zip(slots[-1], needs, strict=True):
-                capacities[slot] = max(capacities[slot], need)
+                capacities[slot] = max(capacities[slot], _whole_blocks(need) if size <= usual else need)
         return Layout(tuple(slots), tuple(spans), tuple(capacities))
+
+
+def _whole_blocks(positions: int) -> int:
+    return -(-positions // _BLOCK) * _BLOCK
+
+
+@dataclass(frozen=True)
+class Spans:
+    """How many columns a mode's step is shown: exactly its rows', its batch's blocks, or the most of any."""
+
+    mode: Mode
+    longest: int
+
+    def prefill(self, batch_span: int) -> int:
+        if self.mode.traits.costly_shapes:
+            return self.longest
+        return batch_span if self.mode.at(Stage.STEP) else EXACT_SPAN
+
+    def decode(self, batch_span: int, rows: int) -> int:
+        captured = self.mode.at(Stage.CAPTURE) and rows <= max(self.mode.traits.buckets, default=rows)
+        return self.longest if captured else self.prefill(batch_span)
 
 
 class Executor:
@@ -56,20 +83,19 @@ class Executor:
         """`inside_capture` wraps the step that a capture records; `outside_capture` wraps its replay."""
         self.site, self.layout, self._width = site, layout, decode_width
         self._captures = mode.at(Stage.CAPTURE)
-        self._longest = max(layout.spans)
-        self._prefill_is_static = mode.traits.costly_shapes
-        self._decode_is_static = self._prefill_is_static or bool(self._captures)
-        self.span = self._longest  # the running batch's
+        self._spans = Spans(mode, max(layout.spans))
+        self.span = self._spans.longest  # the running batch's
         step, self.cache = prepare_step(model, layout.capacities, site.device)
         decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
         weights = tuple(decoder.parameters()) or tuple(model.parameters())
         padding = step_inputs([Feed([0], 0, self.cache.spare_slot)], site.device, decode_width)
-        padding_row = (*padding, self._longest, decode_width > 1)
+        padding_row = (*padding, self._spans.longest, decode_width > 1)
         site = replace(site, tensors=StepTensors(model, _state_places(self.cache), weights, padding_row))
+        self._unwrapped_step = outside_capture(inside_capture(step))
         for part in mode.at(Stage.STEP):
             step = part.apply(step, site)
         step = inside_capture(step)
-        self.prefill_step = outside_capture(step)
+        self.prefill_step = self._whole_step = outside_capture(step)
         for part in self._captures:
             step = part.apply(step, site)
         self.decode_step = outside_capture(step)
@@ -78,17 +104,30 @@ class Executor:
     def prefill(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
         """Logits for each row's last token: [B, vocabulary]."""
         heartbeat()
-        span = self._longest if self._prefill_is_static else self.span
+        span = self._spans.prefill(self.span)
         with self.site.step() as marks:
             for part in self._captures:
                 self.site.excuse(part)
             logits = self.prefill_step(*step_inputs(feeds, self.site.device), span, False)
         return logits[:, 0], marks.path(len(feeds))
 
+    def score(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
+        """A prefill's logits at every position, left-padded like the tokens: [B, T, vocabulary]."""
+        heartbeat()
+        mode, step, span = self._spans.mode, self._whole_step, self._spans.prefill(self.span)
+        skipped = [*self._captures, *mode.at(Stage.LOOP)]
+        if not (self.site.spec and scores_in_step_parts(self.site.spec.case)):
+            skipped, step, span = [*skipped, *mode.at(Stage.STEP)], self._unwrapped_step, EXACT_SPAN
+        with self.site.step() as marks:
+            for part in skipped:
+                self.site.excuse(part)
+            logits = step(*step_inputs(feeds, self.site.device), span, True)
+        return logits, marks.path(len(feeds))
+
     def decode(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
         """Logits for each new token, left-padded like the tokens: [B, decode width, vocabulary]."""
         heartbeat()
-        span = self._longest if self._decode_is_static else self.span
+        span = self._spans.decode(self.span, len(feeds))
         with self.site.step() as marks:
             logits = self.decode_step(
                 *step_inputs(feeds, self.site.device, self._width), span, self._width > 1

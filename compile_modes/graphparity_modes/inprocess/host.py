@@ -14,7 +14,7 @@ from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.trace import Step
 from graphparity.rule.step_table import SHOWN_TOKENS
 from graphparity.workers.serve import progress
-from graphparity_modes.inprocess.cache import layer_kinds
+from graphparity_modes.inprocess import positions
 from graphparity_modes.machine.group import own_device
 from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.machine.precision import precision_now, settle_precision
@@ -47,7 +47,9 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         self.facts = Facts(
             vocabulary=config.vocab_size,
             context=context_of(self.model),
-            windows=_windows(config),
+            windows=positions.windows(config),
+            landmarks=positions.landmarks(config),
+            table_switch=positions.table_switch(config),
             weight_count=sum(weight.numel() for weight in self.model.parameters()),
             free_memory=free_memory,
             reloads_weights=True,
@@ -90,15 +92,6 @@ def _settle_torch(device: torch.device, seed: int) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         make_eager_mask_capturable()
-
-
-def _windows(config: Any) -> tuple[int, ...]:
-    if getattr(config, "layer_types", None) and set(layer_kinds(config)) == {"full_attention"}:
-        return ()
-    sizes = (
-        getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")
-    )
-    return tuple(sorted({size for size in sizes if isinstance(size, int) and size > 0}))
 
 
 def _provenance(model: Any, device: torch.device, dtype: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from graphparity.base.trace import Guide, Path, Step
@@ -56,6 +57,15 @@ class PlainLoop:
         self.emit(rows, logits, readout.sample(logits), path)
         while running := [row for row in rows if not row.ended]:
             self.decode(executor, running)
+
+    def score_batch(self, executor: Executor, prompts: Sequence[Row], positions: Sequence[Row]) -> None:
+        """Prefill the prompts, and read each position from the one whose slot it shares."""
+        logits, path = executor.score([Feed(row.request.prompt, 0, row.slot) for row in prompts])
+        by_slot = {
+            row.slot: own[-len(row.request.prompt) :] for row, own in zip(prompts, logits, strict=True)
+        }
+        wanted = torch.stack([by_slot[row.slot][len(row.request.prompt) - 1] for row in positions])
+        self.emit(positions, wanted, readout.sample(wanted), path)
 
     def decode(self, executor: Executor, rows: Sequence[Row]) -> None:
         logits, path = executor.decode([row.feed() for row in rows])

@@ -26,12 +26,23 @@ class ModelRunner(ModelHost):
             self.site.log.counts["quantization"] = self.quantized
         if not spec.mode.parts:  # even if a factory compiled its model
             torch.compiler.set_stance("force_eager")
-        for part in (*spec.mode.at(Stage.MODEL), *spec.mode.at(Stage.LAUNCH)):  # a patch sees whole weights
+        config = self.model.config.get_text_config(decoder=True)
+        if getattr(config, "attn_logit_softcapping", None) and self.facts.provenance["attention"] == "sdpa":
+            self.site.note("sdpa attention drops this model's soft cap on both sides; upgrade transformers")
+        self.facts = replace(self.facts, scores_prompts=True)
+
+    def prepare_model(self, workload: Workload) -> None:
+        """Apply the parts that change the model. They wait for the workload, on which a patch is proved."""
+        self.site = replace(self.site, workload=workload)
+        mode = self.spec.mode
+        for part in (*mode.at(Stage.MODEL), *mode.at(Stage.LAUNCH)):  # a patch sees whole weights
             self.model = part.apply(self.model, self.site)
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         if self.spec.variant == variants.SPLIT:
             workload = variants.split_batches(workload)
+        if self.site.workload is None:
+            self.prepare_model(workload)
         loop = PlainLoop(guide, self.spec.case.top_k)
         # Noise is measured on the reference's own tokens, and only the plain loop can be fed them.
         for part in () if self.spec.variant else self.spec.mode.at(Stage.LOOP):
@@ -48,8 +59,12 @@ class ModelRunner(ModelHost):
             if batch.reload_weights:
                 _reload_weights(self.model)
             executor.span = layout.spans[index]
-            rows = list(map(Row, numbers, batch.requests, layout.slots[index]))
-            loop.run_batch(executor, rows)
+            slots = dict(zip(batch.rows, layout.slots[index], strict=True))
+            rows = list(map(Row, numbers, batch.requests, (slots[place] for place in batch.carriers)))
+            if batch.scored:
+                loop.score_batch(executor, [rows[place] for place in batch.rows], rows)
+            else:
+                loop.run_batch(executor, rows)
             requests += [row.steps for row in rows]
         loop.finish()
         return self.trace(requests, forced)
@@ -61,7 +76,12 @@ class ModelRunner(ModelHost):
         log = self.site.log
         log.close()
         return Trace.of(
-            requests, forced=forced, counts=log.counts, doubts=tuple(log.doubts), texts=self.texts(requests)
+            requests,
+            forced=forced,
+            counts=log.counts,
+            doubts=tuple(log.doubts),
+            notes=tuple(log.notes),
+            texts=self.texts(requests),
         )
 
 

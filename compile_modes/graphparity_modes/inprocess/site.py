@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from graphparity.base.part import Part
 from graphparity.base.runner import RunSpec
 from graphparity.base.trace import Path
+from graphparity.base.workload import Workload
 
 if TYPE_CHECKING:  # a mode's declaration imports this module
     import torch
@@ -37,6 +38,9 @@ class EvidenceLog:
     always: set[str] = field(default_factory=set)
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # Each is entered around every step, to mark what it cannot mark from inside compiled code.
+    watchers: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)
     closers: list[Callable[[], None]] = field(default_factory=list)  # each may still add a doubt at the end
 
     def close(self) -> None:
@@ -78,6 +82,7 @@ class Site:
     spec: RunSpec | None = None  # None for an op
     tensors: StepTensors | None = None  # for step and capture parts: what a model's step reads and writes
     log: EvidenceLog = field(default_factory=EvidenceLog)
+    workload: Workload | None = None  # None for an op
 
     @property
     def weights(self) -> tuple[torch.Tensor, ...]:
@@ -108,10 +113,18 @@ class Site:
         if reason not in self.log.doubts:
             self.log.doubts.append(reason)
 
+    def note(self, remark: str) -> None:
+        """Record something that a reader of the verdict should know."""
+        if remark not in self.log.notes:
+            self.log.notes.append(remark)
+
     @contextmanager
     def step(self) -> Iterator[Marks]:
         outer, self.log.marks = self.log.marks, Marks(ran=set(self.log.always))
         try:
-            yield self.log.marks
+            with ExitStack() as watching:
+                for watcher in self.log.watchers:
+                    watching.enter_context(watcher())
+                yield self.log.marks
         finally:
             self.log.marks = outer

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity_modes.inprocess.cache import SlotCache, StepCache
+from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache, StepCache
 from graphparity_modes.models.layers import unwrapped
 
 NO_POSITION = -1  # marks left padding
@@ -50,7 +50,7 @@ def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
         Returns logits: [B, T, vocabulary] for every position, or else [B, 1, vocabulary] for the last.
         """
         view = StepCache(cache, positions, slots, span)
-        inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": view.attention_mask.long()}
+        inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": view.attention_mask}
         if "position_ids" in accepted:
             inputs["position_ids"] = positions.clamp(min=0)
         if "logits_to_keep" in accepted:
@@ -81,5 +81,5 @@ def prepare_step(
     cache = SlotCache(model.config, capacities, device)
     step = make_step(model, cache, forward_parameters(model))
     with torch.compiler.set_stance("force_eager"):  # a patch may have compiled part of the model
-        step(*step_inputs([Feed([0], 0, cache.spare_slot)], device), 2, False)
+        step(*step_inputs([Feed([0], 0, cache.spare_slot)], device), EXACT_SPAN, False)
     return step, cache

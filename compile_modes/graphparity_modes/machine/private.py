@@ -17,6 +17,7 @@ flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 
 _RAISED_RECOMPILE_LIMIT = 64
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _EXPORTERS = frozenset(("torch.export", "torch._inductor"))  # whose own functions export, save and load
 _TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn", "mkl", "onednn", "inductor")
 
@@ -80,6 +81,29 @@ def call_body(operator: Any, args: Any, kwargs: Any) -> Any:
     kinds = {leaf.device.type for leaf in flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)}
     key = torch._C._dispatch_key_for_device(min(kinds - {"cpu"}, default="cpu"))
     return operator.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs)
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether the operator is only a sequence of others. Modes see one whole only under inference mode."""
+    return (
+        is_operator(operator)
+        and torch._C._dispatch_has_kernel(operator.name())
+        and (torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE))
+    )
+
+
+def call_composite(operator: Any, args: Any, kwargs: Any) -> Any:
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def module_call_code() -> Any:
+    """The code of the function that runs a module's hooks and its `forward`."""
+    return torch.nn.Module._call_impl.__code__
+
+
+def claiming_to_compile() -> contextlib.AbstractContextManager[Any]:
+    """Make `torch.compiler.is_compiling()` true, however it was imported."""
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
 
 
 def lacks_fake_implementation(error: BaseException) -> bool:
@@ -229,6 +253,10 @@ def _counters() -> Any:
 
 def graph_breaks() -> int:
     return int(sum(_counters()["graph_break"].values()))
+
+
+def graphs_compiled() -> int:
+    return int(_counters()["stats"]["unique_graphs"])
 
 
 def skipped_cuda_graphs() -> int:

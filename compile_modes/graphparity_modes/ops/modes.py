@@ -20,6 +20,8 @@ class ModeFunction:
         if self.graph and self.graph.arguments():
             raise UsageError("an op has no batch to pad, so it is captured as it is; write graph alone")
         self._function = _with_own_code(reference)
+        if self.parts and not _can_be_copied(getattr(reference, "__func__", reference)):
+            site.note("it was called through a wrapper, whose order of inputs can hide a miscompile")
         for part in self.parts:
             self._function = part.apply(self._function, site)
 

@@ -24,6 +24,7 @@ def judge(trial: Trial) -> Check:
     case, side, failure = trial.case, trial.candidate, trial.failure
     reasons = (*([failure.reason] if failure else []), *trial.site.log.doubts)
     notes = [*(trial.baseline.notes if trial.baseline else []), *trial.notes, *side.launches.notes]
+    notes += trial.site.log.notes
     if any(counts.get("graph_breaks") for counts in trial.site.log.counts.values()):
         notes.append("what stands at a graph break ran eagerly; fullgraph=True forbids that")
     if not side.guarded:

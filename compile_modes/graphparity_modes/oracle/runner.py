@@ -1,5 +1,6 @@
-"""The oracle: the same weights at higher precision, one request at a time, in one pass, with no cache."""
+"""The oracle: the same weights at higher precision, each request in one pass, with no cache or padding."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.trace import Guide, Ints, Path, Step, Trace
-from graphparity.base.workload import Workload
+from graphparity.base.workload import Batch, Workload
 from graphparity.rule.noise import gap
 from graphparity.rule.tolerance import PRECISIONS
 from graphparity.workers.serve import heartbeat, progress
@@ -24,6 +25,7 @@ from graphparity_modes.oracle.routing import NearTies
 from graphparity_modes.oracle.widen import widen
 
 _POSITIONS_AT_ONCE = 32
+_TOKENS_AT_ONCE = 128
 
 
 class OracleRunner(ModelHost):
@@ -55,18 +57,43 @@ class OracleRunner(ModelHost):
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         assert guide is not None, "the oracle only ever scores another side's tokens"
-        requests = []
-        for number, request in enumerate(workload.requests):
-            progress(f"request {number + 1} of {len(workload.requests)}")
-            forced = guide.tokens_of(number)
-            tokens = torch.tensor([[*request.prompt, *forced[:-1]]], device=self.device)
-            requests.append(
-                self._score(tokens, guide.probes[guide.offsets[number] : guide.offsets[number + 1]])
-            )
-        return Trace.of(requests, forced=True)
+        requests: dict[int, list[Step]] = {}
+        for numbers, batch in workload.numbered():
+            progress(f"request {numbers.start + 1} of {len(workload.requests)}")
+            run = self._scored_batch if batch.scored else self._batch
+            requests.update(run(numbers, batch, guide))
+        return Trace.of([requests[number] for number in sorted(requests)], forced=True)
+
+    def _batch(self, numbers: range, batch: Batch, guide: Guide) -> Iterator[tuple[int, list[Step]]]:
+        """Short requests of one length share a pass: each alone would cost a read of all the weights."""
+        alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+        prompts = {number: request.prompt for number, request in zip(numbers, batch.requests, strict=True)}
+        for number, prompt in prompts.items():
+            alike[len(prompt), guide.length(number)].append(number)
+        for (length, steps), group in alike.items():
+            size = max(1, min(_POSITIONS_AT_ONCE // steps, _TOKENS_AT_ONCE // (length + steps)))
+            for together in (group[first : first + size] for first in range(0, len(group), size)):
+                tokens = [[*prompts[number], *guide.tokens_of(number)[:-1]] for number in together]
+                rows = [guide.row(number, step) for number in together for step in range(steps)]
+                scored = self._score(torch.tensor(tokens, device=self.device), guide.probes[rows])
+                yield from (
+                    (number, scored[i * steps : (i + 1) * steps]) for i, number in enumerate(together)
+                )
+
+    def _scored_batch(self, numbers: range, batch: Batch, guide: Guide) -> Iterator[tuple[int, list[Step]]]:
+        for place, request in batch.rows.items():
+            positions = {
+                number: len(each.prompt) - 1
+                for number, each, carrier in zip(numbers, batch.requests, batch.carriers, strict=True)
+                if carrier == place
+            }
+            probes = np.zeros((len(request.prompt), guide.probes.shape[1]), dtype=np.int64)
+            probes[list(positions.values())] = guide.probes[[guide.row(number, 0) for number in positions]]
+            scored = self._score(torch.tensor([request.prompt], device=self.device), probes)
+            yield from ((number, [scored[position]]) for number, position in positions.items())
 
     def _score(self, tokens: Tensor, probes: Ints) -> list[Step]:
-        """Score one request. With experts, also measure how far near-tied routing could move each step."""
+        """Score each row's last positions, and measure how far near-tied experts could move each."""
         routing = NearTies(PRECISIONS[self.spec.case.dtype].near_tie)
         steps = self._pass(tokens, probes, routing)
         straight, jumps = np.array([step.probe_logprobs for step in steps]), np.zeros(len(steps))
@@ -78,25 +105,26 @@ class OracleRunner(ModelHost):
     def _pass(self, tokens: Tensor, probes: Ints, routing: NearTies) -> list[Step]:
         heartbeat()
         steps: list[Step] = []
-        for logits in self._logits(tokens, len(probes), routing):
-            own = probes[len(steps) : len(steps) + len(logits)]
-            steps += read_steps(logits, sample(logits), self.spec.case.top_k, own, Path())
+        for piece in self._logits(tokens, len(probes) // len(tokens), routing):
+            for logits in piece.flatten(0, 1).split(_POSITIONS_AT_ONCE):
+                own = probes[len(steps) : len(steps) + len(logits)]
+                steps += read_steps(logits, sample(logits), self.spec.case.top_k, own, Path())
         return steps
 
     def _logits(self, tokens: Tensor, count: int, routing: NearTies) -> Iterator[Tensor]:
-        """Yield the last `count` positions' logits in chunks: all at once, they could outweigh the model."""
+        """Yield the last `count` positions' logits in pieces: all at once, they could outweigh the model."""
         if "logits_to_keep" not in self._accepted:
             with routing:
-                logits = self.model(input_ids=tokens, use_cache=False).logits[0, -count:]
-            yield from logits.split(_POSITIONS_AT_ONCE)
+                logits = self.model(input_ids=tokens, use_cache=False).logits
+            yield logits[:, -count:]
             return
         wanted = torch.arange(tokens.shape[1] - count, tokens.shape[1], device=self.device)
         in_pieces = count > _POSITIONS_AT_ONCE and self._takes_positions
         with _decoder_run_once(self.model):
             for piece in wanted.split(_POSITIONS_AT_ONCE) if in_pieces else [count]:
                 with routing:
-                    logits = self.model(input_ids=tokens, use_cache=False, logits_to_keep=piece).logits[0]
-                yield from logits[-count:].split(_POSITIONS_AT_ONCE)
+                    logits = self.model(input_ids=tokens, use_cache=False, logits_to_keep=piece).logits
+                yield logits[:, -count:]
 
 
 @contextmanager

@@ -1,11 +1,15 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from graphparity.base.dotted import is_reference, resolve, resolve_function
 from graphparity.base.errors import UsageError
+from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Stage
 from graphparity.base.runner import RunSpec
 from graphparity_modes.inprocess.site import Site
+
+_WAIVED = "evidence was waived: this verdict does not show that the patch took effect"
 
 
 @dataclass(frozen=True)
@@ -14,44 +18,65 @@ class Patch(Part):
 
     name = "patch"
     stage = Stage.MODEL
-    example = 'patch("pkg:fn")'
+    example = 'patch("pkg:fn", proof="pkg:kernel")'
     repeats = True
     _unnamed = "target"
 
     target: str
+    # Neither changes what runs, so neither can make a side differ from its own reference.
+    proof: str | None = field(default=None, compare=False)  # a callable that must run in compared steps
+    waive_evidence: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if not is_reference(self.target):
             raise UsageError(f'patch takes a function as "package.module:name", not {self.target!r}')
+        if self.proof is not None and not is_reference(self.proof):
+            raise UsageError(f'patch.proof names a callable as "package.module:name", not {self.proof!r}')
+        if self.proof and self.waive_evidence:
+            raise UsageError("patch is given both a proof and waive_evidence; keep one")
 
     def preflight(self, spec: RunSpec) -> None:
         resolve_function(self.target, "model")
 
     def apply(self, subject: Any, site: Site) -> Any:
         from graphparity_modes.compile.fallbacks import watching_own_compiles
-        from graphparity_modes.patch.fingerprint import fingerprint
+        from graphparity_modes.inprocess.host import context_of
+        from graphparity_modes.machine import private
+        from graphparity_modes.patch import proof
+        from graphparity_modes.patch.probe import Probe
         from graphparity_modes.triton_kernels.launches import interpret_triton
 
+        assert site.spec and site.workload, "only a model is patched"
         if site.device.type == "cpu":
             interpret_triton()
         # Before the import, because a module may do its patching as it loads.
-        before = fingerprint(subject, site.device)
+        probe = Probe(site, site.workload, context_of(subject))
+        before, difference = probe.warm_up(subject), None
+        if not (self.proof or self.waive_evidence):
+            difference = proof.ByDifference(self, self.target, site, probe, subject, before.repeatable)
+        graphs = private.graphs_compiled()
         with watching_own_compiles(site):
-            model = self._replacement(resolve(self.target)(subject), subject)
-        after = fingerprint(model, site.device)
-        if before.settled and not after.settled:
+            change = resolve(self.target)
+            if self.proof:
+                proof.ByCall(self, self.proof, site)
+            model = self._replacement(change(subject), subject)
+        if not probe.warm_up(model).settled and before.settled:
             site.doubt(f"with {self}, the same step gives other logits the first time than later")
-        changed = before.differences(after)
-        site.counts(self).setdefault("changed", []).append(
-            f"{', '.join(changed) or 'nothing'} ({self.target})"
-        )
-        if changed:
+        if not self.proof:
             site.mark_always(self)
-        else:
-            site.doubt(
-                f"{self} changed nothing: a step has the same functions, ATen ops and numbers as before"
-            )
+        if self.waive_evidence:
+            site.note(_WAIVED)
+        elif difference and private.graphs_compiled() > graphs:
+            proof.report(self, site, f"compiled graphs ({self.target})")
+        elif difference and self._changes_model_last(site.spec.mode):
+            # After the compared steps, so that no probe grows a buffer or fills a cache ahead of them.
+            site.log.closers.append(partial(difference.compare, model))
+        elif difference:
+            difference.compare(model)
         return model
+
+    def _changes_model_last(self, mode: Mode) -> bool:
+        return mode.at(Stage.MODEL)[-1] is self and not mode.at(Stage.LAUNCH)
 
     def _replacement(self, returned: Any, model: Any) -> Any:
         """The model to use after the patch. Other results are ignored, but a stray callable is refused."""

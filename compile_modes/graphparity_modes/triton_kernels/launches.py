@@ -81,7 +81,9 @@ def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
         if not _on_cpu(args, kwargs):
             log.count += 1
             log.kernels[name] = "the interpreter" if is_interpreted(kernel) else "the GPU"
-            return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            compiled = original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            log.finished += not warmup
+            return compiled
         if log.prefer_gpu and not is_interpreted(kernel):
             raise WantsGpu
         if warmup:
@@ -95,10 +97,12 @@ def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
         if log.gpu_compile:
             compile_for_gpu(kernel, args, kwargs, log)
         try:
-            return call_opaque(interpret, kernel, fixed_grid(kernel, grid, args, kwargs), args, kwargs)
+            output = call_opaque(interpret, kernel, fixed_grid(kernel, grid, args, kwargs), args, kwargs)
         except (OutOfBounds, Uninterpretable) as failure:
             log.failure = log.failure or failure
             raise
+        log.finished += 1
+        return output
 
     return run
 

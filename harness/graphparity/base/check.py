@@ -86,12 +86,14 @@ class Tally:
     sensitivity: float | None = None  # an error this large in one log-probability is a finding
     tensors: int = 0  # an op check has these in place of requests and steps
     elements: int = 0
+    top_k: int | None = None  # how many of each step's tokens were compared
 
 
 @dataclass(frozen=True)
 class Coverage:
     reached: tuple[str, ...] = ()
-    missed: tuple[str, ...] = ()
+    missed: tuple[str, ...] = ()  # the weightiest first
+    unseen: tuple[str, ...] = ()  # kinds of fault that no workload shows this check, and how to try each
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ class Mode:
 
     @property
     def traits(self) -> Traits:
-        return Traits.merged([part.traits for part in self.parts])
+        engine = Traits(whole_requests=bool(self.at(Stage.ENGINE)))
+        return Traits.merged([engine, *(part.traits for part in self.parts)])
 
     @property
     def processes(self) -> int:

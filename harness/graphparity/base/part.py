@@ -28,6 +28,7 @@ class Traits:
     buckets: tuple[int, ...] = ()  # the batch sizes that it pads to
     draft_length: int = 0  # the most tokens proposed at once
     costly_shapes: bool = False  # every new shape is compiled again
+    whole_requests: bool = False  # it answers requests, and gives no scores for a prompt's positions
 
     @staticmethod
     def merged(each: Sequence["Traits"]) -> "Traits":
@@ -36,6 +37,7 @@ class Traits:
             buckets=tuple(sorted({size for traits in each for size in traits.buckets})),
             draft_length=max((traits.draft_length for traits in each), default=0),
             costly_shapes=any(traits.costly_shapes for traits in each),
+            whole_requests=any(traits.whole_requests for traits in each),
         )
 
 

@@ -72,7 +72,7 @@ PRELOAD = (
     "graphparity_modes.inprocess.runner",
     "graphparity_modes.oracle.runner",
     "graphparity_modes.compile.function",
-    "graphparity_modes.patch.fingerprint",
+    "graphparity_modes.patch.probe",
     "transformers.modeling_utils",
     "transformers.modeling_layers",
     "transformers.models.auto.modeling_auto",

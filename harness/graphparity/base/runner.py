@@ -51,6 +51,10 @@ class Facts:
     largest_batch: int | None = None  # it runs a larger batch in pieces
     reloads_weights: bool = False  # it honours `Batch.reload_weights`
     spelling: tuple[int, ...] = ()  # one sentence's token ids, to tell tokenizers apart; the flow fills it in
+    scores_prompts: bool = False  # it honours `Batch.scored`
+    landmarks: tuple[int, ...] = ()  # the positions, besides windows, at which its config changes behaviour
+    # From this position on, its own code gives a whole call another rotary table, near rows included.
+    table_switch: int | None = None
 
 
 class Runner(Protocol):

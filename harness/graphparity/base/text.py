@@ -7,7 +7,8 @@ from typing import Any
 from graphparity.base.check import Check, Finding
 
 _SHOWN_FINDINGS = 3
-_SHOWN_GAPS = 6
+_SHOWN_GAPS = 4
+_SHOWN_ITEMS = 8
 _SHOWN_OUTPUT_LINES = 14
 _LONGEST_RERUN = 2000
 
@@ -62,6 +63,8 @@ def _details(check: Check) -> Iterator[str]:
         versions = ", ".join(f"{name} {version}" for name, version in known.items())
         device = f" on {check.provenance['device']}" if "device" in check.provenance else ""
         yield f"engine: {versions if check.engine in known else check.engine}{device}"
+    if check.ok and check.coverage.unseen:
+        yield f"cannot see: {'; '.join(check.coverage.unseen)}"
     if check.rerun and not check.ok:
         short = len(check.rerun) <= _LONGEST_RERUN
         yield f"rerun: {check.rerun if short else 'too long to show; see `rerun` in the JSON result'}"
@@ -89,7 +92,8 @@ def _measurements(check: Check) -> Iterator[str]:
         yield f"measured noise {check.noise.levels['spread'].rms:.2g} ({check.noise.source})"
     if tally.sensitivity is not None:
         kind = "measured" if check.noise else "fixed"
-        which = "any top token's" if check.noise else "a chosen token's"
+        top = f"any top-{tally.top_k} token's" if tally.top_k else "any top token's"
+        which = top if check.noise and tally.top_k != 1 else "a chosen token's"
         yield f"{kind} tolerance: an error of {tally.sensitivity:.3g} in {which} log-probability is seen"
     if tally.jumpy:
         yield f"{plural(tally.jumpy, 'step')} had a wider limit, for a near-tied choice of experts"
@@ -108,5 +112,6 @@ def _count(key: str, value: Any) -> str:
     if isinstance(value, dict):
         value = "{" + ", ".join(f"{name}: {count}" for name, count in value.items()) + "}"
     elif isinstance(value, list | tuple):
-        value = "; ".join(map(str, value))
+        more = [f"and {len(value) - _SHOWN_ITEMS} more"] * (len(value) > _SHOWN_ITEMS)
+        value = "; ".join([*map(str, value[:_SHOWN_ITEMS]), *more])
     return f"{key.replace('_', ' ')} {value}"

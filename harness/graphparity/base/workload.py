@@ -37,10 +37,29 @@ class Request:
 class Batch:
     requests: tuple[Request, ...]
     reload_weights: bool = False  # load the same weights again, in place, before this batch
+    # Its requests are positions of prompts, scored in one prefill: a prompt that begins another is read
+    # from that one's row. A runner that ignores this, and prefills each, gets the same numbers.
+    scored: bool = False
 
     def __post_init__(self) -> None:
         if not self.requests:
             raise UsageError("a batch needs at least one request")
+        if self.scored and any(request.steps > 1 for request in self.requests):
+            raise UsageError("a scored batch decodes nothing; give each of its requests one step")
+
+    @cached_property
+    def carriers(self) -> tuple[int, ...]:
+        """For each request, the place of the one in whose row it runs. That is its own, unless scored."""
+        prompts = [request.prompt for request in self.requests]
+        if not self.scored:
+            return tuple(range(len(prompts)))
+        longest_first = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
+        return tuple(next(p for p in longest_first if prompts[p][: len(own)] == own) for own in prompts)
+
+    @cached_property
+    def rows(self) -> dict[int, Request]:
+        """The requests that get a row of their own, by place."""
+        return {place: self.requests[place] for place in sorted(set(self.carriers))}
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,11 @@ class Workload:
     @cached_property
     def requests(self) -> tuple[Request, ...]:
         return tuple(request for batch in self.batches for request in batch.requests)
+
+    @cached_property
+    def scored(self) -> tuple[bool, ...]:
+        """For each request, whether it is a position of a scored prompt."""
+        return tuple(batch.scored for batch in self.batches for _ in batch.requests)
 
     @cached_property
     def digest(self) -> str:
@@ -66,4 +90,5 @@ class Workload:
 
     def seat(self, request: int) -> tuple[int, int]:
         """A request's row, and the size of its batch."""
-        return next((request - rows.start, len(rows)) for rows, _ in self.numbered() if request in rows)
+        numbers, batch = next(each for each in self.numbered() if request in each[0])
+        return list(batch.rows).index(batch.carriers[request - numbers.start]), len(batch.rows)

@@ -15,6 +15,7 @@ from graphparity.base.mode import Mode
 from graphparity.base.rerun import rerun_command
 from graphparity.base.trace import Trace
 from graphparity.flow.baseline import Baseline
+from graphparity.flow.blind_spots import blind_spots
 from graphparity.flow.preflight import require_same_prompts
 from graphparity.flow.side import Side
 from graphparity.rule.align import Pairs
@@ -47,7 +48,9 @@ def judge(blank: Check, baseline: Baseline, candidate: Side) -> Check:
     if (pairs := comparison.pairs) is not None and comparison.ratios is not None:
         check = replace(
             _with_evidence(check, reference, candidate, pairs),
-            coverage=_coverage(reference, candidate, pairs),
+            coverage=replace(
+                _coverage(reference, candidate, pairs), unseen=blind_spots(check, reference, candidate)
+            ),
             steps=tabulate(reference.trace, trace, pairs, comparison.ratios, reference.prompts),
         )
     return replace(check, verdict=Verdict.of(check.findings, check.reasons))

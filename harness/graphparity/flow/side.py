@@ -7,6 +7,7 @@ from graphparity.base.dotted import Named
 from graphparity.base.engine import engine_of
 from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.mode import Mode
+from graphparity.base.part import Stage
 from graphparity.base.runner import Facts, Runner, RunSpec
 from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
@@ -52,6 +53,8 @@ def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFacto
         facts = replace(runner.describe(), spelling=_spelling(runner))
         workload, guide = plan(facts, runner.encode)
         trace = runner.run(workload, guide)
+        if spec.mode.at(Stage.MODEL):  # these parts apply as the run begins, and may change the precision
+            facts = replace(facts, provenance=runner.describe().provenance)
         if is_reference and case.golden_answers and not unfit_reference(workload, trace):
             trace = replace(
                 trace, findings=check_answers(case.golden_answers, workload, trace, runner.decode)

@@ -8,6 +8,7 @@ from graphparity.base.case import FULL_PRECISION, Case
 from graphparity.base.check import Check, Verdict
 from graphparity.base.engine import engine_of
 from graphparity.base.runner import Facts
+from graphparity.flow.blind_spots import HALF_KERNELS
 from graphparity.workers.worker import Progress
 
 TWIN = f"the {FULL_PRECISION} twin"
@@ -32,12 +33,18 @@ def with_twin(
         if twin.verdict is not Verdict.UNVERIFIED:
             coverage = replace(check.coverage, reached=(*check.coverage.reached, TWIN))
             note = _twin_note(check, twin)
+            unseen = tuple(spot for spot in twin.coverage.unseen if spot != HALF_KERNELS)
             return [
                 replace(check, coverage=coverage, notes=check.notes + note),
-                replace(twin, twin_of=case.dtype),
+                replace(twin, twin_of=case.dtype, coverage=replace(twin.coverage, unseen=unseen)),
             ]
         obstacle = f"it could not run: {twin.reasons[0]}"
-    coverage = replace(check.coverage, missed=(f"{TWIN} ({obstacle})", *check.coverage.missed))
+    fix = "" if case.twin else "; drop --no-twin"
+    coverage = replace(
+        check.coverage,
+        missed=(f"{TWIN} ({obstacle})", *check.coverage.missed),
+        unseen=(f"small faults in logic, which need {TWIN} ({obstacle}{fix})", *check.coverage.unseen),
+    )
     return [replace(check, coverage=coverage)]
 
 

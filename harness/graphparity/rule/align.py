@@ -1,11 +1,12 @@
 """Which steps of two traces saw the same context, and so can be compared."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphparity.base.check import Finding
-from graphparity.base.trace import Ints, Trace
+from graphparity.base.trace import Bools, Ints, Trace
 from graphparity.base.workload import Workload
 
 
@@ -17,6 +18,7 @@ class Pairs:
     steps: Ints
     reference_rows: Ints
     candidate_rows: Ints
+    prefill: Bools  # a request's first token, and no mere position of a scored prompt
     findings: tuple[Finding, ...] = ()  # steps that one side lacks
 
     def __len__(self) -> int:
@@ -48,7 +50,7 @@ def incomplete(workload: Workload, trace: Trace) -> str | None:
     return None
 
 
-def align(reference: Trace, candidate: Trace) -> Pairs:
+def align(reference: Trace, candidate: Trace, scored: Sequence[bool] = ()) -> Pairs:
     """Pair the steps: all of a forced run; a free run's up to and including its first divergence."""
     counts, findings = [], []
     for request in range((candidate if candidate.stopped_early else reference).request_count):
@@ -67,4 +69,5 @@ def align(reference: Trace, candidate: Trace) -> Pairs:
     requests = np.repeat(np.arange(len(counts)), counts)
     steps = np.arange(len(requests)) - np.cumsum([0, *counts])[requests]
     rows = reference.offsets[requests] + steps, candidate.offsets[requests] + steps
-    return Pairs(requests, steps, *rows, tuple(findings))
+    prefill = (steps == 0) & ~np.isin(requests, np.flatnonzero(scored))
+    return Pairs(requests, steps, *rows, prefill, tuple(findings))

@@ -9,7 +9,7 @@ import numpy as np
 from graphparity.base.trace import Bools, Floats, Ints, Trace
 from graphparity.rule.align import Pairs
 from graphparity.rule.noise import STATISTICS, Limit, allowance, gap, look_up, probe_values
-from graphparity.rule.tolerance import Measured
+from graphparity.rule.tolerance import MASS_ROUNDING, Measured
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,7 @@ class Compared:
     name: str
     trace: Trace
     rows: Ints
+    probed: bool = False  # its probes, if it has any, are the other side's top tokens
 
     @property
     def tokens(self) -> Ints:
@@ -111,11 +112,24 @@ def same_token(kind: str, broken: Bools, reference: Compared, candidate: Compare
     )
 
 
+def value_given(chooser: Compared, other: Compared) -> tuple[Floats, Bools]:
+    """The other side's log-probability for the chooser's token, or else its bound; and which it is."""
+    found, present = look_up(other.trace, other.rows, chooser.tokens)
+    # A token that is not listed has at most the probability that the listed ones leave.
+    listed = np.exp(np.minimum(other.trace.top_logprobs[other.rows], 0.0)).sum(axis=1)
+    found = np.where(present, found, np.minimum(found, np.log(np.maximum(1 - listed, 0.0) + MASS_ROUNDING)))
+    if other.probed and other.trace.probe_logprobs is not None:
+        asked = chooser.trace.top_ids[chooser.rows] == chooser.tokens[:, None]
+        answers = other.trace.probe_logprobs[other.rows, asked.argmax(axis=1)]
+        found, present = np.where(asked.any(axis=1) & ~present, answers, found), present | asked.any(axis=1)
+    same = chooser.tokens == other.tokens
+    return np.where(same, other.values, found), present | same
+
+
 def cross_lookup(chooser: Compared, other: Compared, pairs: Pairs, limit: Floats) -> Iterator[Clause]:
     """Clauses that bound the gap between one side's log-probability for its token and the other's."""
     same = chooser.tokens == other.tokens
-    found, present = look_up(other.trace, other.rows, chooser.tokens)
-    found, present = np.where(same, other.values, found), present | same
+    found, present = value_given(chooser, other)
     difference = gap(chooser.values, found)
     error = np.where(present, np.abs(difference), np.maximum(difference, 0.0))
 
@@ -124,8 +138,8 @@ def cross_lookup(chooser: Compared, other: Compared, pairs: Pairs, limit: Floats
         instead = "" if same[at] else f" and chose {other.quote(other.tokens[at])}"
         return f"{chooser.name} chose {chooser.choice(at)}; {other.name} gives it {given}{instead}"
 
-    yield Clause("prefill-logprob", (pairs.steps == 0) & (error > limit), describe, error, limit)
-    yield Clause("decode-logprob", (pairs.steps > 0) & (error > limit), describe, error, limit)
+    yield Clause("prefill-logprob", pairs.prefill & (error > limit), describe, error, limit)
+    yield Clause("decode-logprob", ~pairs.prefill & (error > limit), describe, error, limit)
 
 
 def distribution(name: str, distance: Floats, limit: Limit, candidate: Compared) -> Clause:

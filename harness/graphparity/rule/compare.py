@@ -44,11 +44,11 @@ def compare(
 ) -> Comparison:
     if doubt := _unusable(workload, reference, candidate, tolerance):
         return Comparison(doubts=(doubt,))
-    pairs = align(reference, candidate)
+    pairs = align(reference, candidate, workload.scored)
     if not len(pairs):
         return Comparison(pairs.findings, ("no step could be compared",))
     ours = Compared(names[0], reference, pairs.reference_rows)
-    theirs = Compared(names[1], candidate, pairs.candidate_rows)
+    theirs = Compared(names[1], candidate, pairs.candidate_rows, probed=True)
     if candidate.tokens_only:
         reading = _tokens_only(tolerance, ours, theirs, pairs)
     elif isinstance(tolerance, Fixed):
@@ -73,13 +73,15 @@ def compare(
         differing=len(differing),
         differing_padded=sum((path.padded_to or 0) > (path.rows or 0) for path in paths),
         ties=int(reading.ties.sum()),
-        prefill_ties=int((reading.ties & (pairs.steps == 0)).sum()),
+        prefill_ties=int((reading.ties & pairs.prefill).sum()),
         jumpy=reading.jumpy,
         margin=max([float(ratios.max()), *pooled]),
         sensitivity=None if candidate.tokens_only else float(reading.limit.max()),
+        top_k=_top_k(reference, candidate),
     )
-    placed = tuple(replace(finding, place=_place(finding, workload, candidate)) for finding in findings)
-    return Comparison(placed, _too_little(reference, candidate, pairs), tally, pairs, ratios)
+    placed = tuple(_placed(finding, workload, candidate) for finding in findings)
+    doubts = _too_little(reference, candidate, pairs) + (() if findings else _unknown_gaps(ours, theirs))
+    return Comparison(placed, doubts, tally, pairs, ratios)
 
 
 def has_finding(workload: Workload, reference: Trace, tolerance: Tolerance, candidate: Trace) -> bool:
@@ -104,21 +106,20 @@ def _unusable(workload: Workload, reference: Trace, candidate: Trace, tolerance:
         return problem
     if problem := malformed(candidate):
         return f"the candidate's trace is unusable: {problem}"
-    if not isinstance(tolerance, Measured):
-        return None
-    if malformed(tolerance.anchor) or not np.array_equal(tolerance.anchor.offsets, reference.offsets):
+    anchor = tolerance.anchor if isinstance(tolerance, Measured) else reference
+    if malformed(anchor) or not np.array_equal(anchor.offsets, reference.offsets):
         return "the oracle did not run the reference's steps"
-    for side in (candidate, tolerance.anchor):
+    for side in (candidate, anchor):
         if side.probe_logprobs is not None and side.probe_logprobs.shape[1:] != reference.top_ids.shape[1:]:
             return "the probes that came back are not the reference's top tokens"
-    return noise.implausible(tolerance.noise)
+    return noise.implausible(tolerance.noise) if isinstance(tolerance, Measured) else None
 
 
 def _fixed(fixed: Fixed, ours: Compared, theirs: Compared, pairs: Pairs) -> _Reading:
-    limit = np.where(pairs.steps == 0, fixed.atol, fixed.decode_atol)
+    limit = np.where(pairs.prefill, fixed.atol, fixed.decode_atol)
     flipped = ours.tokens != theirs.tokens
     rule = [
-        clauses.same_token("prefill-token", flipped & (pairs.steps == 0), ours, theirs),
+        clauses.same_token("prefill-token", flipped & pairs.prefill, ours, theirs),
         *clauses.cross_lookup(ours, theirs, pairs, limit),
         *clauses.cross_lookup(theirs, ours, pairs, limit),
     ]
@@ -132,7 +133,7 @@ def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs
     slack = noise.allowance(measured.anchor, ours.rows)
     # Each side has its own distance from the anchor, and between the sides the two add up.
     between = limits["largest"].each + measured.noise.levels["largest"].worst
-    prefill, flipped = pairs.steps == 0, ours.tokens != theirs.tokens
+    prefill, flipped = pairs.prefill, ours.tokens != theirs.tokens
     apart, probed = clauses.oracle_gap(measured, ours, theirs)
     ties = flipped & probed & (apart <= limits["largest"].each) & ~(prefill & measured.strict_prefill)
     rule = [
@@ -151,7 +152,7 @@ def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs
 
 def _tokens_only(tolerance: Tolerance, ours: Compared, theirs: Compared, pairs: Pairs) -> _Reading:
     """Compare tokens alone. A flip is a tie if the reference's side puts the two within the limit."""
-    prefill, flipped = pairs.steps == 0, ours.tokens != theirs.tokens
+    prefill, flipped = pairs.prefill, ours.tokens != theirs.tokens
     if isinstance(tolerance, Fixed):
         found, known = noise.look_up(ours.trace, ours.rows, theirs.tokens)
         apart, limit, strict = ours.values - found, np.full(len(pairs), tolerance.decode_atol), True
@@ -204,11 +205,34 @@ def _too_little(reference: Trace, candidate: Trace, pairs: Pairs) -> tuple[str, 
     )
 
 
-def _place(finding: Finding, workload: Workload, candidate: Trace) -> str:
+def _unknown_gaps(ours: Compared, theirs: Compared) -> tuple[str, ...]:
+    """A doubt for flips that only a bound lets through: the true gap may be of any size."""
+    if theirs.trace.tokens_only:
+        return ()
+    known = clauses.value_given(ours, theirs)[1] & clauses.value_given(theirs, ours)[1]
+    if known.all():
+        return ()
+    return (
+        f"at {(~known).sum()} of {len(known)} steps the sides chose different tokens, and one is outside the "
+        "other side's top K, so the size of the error is unknown; use a larger --top-k",
+    )
+
+
+def _top_k(reference: Trace, candidate: Trace) -> int:
+    """How many of the reference's top tokens the candidate can be held to."""
+    listed = candidate.top_ids if candidate.probe_logprobs is None else candidate.probe_logprobs
+    return int(min(reference.top_ids.shape[1], listed.shape[1]))
+
+
+def _placed(finding: Finding, workload: Workload, candidate: Trace) -> Finding:
     if finding.request is None or finding.step is None:
-        return ""
+        return finding
     row, size = workload.seat(finding.request)
     seat = f"row {row} of a batch of {size}"
+    if workload.scored[finding.request]:
+        position = len(workload.requests[finding.request].prompt) - 1
+        place = f"request {finding.request} ({seat}), the scores at prompt position {position}"
+        return replace(finding, kind=finding.kind.replace("decode-", "prompt-"), place=place)
     paths = (
         candidate.paths[candidate.span(finding.request)] if finding.request < candidate.request_count else ()
     )
@@ -217,6 +241,5 @@ def _place(finding: Finding, workload: Workload, candidate: Trace) -> str:
             seat += f", {path.rows} still running"
         if path.rows and path.padded_to and path.padded_to > path.rows:
             seat += f", padded to {path.padded_to}"
-    return f"request {finding.request} ({seat}), " + (
-        f"decode step {finding.step}" if finding.step else "prefill"
-    )
+    when = f"decode step {finding.step}" if finding.step else "prefill"
+    return replace(finding, place=f"request {finding.request} ({seat}), {when}")

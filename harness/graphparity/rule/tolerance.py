@@ -15,6 +15,9 @@ HAND_WRITTEN_STEPS = 3
 # A free run that leaves the reference early has tested too little to pass.
 MIN_FREE_RUN_SHARE = 0.5
 
+# Rounded log-probabilities may overstate the share of the probability that the top tokens hold by this much.
+MASS_ROUNDING = 0.02
+
 # Two correct programs may round the logits themselves differently, however quiet the reference was.
 FLOOR_ULPS = 2.0
 # Over many steps that rounding averages out: alone it has an rms of 0.29 units in the last place.

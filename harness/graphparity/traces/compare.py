@@ -40,6 +40,9 @@ def compare_recordings(reference: Recording, candidate: Recording, options: Case
     trace = _with_true_probes(reference, candidate)
     if trace.tokens_only and TOKENS_ONLY not in trace.notes:  # another engine wrote it
         trace = replace(trace, notes=(*trace.notes, _TOKENS_ONLY))
+    if reference.model and candidate.model and reference.model != candidate.model:
+        other = f"the traces name different models: {reference.model} and {candidate.model}"
+        trace = replace(trace, notes=(other, *trace.notes))
     check = judge(
         Check(candidate.model, candidate.mode, candidate.dtype, Verdict.UNVERIFIED, engine=candidate.engine),
         StoredBaseline(ours, reference.measured, options),

@@ -64,7 +64,7 @@ def write_trace(path: str | Path, recording: Recording) -> None:
     anchor = _rows(measured.anchor, None, trace.top_ids) if measured else None
     requests = [
         {"batch": index, "prompt": request.prompt, "steps": steps[trace.span(number)]}
-        | ({"reload_weights": True} if batch.reload_weights else {})
+        | {name: True for name in ("reload_weights", "scored") if getattr(batch, name)}
         | ({"stop_ids": request.stop_ids, "max_steps": request.steps} if request.stop_ids else {})
         | ({"anchor": anchor[trace.span(number)]} if anchor else {})
         for index, (numbers, batch) in enumerate(recording.workload.numbered())
@@ -107,6 +107,7 @@ def read_trace(path: str | Path) -> Recording:
                 Batch(
                     tuple(Request(r.prompt, r.max_steps or len(r.steps), r.stop_ids) for r in batch),
                     batch[0].reload_weights,
+                    batch[0].scored,
                 )
                 for batch in batches
             )

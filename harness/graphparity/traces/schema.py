@@ -36,6 +36,7 @@ class StoredRequest:
     steps: tuple[StoredStep, ...]
     batch: int = 0
     reload_weights: bool = False
+    scored: bool = False
     stop_ids: tuple[int, ...] = ()
     max_steps: int | None = None  # how many were asked for, where a stop id ended it sooner
     anchor: tuple[StoredStep, ...] | None = None  # what the noise was measured from

@@ -30,7 +30,7 @@ def sides_at_once(case: Case, facts: Facts, workload: Workload) -> int:
     greedy = any(mode.at(Stage.ENGINE) or mode.at(Stage.LAUNCH) for mode in (case.reference, *case.modes))
     if greedy or case.device != "cpu" or facts.free_memory is None:
         return 1
-    positions = max(len(b.requests) * max(r.positions for r in b.requests) for b in workload.batches)
+    positions = max(len(b.rows) * max(r.positions for r in b.requests) for b in workload.batches)
     each = _BYTES_PER_SIDE + _BYTES_PER_WEIGHT * (facts.weight_count + positions * isqrt(facts.weight_count))
     return max(1, min(own_share(facts.free_memory, threads) // each, allowed))
 

@@ -11,7 +11,7 @@ from graphparity.base.limits import require_comparable_size
 from graphparity.base.part import Traits
 from graphparity.base.runner import Facts
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.workloads.shapes import Row, plan
+from graphparity.workloads.shapes import Row, Shape, plan
 from graphparity.workloads.text import PASSAGES
 
 Encode = Callable[[Sequence[str]], list[list[int]]]
@@ -32,9 +32,10 @@ def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> 
             f"{case.steps} steps do not fit {case.model}'s context of {facts.context}; use fewer"
         )
     shapes = plan(case, traits, facts)
-    require_comparable_size(sum(row.steps for shape in shapes for row in shape.rows), case.top_k)
+    steps = sum(row.scored or row.steps for shape in shapes for row in shape.rows)
+    require_comparable_size(steps, case.top_k)
     text = _Text(encode, case.seed)
-    return Workload(tuple(Batch(text.requests(shape.rows), shape.reload_weights) for shape in shapes))
+    return Workload(tuple(map(text.batch, shapes)))
 
 
 def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
@@ -80,11 +81,30 @@ class _Text:
         self._opening, whole = encode(["", "\n\n".join(PASSAGES)])
         self._stream = whole[len(self._opening) :]
         # random() alone is promised to stay the same across Python versions.
-        draw = random.Random(seed).random
-        self._starts = cycle(sorted(range(len(self._stream)), key=lambda _: draw()))
+        self._draw = random.Random(seed).random
+        self._starts = cycle(self._shuffled(range(len(self._stream))))
         self._shared_start = next(self._starts)
 
-    def requests(self, rows: Sequence[Row]) -> tuple[Request, ...]:
+    def batch(self, shape: Shape) -> Batch:
+        requests = self._requests(shape.rows)
+        if not any(row.scored for row in shape.rows):
+            return Batch(requests, shape.reload_weights)
+        positions = (
+            Request(request.prompt[:length], 1)
+            for row, request in zip(shape.rows, requests, strict=True)
+            for length in self._scored_lengths(row)
+        )
+        return Batch(tuple(positions), scored=True)
+
+    def _scored_lengths(self, row: Row) -> list[int]:
+        """A sample of a prompt's positions that holds its last two and its first."""
+        ends = [row.length, max(1, row.length - 1), 1]
+        return sorted(list(dict.fromkeys(ends + self._shuffled(range(1, row.length))))[: row.scored])
+
+    def _shuffled(self, numbers: range) -> list[int]:
+        return sorted(numbers, key=lambda _: self._draw())
+
+    def _requests(self, rows: Sequence[Row]) -> tuple[Request, ...]:
         """A request for each row, all distinct if the text allows: equal rows would hide a mix-up."""
         made: list[Request] = []
         for row in rows:
@@ -99,6 +119,8 @@ class _Text:
         own = cycle(self._cut(next(self._starts), row.period or row.length))
         words = chain(self._cut(self._shared_start, row.shared), own)
         prompt = (*opening, *islice(words, row.length - len(opening)))
+        if row.last_id is not None:
+            prompt = (*prompt[:-1], row.last_id)
         # Common tokens, and the prompt's last, which a repeating prompt comes back to in mid-proposal.
         stops = {prompt[-1], *self._cut(next(self._starts), _STOP_TOKENS)} if row.stops else set()
         return Request(prompt, row.steps, tuple(sorted(stops)))

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 from graphparity.base.check import Coverage
 from graphparity.base.part import Traits
-from graphparity.base.runner import Facts
+from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts
 from graphparity.base.workload import Batch, Workload
-from graphparity.workloads.shapes import LONG_DECODE, WHOLE_BLOCKS
+from graphparity.workloads.shapes import LONG_DECODE, WHOLE_BLOCKS, WIDE_BATCHES
 
 _BOUNDARIES = (16, 32, 64, 128, 256, 512, 1024)
 _SHARED_PREFIX = 8
@@ -21,6 +21,7 @@ class _Ran:
     prompts: list[tuple[int, ...]]
     steps: list[int]
     reloaded: bool
+    scored: bool
 
     @property
     def decode_sizes(self) -> list[int]:
@@ -35,12 +36,25 @@ class _Ran:
 def measure_coverage(
     workload: Workload, compared: Sequence[int], traits: Traits, facts: Facts, ran: Facts
 ) -> Coverage:
-    """The triggers reached and missed. `compared` is steps by request; `ran`, the candidate's facts."""
+    """The triggers, weightiest first. `compared` is steps by request; `ran`, the candidate's facts."""
     batches = [
-        _Ran([r.prompt for r in batch.requests], [compared[i] for i in rows], batch.reload_weights)
-        for rows, batch in _as_run(workload, ran).numbered()
+        _Ran(
+            [request.prompt for request in batch.rows.values()],
+            [compared[numbers[place]] for place in batch.rows],
+            batch.reload_weights,
+            batch.scored,
+        )
+        for numbers, batch in _as_run(workload, ran).numbered()
     ]
-    goals = [*_buckets(batches, traits), *_boundaries(batches, traits, facts), *_transitions(batches)]
+    plain = [batch for batch in batches if not batch.scored] or batches
+    goals = [
+        *_buckets(plain, traits),
+        *_inputs(plain, facts),
+        ("the scores of prompt positions", any(batch.scored for batch in batches)),
+        *_landmarks(plain, facts, ran),
+        *_transitions(plain),
+        *_boundaries(plain, traits, facts),
+    ]
     return Coverage(
         reached=tuple(name for name, reached in goals if reached),
         missed=tuple(name for name, reached in goals if not reached),
@@ -48,11 +62,15 @@ def measure_coverage(
 
 
 def _as_run(workload: Workload, facts: Facts) -> Workload:
-    """The workload as it really ran: an engine reloads no weights, and may split a batch."""
+    """The workload as it really ran: an engine may split a batch, and neither reloads nor scores."""
     size = facts.largest_batch or len(workload.requests)
     return Workload(
         tuple(
-            Batch(batch.requests[first : first + size], batch.reload_weights and facts.reloads_weights)
+            Batch(
+                batch.requests[first : first + size],
+                batch.reload_weights and facts.reloads_weights,
+                batch.scored and facts.scores_prompts,
+            )
             for batch in workload.batches
             for first in range(0, len(batch.requests), size)
         )
@@ -73,25 +91,45 @@ def _buckets(batches: list[_Ran], traits: Traits) -> Iterator[tuple[str, bool]]:
     yield "decode with several rows", any(size > 1 for size in sizes)
 
 
+def _inputs(batches: list[_Ran], facts: Facts) -> Iterator[tuple[str, bool]]:
+    lengths = [set(map(len, batch.prompts)) for batch in batches]
+    yield "a prefill with no padding", any(len(each) == 1 and min(each) > 1 for each in lengths)
+    yield "mixed lengths in one batch", any(len(each) > 1 for each in lengths)
+    widest = max((size for batch in batches for size in batch.decode_sizes), default=0)
+    for size in WIDE_BATCHES:
+        yield f"a batch of {size} rows", widest >= size
+    ids = {token for batch in batches for prompt in batch.prompts for token in prompt}
+    yield "the first token id", 0 in ids
+    if facts.vocabulary != UNKNOWN_VOCABULARY:
+        yield "the last token id", facts.vocabulary - 1 in ids
+
+
+def _landmarks(batches: list[_Ran], facts: Facts, ran: Facts) -> Iterator[tuple[str, bool]]:
+    """The positions that the config names. A stored reference knows only its windows."""
+    for position in sorted({*facts.windows, *facts.landmarks, *ran.landmarks}):
+        if position < facts.context:
+            name = f"the window of {position}" if position in facts.windows else f"the config's {position}"
+            beyond = [{len(prompt) > position for prompt in batch.prompts} for batch in batches]
+            yield f"a prompt longer than {name}", any(True in each for each in beyond)
+            yield f"decode across {name}", _crossed(batches, position)
+            yield f"rows on both sides of {name}", {True, False} in beyond
+
+
+def _crossed(batches: list[_Ran], position: int) -> bool:
+    rows = (row for batch in batches for row in zip(batch.prompts, batch.steps, strict=True))
+    return any(len(prompt) <= position < len(prompt) + steps - 1 for prompt, steps in rows)
+
+
 def _boundaries(batches: list[_Ran], traits: Traits, facts: Facts) -> Iterator[tuple[str, bool]]:
-    rows = [(len(p), steps) for batch in batches for p, steps in zip(batch.prompts, batch.steps, strict=True)]
-
-    def crossed(position: int) -> bool:
-        return any(length <= position < length + steps - 1 for length, steps in rows)
-
-    for boundary in _BOUNDARIES:
-        if boundary < facts.context:
-            yield f"decode across position {boundary}", crossed(boundary)
-    for window in facts.windows:
-        if window < facts.context:
-            yield f"decode across the window of {window}", crossed(window)
-            yield f"a prompt longer than the window of {window}", any(length > window for length, _ in rows)
     if facts.context > WHOLE_BLOCKS:
         yield "a prefill of whole blocks", any(batch.shape[1] % WHOLE_BLOCKS == 0 for batch in batches)
-    yield f"a decode of {LONG_DECODE} steps", any(steps >= LONG_DECODE for _, steps in rows)
+    yield f"a decode of {LONG_DECODE} steps", any(max(batch.steps) >= LONG_DECODE for batch in batches)
     for length in sorted({1, traits.draft_length + 1}):
         reused = any(batch.shape[1] == length for batch in batches[1:])
         yield f"a {length}-token prefill in a used slot", reused
+    for boundary in _BOUNDARIES:
+        if boundary < facts.context:
+            yield f"decode across position {boundary}", _crossed(batches, boundary)
 
 
 def _transitions(batches: list[_Ran]) -> Iterator[tuple[str, bool]]:
@@ -100,7 +138,6 @@ def _transitions(batches: list[_Ran]) -> Iterator[tuple[str, bool]]:
     yield "a small batch, the largest, then a smaller one", peak > 0 and min(sizes[peak:]) < sizes[peak]
     same_shape = (a.shape == b.shape and a.prompts != b.prompts for a, b in pairwise(batches))
     yield "the same shape with other content", any(same_shape)
-    yield "mixed lengths in one batch", any(len(set(map(len, batch.prompts))) > 1 for batch in batches)
     early = (any(a < b for a, b in pairwise(batch.steps)) for batch in batches)
     yield "a row that ends before a later one", any(early)
     seen: dict[tuple[int, ...], int] = {}
@@ -108,4 +145,4 @@ def _transitions(batches: list[_Ran]) -> Iterator[tuple[str, bool]]:
     yield "a prompt repeated after others", any(again)
     openings = {prompt: prompt[:_SHARED_PREFIX] for batch in batches for prompt in batch.prompts}
     yield "a shared prefix", len(set(openings.values())) < len(openings)
-    yield "weights reloaded between batches", any(batch.reloaded for batch in batches[1:])
+    yield "the same weights loaded again", any(batch.reloaded for batch in batches[1:])

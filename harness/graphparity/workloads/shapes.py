@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 
 from graphparity.base.case import Case
 from graphparity.base.part import Traits
-from graphparity.base.runner import Facts
+from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts
 
 # Engines pad to powers of two, so a mode without buckets is tried at the same sizes.
 USUAL_BUCKETS = (1, 2, 4, 8)
 LONG_DECODE = 128
 WHOLE_BLOCKS = 256
+WIDE_BATCHES = (33, 65)  # one row more than the tiles that kernels cut a batch into
+_SCORED_LENGTHS = (140, 37)
 _SMALL_MODEL = 20_000_000  # weights; below this, twice the furthest position costs next to nothing
 
 
@@ -25,6 +27,8 @@ class Row:
     shared: int = 0  # every row with such an opening begins with the same tokens
     period: int = 0  # the prompt repeats after this many tokens
     stops: bool = False  # it has stop ids, and so may end at any step
+    last_id: int | None = None  # the prompt ends with this token
+    scored: int = 0  # this many of the prompt's positions are requests, and it decodes nothing
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,21 @@ class Reach:
     boundaries: tuple[int, ...]  # positions that a decode crosses
     widest_window: int
     rounds: int
+    wide_batches: tuple[int, ...] = WIDE_BATCHES
+    scored_positions: int = 64
 
 
 REACH = {
-    "quick": Reach(steps=4, buckets=2, long_decode=0, boundaries=(), widest_window=128, rounds=1),
+    "quick": Reach(
+        steps=4,
+        buckets=2,
+        long_decode=0,
+        boundaries=(),
+        widest_window=128,
+        rounds=1,
+        wide_batches=(),
+        scored_positions=8,
+    ),
     "default": Reach(6, 6, LONG_DECODE + 4, (256, 512, 1024), widest_window=4096, rounds=1),
     "thorough": Reach(12, 64, 4 * LONG_DECODE + 4, (256, 512, 1024, 2048, 4096), 32768, rounds=3),
 }
@@ -53,6 +68,11 @@ REACH = {
 def aim(traits: Traits) -> Traits:
     """The traits that a workload is built for. Modes with equal ones share a workload and a reference."""
     return replace(traits, buckets=traits.buckets or USUAL_BUCKETS)
+
+
+def scores_in_step_parts(case: Case) -> bool:
+    """Whether prompts are scored through a mode's step parts. That costs a compiler one more graph."""
+    return case.effort == "thorough"
 
 
 def plan(case: Case, traits: Traits, facts: Facts) -> list[Shape]:
@@ -84,13 +104,13 @@ class _Planner:
         if draft := self._traits.draft_length:
             shapes.append(Shape((Row(draft + 1, steps),) * 2))
             shapes.append(Shape(tuple(replace(row, stops=True) for row in self._mixed(sizes[0]))))
-        shapes += self._windows() + self._far_positions()
+        shapes += self._wide() + self._scored() + self._landmarks() + self._far_positions()
         # Every other width leaves a kernel a tail; this one leaves it none.
         shapes += [Shape((Row(WHOLE_BLOCKS, steps), Row(WHOLE_BLOCKS // 2, steps)))] * bool(
             self._reach.boundaries
         )
         # Prompts part from earlier ones inside the first cache block, and again after two whole blocks.
-        shared = Shape((Row(10, steps, shared=9), Row(40, steps, shared=33)))
+        shared = Shape(self._with_edge_ids(Row(10, steps, shared=9), Row(40, steps, shared=33)))
         long_decode = max(steps, self._long_decode)
         longest = Shape((Row(29, long_decode), Row(45, long_decode, shared=45)))
         return [*shapes, shared, longest, replace(first, reload_weights=True)]
@@ -101,10 +121,10 @@ class _Planner:
         first = Shape((Row(12, steps, shared=12),))
         four = tuple(Row(length, steps) for length in (30, 1, 17, self._traits.draft_length + 2))
         long_decode = tuple(replace(row, steps=max(steps, self._long_decode)) for row in four)
-        far = (self._far_positions() or self._windows())[-1:]
+        far = (self._far_positions() or self._landmarks())[-1:]
         pair = [Shape(shape.rows[:2]) for shape in far]
-        fours = [Shape(four), Shape(four[::-1]), Shape(long_decode)]
-        return [first, *fours, *pair, replace(first, reload_weights=True)]
+        fours = [Shape(four), Shape(self._with_edge_ids(*four[::-1])), Shape(long_decode)]
+        return [first, *fours, *pair, *self._scored(), replace(first, reload_weights=True)]
 
     def fit(self, row: Row) -> Row:
         """Keep a row inside the context; one that would pass its end stops exactly there."""
@@ -141,12 +161,35 @@ class _Planner:
         lengths = [1, *(row.length for row in self._mixed(size)[1:])]
         return Shape(tuple(map(Row, lengths, ends)))
 
-    def _windows(self) -> list[Shape]:
-        shapes = []
-        for window in self._facts.windows:
-            if 4 < window <= min(self._reach.widest_window, self._facts.context - 8):
-                offsets = (-2, 1) if window > 256 else (-2, 1, -1, 0)
-                shapes.append(Shape(tuple(Row(window + offset, self._steps) for offset in offsets)))
+    def _with_edge_ids(self, first: Row, second: Row, *others: Row) -> tuple[Row, ...]:
+        """These rows, of which two end with the ids that text never holds: the last and the first."""
+        if (vocabulary := self._facts.vocabulary) != UNKNOWN_VOCABULARY:
+            first = replace(first, last_id=vocabulary - 1)
+        return first, replace(second, last_id=0), *others
+
+    def _wide(self) -> list[Shape]:
+        """Many rows of a few tokens. The first batch has no padding, so the model gets no mask for it."""
+        steps = min(self._steps, 3 if self._traits.draft_length else 2)
+        return [
+            Shape(tuple(Row(3 + row % 2 * padded, steps) for row in range(size)))
+            for padded, size in enumerate(self._reach.wide_batches)
+        ]
+
+    def _scored(self) -> list[Shape]:
+        if self._traits.whole_requests or not self._facts.scores_prompts:
+            return []
+        each = self._reach.scored_positions // len(_SCORED_LENGTHS)
+        return [Shape(tuple(Row(length, 1, scored=each) for length in _SCORED_LENGTHS))]
+
+    def _landmarks(self) -> list[Shape]:
+        """For each position that the config names, one batch with rows on both sides of it."""
+        facts, shapes = self._facts, []
+        for position in sorted({*facts.windows, *facts.landmarks}):
+            if 4 < position <= min(self._reach.widest_window, facts.context - 8):
+                offsets: tuple[int, ...] = (-2, 1) if position >= 256 else (-2, 1, -1, 0)
+                if position == facts.table_switch:  # the reference itself would get a near row wrong
+                    offsets = (1,)
+                shapes.append(Shape(tuple(Row(position + offset, self._steps) for offset in offsets)))
         return shapes
 
     def _far_positions(self) -> list[Shape]:

@@ -39,7 +39,7 @@ def test_an_audit_scores_both_rules_and_counts_no_fault_that_never_fired(tmp_pat
 
 def test_a_loose_tolerance_misses_and_a_tight_one_raises_a_false_alarm():
     loose = audit(["attention-scale"], atol=1, **SMALL)
-    tight = audit(["split-matmul"], atol=1e-12, mode=patch("identity_hook"), **SMALL)
+    tight = audit(["split-matmul"], atol=1e-12, mode=patch("times_one"), **SMALL)
     assert (loose.trials[0].measured, loose.verdict) == (Outcome.MISSED, "mismatch")
     assert (tight.trials[0].measured, tight.verdict) == (Outcome.FALSE_ALARM, "mismatch")
 

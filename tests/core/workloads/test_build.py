@@ -9,7 +9,7 @@ from graphparity.workloads.build import build_workload
 from graphparity.workloads.coverage import measure_coverage
 from graphparity.workloads.prompts.file import read_prompts
 
-FACTS = Facts(vocabulary=256, context=2048, windows=(32,))
+FACTS = Facts(vocabulary=256, context=2048, windows=(32,), landmarks=(300,), scores_prompts=True)
 
 
 def build(mode="graph", facts=FACTS, **options):
@@ -86,3 +86,19 @@ def test_a_broken_prompt_file_is_refused_with_its_line(tmp_path, name, content, 
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=message):
         read_prompts(tmp_path / name)
+
+
+def test_a_position_past_4096_waits_for_a_thorough_check():
+    facts = replace(FACTS, context=32768, landmarks=(4096, 8192))
+    missed = {effort: build(facts=facts, effort=effort)[1].missed for effort in ("default", "thorough")}
+    assert missed["default"]
+    assert all("8192" in gap for gap in missed["default"])
+    assert missed["thorough"] == ()
+
+
+def test_prompt_positions_cost_two_rows_and_an_engine_is_not_asked_for_them():
+    (scored,) = (batch for batch in build()[0].batches if batch.scored)
+    assert (len(scored.requests), len(scored.rows)) == (64, 2)
+    workload, coverage = build("generate(prefill_chunk_size=16)")
+    assert not any(workload.scored)
+    assert "the scores of prompt positions" in coverage.missed

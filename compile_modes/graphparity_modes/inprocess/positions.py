@@ -1,0 +1,48 @@
+"""The positions at which a model's config makes it behave differently."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from graphparity_modes.inprocess.cache import layer_kinds
+
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+# Llama 4 scales its queries, sparse attention begins to drop keys, and a scan starts its second chunk.
+_LANDMARKS = ("floor_scale", "index_topk", "chunk_size", "mamba_chunk_size")
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+# These use the original length once, to stretch the frequencies of all positions alike.
+_UNIFORM_ROPE = ("yarn", "llama3")
+
+
+def windows(config: Any) -> tuple[int, ...]:
+    if getattr(config, "layer_types", None) and set(layer_kinds(config)) == {"full_attention"}:
+        return ()
+    return _positions(getattr(config, name, None) for name in _WINDOWS)
+
+
+def landmarks(config: Any) -> tuple[int, ...]:
+    originals = [
+        _original_length(config, rope)
+        for rope in _rope_settings(config)
+        if rope.get("rope_type") not in _UNIFORM_ROPE or rope.get("llama_4_scaling_beta")
+    ]
+    return _positions([*originals, *(getattr(config, name, None) for name in _LANDMARKS)])
+
+
+def table_switch(config: Any) -> int | None:
+    """Where transformers' long-RoPE changes its table, which it does for all the rows of a call."""
+    switching = (rope for rope in _rope_settings(config) if rope.get("rope_type") == "longrope")
+    return min(_positions(_original_length(config, rope) for rope in switching), default=None)
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    """The rotary settings: one table, or one for each kind of layer."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    return [each for each in settings.values() if isinstance(each, dict)] or [settings]
+
+
+def _original_length(config: Any, rope: dict[str, Any]) -> Any:
+    return rope.get(_ORIGINAL_LENGTH) or getattr(config, _ORIGINAL_LENGTH, None)
+
+
+def _positions(values: Iterable[Any]) -> tuple[int, ...]:
+    return tuple(sorted({value for value in values if type(value) is int and value > 0}))

@@ -1,0 +1,145 @@
+"""What each module of a model does in one step: the Python that it calls, and the ops that compute."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from graphparity_modes.machine import private
+from graphparity_modes.machine.memory import without_collection
+from graphparity_modes.machine.storage import is_strided, tensors_in
+from graphparity_modes.models.layers import unwrapped
+
+WHOLE_MODEL = ""
+
+# A wrapper does these to suit its kernel, and does them as well when it then falls back.
+_COPIES = ("copy", "clone", "cat", "stack", "repeat", "constant_pad_nd", "unsafe_view", "lift_fresh", "set")
+_ALLOCATIONS = ("empty", "zero", "ones", "full", "fill", "new_", "scalar_tensor", "resize")
+
+
+@dataclass
+class Work:
+    """What one module did."""
+
+    functions: set[object] = field(default_factory=set)  # those that it called itself
+    ops: Counter[str] = field(default_factory=Counter)  # its computing ops, with its children's
+    used: Counter[str] = field(default_factory=Counter)  # those of them that the step's results depend on
+
+    def added_to(self, before: "Work") -> bool:
+        return bool(self.used - before.ops)
+
+    def took_from(self, before: "Work") -> bool:
+        # Against all ops: what feeds a kernel that torch cannot see into looks unused.
+        return bool(before.used - self.ops)
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str | None  # None if it computes nothing
+    modules: frozenset[str]
+    needs: tuple[int, ...]  # the calls that made its inputs
+
+
+class Activity(private.DispatchMode):
+    """Watches one step. A custom operator counts by the ops in its body, since that too may fall back."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._names = {id(module): name for name, module in unwrapped(model).named_modules()}
+        self._stack = [WHOLE_MODEL]
+        self._functions: dict[str, set[object]] = defaultdict(set)
+        self._calls: list[_Call] = []
+        self._makers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by storage: its last writer
+        self._depth = 0  # of calls into this mode
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        profiler = sys.getprofile()
+        with without_collection(), self:  # a finaliser is not one of the model's functions
+            sys.setprofile(self._see_python)
+            try:
+                yield
+            finally:
+                sys.setprofile(profiler)
+
+    def by_module(self, results: Sequence[torch.Tensor]) -> dict[str, Work]:
+        """Each module's work, where `results` are the tensors that the step was run for."""
+        work = defaultdict(Work, {name: Work(functions) for name, functions in self._functions.items()})
+        needed = set(self._makers_of(results))
+        for index, call in reversed(list(enumerate(self._calls))):
+            if index in needed:
+                needed.update(call.needs)
+            for module in call.modules if call.name else ():
+                work[module].ops[str(call.name)] += 1
+                work[module].used[str(call.name)] += index in needed
+        return dict(work)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._depth += 1
+        try:
+            return self._see_op(func, bool(types), args, kwargs or {})
+        finally:
+            self._depth -= 1
+
+    def _see_op(self, op: Any, has_subclass: bool, args: Any, kwargs: Any) -> Any:
+        first, inputs = len(self._calls), tensors_in((args, kwargs))
+        if not has_subclass and (private.is_composite(op) or private.is_library_operator(op)):
+            with self:
+                run = private.call_composite if private.is_composite(op) else private.call_body
+                output = run(op, args, kwargs)
+            if private.is_composite(op) or any(call.name for call in self._calls[first:]):
+                return output
+        else:
+            output = op(*args, **kwargs)
+        outputs = tensors_in(output) or (
+            inputs if private.is_operator(op) and private.writes_arguments(op) else []
+        )
+        self._calls.append(
+            _Call(
+                _computing_name(op, [*args, *kwargs.values()]),
+                frozenset(self._stack),
+                self._makers_of(inputs),
+            )
+        )
+        self._makers.update(dict.fromkeys(map(_memory_of, outputs), len(self._calls) - 1))
+        return output
+
+    def _makers_of(self, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        return tuple(self._makers[memory] for memory in map(_memory_of, tensors) if memory in self._makers)
+
+    def _see_python(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._depth:
+            return
+        if frame.f_code is _MODULE_CALL and event == "call":
+            self._stack.append(self._names.get(id(frame.f_locals["self"]), self._stack[-1]))
+        if event == "call":
+            self._functions[self._stack[-1]].add(frame.f_code)
+        elif event == "c_call":
+            self._functions[self._stack[-1]].add(getattr(argument, "__qualname__", None))
+        elif frame.f_code is _MODULE_CALL and event == "return":
+            self._stack.pop()
+
+
+_MODULE_CALL = private.module_call_code()
+
+
+def _memory_of(tensor: torch.Tensor) -> Any:
+    """The tensor's storage. Tensors that have none of their own, such as quantized ones, share one key."""
+    return tensor.untyped_storage() if is_strided(tensor) else torch.Tensor
+
+
+def _computing_name(op: Any, arguments: Sequence[Any]) -> str | None:
+    """The op with its switches and factors. Sizes are left out, since a wrapper may reshape."""
+    if not private.is_operator(op) or private.is_library_operator(op):
+        return str(op)
+    name = op.overloadpacket.__name__.lstrip("_")
+    moves = (
+        op.is_view or name.rstrip("_") in _COPIES or name.endswith("_copy") or name.startswith(_ALLOCATIONS)
+    )
+    return None if moves else f"{name}{[each for each in arguments if isinstance(each, bool | float)]}"

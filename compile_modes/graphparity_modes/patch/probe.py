@@ -1,0 +1,164 @@
+"""Runs the first steps of a few of the workload's batches, before a patch and after it, to compare them."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphparity.base.mode import Mode
+from graphparity.base.part import Stage
+from graphparity.base.workload import Batch, Request, Workload
+from graphparity.workers.serve import heartbeat
+from graphparity.workloads.shapes import WHOLE_BLOCKS
+from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
+from graphparity_modes.inprocess.executor import Layout, Spans
+from graphparity_modes.inprocess.site import Site
+from graphparity_modes.inprocess.step import Feed, forward_parameters, make_step, prepare_step, step_inputs
+from graphparity_modes.machine import private
+from graphparity_modes.patch.activity import WHOLE_MODEL, Activity, Work
+from graphparity_modes.triton_kernels.launches import intercept_launches
+from graphparity_modes.triton_kernels.log import LaunchLog
+
+_WARM_UP_TOKENS = 6
+# Generous, since quantized activations amplify rounding, and the first run is never a compiled one.
+_ROUNDINGS, _FINEST_BIT = 32, 2.0**-10
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What was seen of one step."""
+
+    numbers: str  # a digest of its logits
+    launches: int
+    work: dict[str, Work]  # by module
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    repeatable: bool
+    settled: bool  # its very first step, which no check ever compares, was no different beyond rounding
+
+
+@dataclass
+class Differences:
+    """How the patched model's steps differ from the stock model's."""
+
+    kinds: dict[str, None] = field(default_factory=dict)  # an ordered set
+    phases: dict[str, bool] = field(default_factory=dict)  # whether each showed a difference
+    modules: dict[str, bool] = field(default_factory=dict)  # the same for each that runs other Python
+
+    @property
+    def everywhere(self) -> bool:
+        return bool(self.kinds) and all(self.phases.values()) and all(self.modules.values())
+
+    def add(self, phase: str, before: Sight, after: Sight, other_numbers: bool) -> None:
+        # Work may vanish from other modules too, as when the stock run filled one of their caches.
+        patched = {
+            name: work.added_to(old) or work.took_from(old)
+            for name, work in after.work.items()
+            if (old := before.work.get(name)) and work.functions - old.functions
+        }
+        whole = after.work[WHOLE_MODEL].added_to(before.work[WHOLE_MODEL])
+        kinds = {
+            "computing ops": whole or any(patched.values()),
+            "kernel launches": after.launches != before.launches,
+            "numbers": other_numbers,
+        }
+        self.kinds |= dict.fromkeys(kind for kind, differs in kinds.items() if differs)
+        self.phases[phase] = self.phases.get(phase, False) or any(kinds.values())
+        for name in patched.keys() - {WHOLE_MODEL}:
+            self.modules[name] = self.modules.get(name, False) or patched[name]
+
+
+class Probe:
+    """Shows the model each step as the mode will, so that a wrapper chooses as it will in compared steps."""
+
+    def __init__(self, site: Site, workload: Workload, context: int) -> None:
+        self._site, self._workload = site, workload
+        self._mode = site.spec.mode if site.spec else Mode()
+        spans = Layout.of(workload, context).spans
+        self._spans, self._span_of = (
+            Spans(self._mode, max(spans)),
+            dict(zip(workload.batches, spans, strict=True)),
+        )
+
+    @property
+    def sample(self) -> list[Batch]:
+        """The smallest batch, and those for which a kernel is likeliest to have another path."""
+        batches = sorted((batch for batch in self._workload.batches if not batch.scored), key=_tokens)
+        usual = [batch for batch in batches if _width(batch) > 1]
+        chosen = [
+            *usual[:1],
+            *batches[:1],
+            *[batch for batch in usual if len({len(r.prompt) for r in batch.requests}) > 1][:1],
+            *sorted(batches, key=lambda batch: len(batch.requests))[-1:],
+            *[batch for batch in batches if _width(batch) % WHOLE_BLOCKS == 0][:1],
+            *[batch for batch in self._workload.batches if batch.scored][:1],
+            *sorted(batches, key=_width)[-1:],
+        ]
+        return list(dict.fromkeys(chosen))
+
+    def warm_up(self, model: Any) -> WarmUp:
+        """Run one short request a few times, which also gets lazy imports and caches out of the way."""
+        prompt = self._workload.requests[0].prompt[:_WARM_UP_TOKENS]
+        batch = Batch((Request(prompt, min(2, self._workload.requests[0].steps)),))
+
+        def run() -> Tensor:
+            cache = SlotCache(model.config, [len(prompt) + 1], self._site.device)
+            step = make_step(model, cache, forward_parameters(model))
+            feeds = (step_inputs(feeds, self._site.device) for feeds in _feeds(batch).values())
+            return torch.cat([step(*inputs, EXACT_SPAN, False) for inputs in feeds]).nan_to_num()
+
+        with torch.compiler.set_stance("force_eager"):
+            first = run()
+        second, last = run(), run()
+        dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
+        rounding = _ROUNDINGS * max(torch.finfo(dtype).eps, _FINEST_BIT) * last.amax(-1).abs().max()
+        return WarmUp(torch.equal(second, last), bool((first - last).abs().max() <= rounding))
+
+    def watch(self, model: Any, batch: Batch) -> dict[str, Sight]:
+        """What the batch's prefill does, and its first decode step."""
+        return dict(self._watch(model, batch))
+
+    def _watch(self, model: Any, batch: Batch) -> Iterator[tuple[str, Sight]]:
+        device, span = self._site.device, self._span_of[batch]
+        step, cache = prepare_step(model, [len(r.prompt) + 1 for r in batch.rows.values()], device)
+        traced = bool(self._mode.at(Stage.STEP)) and not batch.scored
+        for phase, feeds in _feeds(batch).items():
+            heartbeat()
+            shown = self._spans.prefill(span) if phase == "prefill" else self._spans.decode(span, len(feeds))
+            inputs, activity, launches = step_inputs(feeds, device), Activity(model), LaunchLog()
+            with (
+                private.claiming_to_compile() if traced else nullcontext(),
+                intercept_launches(launches),
+                activity.watching(),
+            ):
+                logits = step(*inputs, EXACT_SPAN if batch.scored else shown, batch.scored)
+            work = activity.by_module([logits, *cache.tensors])
+            yield phase, Sight(_digest(logits), launches.finished, work)
+
+
+def _feeds(batch: Batch) -> dict[str, Sequence[Feed]]:
+    """The batch's first two steps. Any token does for the second, so each prompt's last is fed again."""
+    rows = list(enumerate(batch.rows.values()))
+    steps = {
+        "prefill": [Feed(request.prompt, 0, slot) for slot, request in rows],
+        "decode": [Feed(r.prompt[-1:], len(r.prompt), slot) for slot, r in rows if r.steps > 1],
+    }
+    return {phase: feeds for phase, feeds in steps.items() if feeds}
+
+
+def _width(batch: Batch) -> int:
+    return max(len(request.prompt) for request in batch.requests)
+
+
+def _tokens(batch: Batch) -> int:
+    return len(batch.rows) * _width(batch)
+
+
+def _digest(logits: Tensor) -> str:
+    return hashlib.sha256(logits.double().nan_to_num().cpu().contiguous().numpy().data).hexdigest()

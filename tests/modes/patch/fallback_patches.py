@@ -1,0 +1,105 @@
+"""Patches whose kernel runs, and patches that fall back to the stock code, in the ways that real ones do."""
+
+import torch
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+_stock = LlamaRMSNorm.forward
+
+
+def kernel(norm, x):
+    return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
+def refusing_kernel(norm, x):
+    raise NotImplementedError("no kernel for this device")
+
+
+class Kernels:
+    @staticmethod
+    def norm(norm, x):
+        return _stock(norm, x)
+
+
+REGISTRY = {"norm": kernel}
+
+
+def _use(model, forward):
+    for name, norm in model.named_modules():
+        if isinstance(norm, LlamaRMSNorm):
+            norm.forward = lambda x, norm=norm, name=name: forward(norm, x, name)
+
+
+def missing_extension(model):
+    def forward(norm, x, name):
+        try:
+            import fused_extension
+        except ImportError:
+            return _stock(norm, x)
+        return fused_extension.norm(x)
+
+    _use(model, forward)
+
+
+def prepares_then_falls_back(model):
+    def forward(norm, x, name):
+        rows = x.reshape(-1, x.shape[-1]).contiguous().clone()
+        scale, output = 1 / rows.abs().amax(), torch.empty_like(rows)
+        try:
+            return refusing_kernel(norm, rows * scale)
+        except NotImplementedError:
+            return output.copy_(_stock(norm, rows)).view_as(x)
+
+    _use(model, forward)
+
+
+def guard_never_met(model):
+    _use(model, lambda norm, x, name: kernel(norm, x) if x.abs().max() > 1e9 else _stock(norm, x))
+
+
+def custom_op_falls_back(model):
+    norm = model.model.norm
+
+    @torch.library.custom_op("fallback_patches::norm", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return _stock(norm, x)
+
+    norm.forward = op
+
+
+def only_inference_mode(model):
+    model.model.forward = torch.inference_mode()(model.model.forward)
+
+
+def not_when_compiling(model):
+    _use(model, lambda norm, x, name: (_stock if torch.compiler.is_compiling() else kernel)(norm, x))
+
+
+def unseen_by_torch(model):
+    """Like an extension's kernel, it fills its output with no ATen op, and with the stock code's bits."""
+
+    def forward(x):
+        gate = mlp.act_fn(mlp.gate_proj(x))
+        return mlp.down_proj(torch.from_numpy(gate.numpy() * mlp.up_proj(x).numpy()))
+
+    mlp = model.model.layers[0].mlp
+    mlp.forward = forward
+
+
+def last_norm_falls_back(model):
+    _use(model, lambda norm, x, name: (_stock if name == "model.norm" else kernel)(norm, x))
+
+
+def wide_batches_only(model):
+    _use(model, lambda norm, x, name: (kernel if len(x) > 32 else _stock)(norm, x))
+
+
+def decode_only(model):
+    _use(model, lambda norm, x, name: (REGISTRY["norm"] if x.shape[1] == 1 else _stock)(norm, x))
+
+
+def same_ops_in_a_method(model):
+    _use(model, lambda norm, x, name: Kernels.norm(norm, x))
+
+
+def own_compile(model):
+    model.model.norm.compile(backend="eager")

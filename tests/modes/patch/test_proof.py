@@ -1,0 +1,92 @@
+import pytest
+
+from checking import TRACED, reasons, small_check
+from graphparity import UsageError, check
+
+
+def patch(name, proof=None, more=""):
+    return f'patch("fallback_patches:{name}"' + (f', proof="{proof}"' if proof else more) + ")"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "missing_extension",
+        "prepares_then_falls_back",
+        "guard_never_met",
+        "custom_op_falls_back",
+        "only_inference_mode",
+        "wide_batches_only",
+    ],
+)
+def test_a_kernel_that_falls_back_is_unverified_and_the_result_says_how_to_prove_it(name):
+    why = reasons(small_check(patch(name)))
+    assert "changed nothing" in why
+    assert 'proof="pkg:kernel"' in why
+    assert "waive_evidence=True" in why
+
+
+def test_a_kernel_that_steps_aside_for_the_compiler_is_proved_only_without_it():
+    small_check(patch("not_when_compiling")).assert_ok()
+    assert "changed nothing" in reasons(small_check(f"{patch('not_when_compiling')}+{TRACED}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("unseen_by_torch", "computing ops"), ("own_compile", "graphs")]
+)
+def test_a_kernel_with_the_stock_numbers_is_proved_by_what_ran(name, change):
+    (result,) = small_check(patch(name)).assert_ok().checks
+    assert change in result.evidence["patch"]["changed"][0]
+    assert not result.notes
+
+
+def test_a_kernel_for_wide_batches_is_proved_by_a_workload_that_has_one():
+    check("tiny:llama,layers=1", patch("wide_batches_only"), steps=2).assert_ok()
+
+
+def test_the_result_names_the_modules_and_the_phase_that_showed_no_difference():
+    (result,) = small_check(patch("last_norm_falls_back")).assert_ok().checks
+    assert result.evidence["patch"]["unchanged_modules"] == ["model.norm"]
+    assert "may have fallen back: model.norm" in result.notes[0]
+    assert "no difference in prefill" in small_check(patch("decode_only")).assert_ok().checks[0].notes[0]
+
+
+@pytest.mark.parametrize("more", ["", "+graph(sizes=[4])", f"+{TRACED}"])
+def test_a_named_kernel_proves_the_steps_in_which_it_returned(more):
+    (result,) = small_check(patch("decode_only", "fallback_patches:kernel") + more).assert_ok().checks
+    assert (result.evidence["patch"]["steps"], result.tally.steps) == (15, 18)
+
+
+def test_a_named_method_proves_a_patch_that_shows_no_difference():
+    assert "changed nothing" in reasons(small_check(patch("same_ops_in_a_method")))
+    small_check(patch("same_ops_in_a_method", "fallback_patches:Kernels.norm")).assert_ok()
+
+
+@pytest.mark.parametrize(
+    ("name", "proof", "reason"),
+    [
+        ("prepares_then_falls_back", "fallback_patches:refusing_kernel", "never ran and returned"),
+        ("decode_only", "fallback_patches:refusing_kernel", "never ran and returned"),
+        ("missing_extension", "fused_extension:norm", "cannot import 'fused_extension'"),
+    ],
+)
+def test_nothing_else_stands_in_for_a_named_kernel(name, proof, reason):
+    assert reason in reasons(small_check(patch(name, proof)))
+
+
+def test_a_waiver_passes_and_says_what_was_not_shown():
+    (result,) = small_check(patch("missing_extension", more=", waive_evidence=True")).assert_ok().checks
+    assert "evidence was waived" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("mode", "message"),
+    [
+        (patch("decode_only", "kernel"), "package.module:name"),
+        (patch("decode_only", "fallback_patches:Kernels"), "is no function"),
+        (patch("decode_only", more=', proof="a:b", waive_evidence=True'), "keep one"),
+    ],
+)
+def test_a_proof_of_the_wrong_form_is_refused(mode, message):
+    with pytest.raises(UsageError, match=message):
+        small_check(mode)
