@@ -182,3 +182,23 @@ def test_a_free_run_that_compares_under_half_of_its_decode_steps_does_not_pass()
 def test_noise_that_the_dtype_cannot_explain_widens_no_limit(dtype, noise):
     scene = Scene(dtype=dtype, noise=noise)
     assert "the reference itself looks wrong" in scene.compare(scene.reference).doubts[0]
+
+
+def _top_one(tokens, logprob):
+    return Trace.of([[Step(token, logprob, [token], [logprob]) for token in tokens]], forced=True)
+
+
+@pytest.mark.parametrize(("logprob", "mismatch"), [(-0.02, True), (-1.5, False)])
+def test_a_flip_outside_the_top_k_never_passes(logprob, mismatch):
+    """A sure side leaves the other's token too little probability. An unsure one leaves its size unknown."""
+    workload = Workload((Batch((Request((1,), 3),)),))
+    comparison = compare(workload, _top_one([1, 2, 3], logprob), _top_one([1, 9, 9], logprob), Fixed())
+    assert found(comparison) == ({(0, 1), (0, 2)} if mismatch else set())
+    assert mismatch or "larger --top-k" in comparison.doubts[0]
+
+
+def test_a_tie_at_a_prompt_position_is_no_prefill_flip():
+    requests = (Request((1,), 1),)
+    reference, candidate = (Trace.of([[Step(t, -0.7, [t, 3 - t], [-0.7, -0.7])]]) for t in (1, 2))
+    assert agrees(compare(Workload((Batch(requests, scored=True),)), reference, candidate, Fixed()))
+    assert kinds(compare(Workload((Batch(requests),)), reference, candidate, Fixed())) == ["prefill-token"]

@@ -203,3 +203,25 @@ def test_two_spellings_of_one_mode_are_no_evidence_of_a_fast_path(traces):
     )
     (found,) = compare_recordings(reference, candidate, Case.build(model="traces", modes=[])).checks
     assert "no evidence" in found.reasons[0]
+
+
+def test_a_trace_with_a_smaller_k_claims_only_what_it_lists(traces):
+    reference, candidate = read_trace(traces / "eager"), read_trace(traces / "graph")
+    full = candidate.trace
+    cut = replace(full, top_ids=full.top_ids[:, :2], top_logprobs=full.top_logprobs[:, :2])
+    candidate = replace(candidate, trace=cut, probe_ids=None)
+    printed = repr(compare_recordings(reference, candidate, Case("any", ())).assert_ok())
+    assert "in any top-2 token's log-probability" in printed
+    assert "cannot see: errors beyond the top 2 tokens (have the candidate list 20)" in printed
+
+
+def test_traces_of_different_models_say_so(run):
+    assert "name different models: tiny:llama and tiny:llama,seed=1" in run("compare", "eager", "other")[1]
+    assert "different models" not in run("compare", "eager", "graph")[1]
+
+
+def test_a_file_keeps_which_batches_are_scored(tmp_path):
+    recording = record_free(Case("tiny:llama,layers=1", (), effort="quick", atol=0.1), Traits(), silent)
+    write_trace(tmp_path / "trace.json", recording)
+    assert any(recording.workload.scored)
+    assert read_trace(tmp_path / "trace.json").workload == recording.workload
