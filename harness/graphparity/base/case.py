@@ -62,6 +62,7 @@ class Case:
     # The workload. With no prompts, it is built from the mode and the model.
     prompts: tuple[Prompt, ...] | None = None
     prompt_file: str | None = None  # where they were read from, for the rerun command
+    prompt_field: str | None = None  # which of that file's fields, likewise
     golden_answers: tuple[str, ...] | None = None  # what each prompt's continuation begins with
     steps: int | None = None
     batch_size: int | None = None
@@ -90,6 +91,8 @@ class Case:
     def build(**options: Any) -> "Case":
         """Build a case from plain values (a command line, a config or a caller). None means default."""
         given = {key: value for key, value in options.items() if value is not None}
+        if given.get("prompt_field") and "prompt_file" not in given:
+            raise UsageError("--prompt-field names a field of a prompt file; give the file, or remove it")
         if isinstance(given.get("model"), os.PathLike):
             given["model"] = os.fspath(given["model"])
         if "dtype" in given:

@@ -2,20 +2,24 @@
 
 import json
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress, islice
 from typing import Any
 
 from graphparity.base.errors import UsageError
 from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_PROMPT_LENGTH, require_shallow
 
-FIELDS = ("prompt", "text", "prompt_token_ids", "input_ids", "messages")
+ID_FIELDS = ("prompt_token_ids", "input_ids")
+FIELDS = ("prompt", "text", *ID_FIELDS, "messages")
+MASK = "attention_mask"
+VARIABLES = "chat_template_kwargs"
+TEMPLATE_FIELDS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
 
-_VARIABLES = "chat_template_kwargs"
-_TEMPLATE_FIELDS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
 # `apply_chat_template` takes these for itself, and they would cut, pad or replace the prompt.
 _RESERVED = ("chat_template", "conversation", "max_length", "padding", "truncation", "tokeniz", "return_")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_MOST_LISTED = 40
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,11 @@ class Chat:
             raise UsageError("the chat has no messages; write one, or remove it")
         for name in self.chat_template_kwargs:
             if name.startswith(_RESERVED):
-                raise UsageError(f"{_VARIABLES} is for the template's variables; remove {name!r}")
+                raise UsageError(f"{VARIABLES} is for the template's variables; remove {name!r}")
         object.__setattr__(self, "messages", tuple(map(_message, self.messages)))
 
     def to_data(self) -> dict[str, Any]:
-        variables = {_VARIABLES: self.chat_template_kwargs} if self.chat_template_kwargs else {}
+        variables = {VARIABLES: self.chat_template_kwargs} if self.chat_template_kwargs else {}
         return {"messages": list(self.messages), **variables}
 
 
@@ -65,6 +69,26 @@ def names_of(keys: Iterable[Any]) -> set[str]:
     return {str(key).strip().lower() for key in keys}
 
 
+def field_hint(item: Any) -> str:
+    """The end of a refusal: the fields that an item has, and how to choose among them."""
+    if not isinstance(item, Mapping):
+        return f"{reprlib.repr(item)} has no fields, so remove --prompt-field"
+    return f"it has {listing(_paths(item))} (for a file, choose with --prompt-field)"
+
+
+def listing(names: Iterable[str]) -> str:
+    first = list(islice(names, _MOST_LISTED + 1))
+    shown = [repr(name[:60]) for name in first[:_MOST_LISTED]]
+    return ", ".join(shown + ["..."] * (len(first) > _MOST_LISTED)) or "none"
+
+
+def _paths(item: Mapping[Any, Any]) -> Iterator[str]:
+    yield from map(str, item)
+    for key, value in item.items():
+        if isinstance(value, Mapping):
+            yield from (f"{key}.{inner}" for inner in value)
+
+
 def _from_object(item: Mapping[Any, Any]) -> Prompt:
     # Tables that were saved as JSON fill the columns that a row does not use with null.
     given = [(str(key).strip().lower(), value) for key, value in item.items() if value is not None]
@@ -74,12 +98,12 @@ def _from_object(item: Mapping[Any, Any]) -> Prompt:
     if len(found) == 1:
         return _from_value(fields[found[0]], fields)
     if found:
-        raise UsageError(f"both {found[0]!r} and {found[1]!r} could be the prompt; keep one")
+        raise UsageError(f"both {found[0]!r} and {found[1]!r} could be the prompt; {field_hint(item)}")
     if isinstance(fields.get("body"), Mapping):  # a line of an OpenAI batch file
         return _from_object(fields["body"])
     if is_message(item):
         raise UsageError("this is one message; put each chat's messages in a list of their own")
-    raise UsageError(f"give one of the fields {', '.join(FIELDS)}; it has {reprlib.repr(list(fields))}")
+    raise UsageError(f"give one of the fields {', '.join(FIELDS)}; {field_hint(item)}")
 
 
 def _from_value(value: Any, fields: Mapping[str, Any]) -> Prompt:
@@ -96,15 +120,25 @@ def _from_value(value: Any, fields: Mapping[str, Any]) -> Prompt:
     for token in value:
         if type(token) is not int or not 0 <= token <= LARGEST_TOKEN_ID:
             raise UsageError(f"{reprlib.repr(token)} is no token id; those are whole numbers, 0 or more")
-    return tuple(value)
+    return _unpadded(value, fields[MASK]) if MASK in fields else tuple(value)
+
+
+def _unpadded(ids: Sequence[int], mask: Any) -> tuple[int, ...]:
+    if not isinstance(mask, list | tuple) or len(mask) != len(ids) or any(bit not in (0, 1) for bit in mask):
+        raise UsageError(
+            f"{MASK} must be a 0 or a 1 for each of the {len(ids)} ids, not {reprlib.repr(mask)}"
+        )
+    if not any(mask):
+        raise UsageError(f"{MASK} hides every token, so the prompt is empty; remove it")
+    return tuple(compress(ids, mask))
 
 
 def _chat(messages: Any, fields: Mapping[str, Any]) -> Chat:
     if fields.get("system"):
         raise UsageError("'system' stands beside the messages, where no template reads it; make it the first")
-    if not isinstance(variables := fields.get(_VARIABLES, {}), Mapping):
-        raise UsageError(f"{_VARIABLES} must be a table, not {reprlib.repr(variables)}")
-    variables = {**variables, **{name: fields[name] for name in _TEMPLATE_FIELDS if name in fields}}
+    if not isinstance(variables := fields.get(VARIABLES, {}), Mapping):
+        raise UsageError(f"{VARIABLES} must be a table, not {reprlib.repr(variables)}")
+    variables = {**variables, **{name: fields[name] for name in TEMPLATE_FIELDS if name in fields}}
     try:  # results and golden files must give back the same chat
         text = json.dumps([messages, variables], allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError) as error:
@@ -124,7 +158,10 @@ def _message(given: Any) -> dict[str, Any]:
         content = "\n".join(map(_text_of_part, content))  # as vLLM joins them
     calls_a_tool = content is None and message.get("tool_calls")
     if not (isinstance(role, str) and (isinstance(content, str) or calls_a_tool)):
-        raise UsageError(f"a message needs a 'role' and a 'content', both text, not {reprlib.repr(given)}")
+        fix = "; for a ShareGPT file, name its field with --prompt-field" * ("from" in message)
+        raise UsageError(
+            f"a message needs a 'role' and a 'content', both text, not {reprlib.repr(given)}{fix}"
+        )
     usual = role.strip().lower()
     return message | {"role": usual if usual in _ROLES else role, "content": content}
 

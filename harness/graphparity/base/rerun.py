@@ -27,6 +27,7 @@ def rerun_command(case: Case) -> str:
     words += changed_flags(case, _FLAGS)
     if case.prompt_file:
         words += ["--prompts", case.prompt_file]
+        words += [f"--prompt-field={case.prompt_field}"] * bool(case.prompt_field)
     elif case.prompts:
         words += [f"--prompt-json={json.dumps(to_data(case.prompts))}"]
     if case.golden_answers:

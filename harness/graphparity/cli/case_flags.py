@@ -58,7 +58,8 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("workload").add_argument
     as_list = partial(json_flag, list, 'list, such as ["Once upon a"]')
     flag("--prompts", type=Path, metavar="FILE", help="run these prompts and no others")
-    flag("--prompt-json", type=as_list, metavar="LIST", help="the same, written out as a JSON list")
+    flag("--prompt-field", metavar="NAMES", help="the file's field or column, or several to join: a,b.c")
+    flag("--prompt-json", type=as_list, metavar="LIST", help="the prompts, written out as a JSON list")
     flag("--golden-answers", type=as_list, metavar="LIST", help="the text expected after each prompt")
     flag("--steps", type=int, metavar="N", help="tokens for each request, counting the prefill token")
     flag("--batch-size", type=int, metavar="N", help="the largest batch (default with prompts: 8)")

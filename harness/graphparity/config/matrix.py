@@ -19,6 +19,7 @@ from graphparity.workloads.prompts.file import read_prompts
 AXES = ("model", "mode", "dtype")
 _OPTIONS = tuple(field.name for field in fields(Case) if field.name not in (*AXES, "modes"))
 SHARED_KEYS = (*AXES, *(f"{axis}s" for axis in AXES), *_OPTIONS, "golden")
+_NEEDS = {"golden_answers": ("prompts",), "prompt_field": ("prompt_file",)}
 _CASE_KEYS = ("name", *SHARED_KEYS, "exclude", "known_failure")
 
 Table = dict[str, Setting]
@@ -72,12 +73,12 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
 
 
 def _with_defaults(own: Table, defaults: Table) -> Table:
-    """Merge in the defaults. A case's `model` replaces their `models`; `prompts`, their `prompt_file`."""
+    """Merge in the defaults. A case's `model` replaces their `models`; `prompts`, their file and field."""
 
     def subject(key: str) -> str:
         return key.removesuffix("s").removesuffix("_file")
 
-    settled = set(map(subject, own))
+    settled = set(map(subject, own)) | ({"prompt_field"} if "prompts" in own else set())
     return {key: value for key, value in defaults.items() if subject(key) not in settled} | own
 
 
@@ -116,14 +117,15 @@ def _options(table: Table, defaults: Table) -> dict[str, Any]:
         if "prompts" in table:
             raise source.error("both prompts and prompt_file are given; keep one")
         path = source.path.parent / source.read(str)
+        field = table["prompt_field"].read(str) if "prompt_field" in table else None
         with source.blamed():
-            options["prompts"] = read_prompts(path)
+            options["prompts"] = read_prompts(path, field)
     for key in [key for key in options if key in table]:
         with table[key].blamed():
             if key == "reference":
                 Mode.from_data(options[key])
             else:
-                along = {"prompts": options.get("prompts")} if key == "golden_answers" else {}
+                along = {other: options.get(other) for other in _NEEDS.get(key, ())}
                 _trial(**along, **{key: options[key]})
     return options
 

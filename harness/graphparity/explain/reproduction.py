@@ -20,6 +20,7 @@ _LEFT_OUT = (
     "modes",
     "prompts",
     "prompt_file",
+    "prompt_field",
     "golden_answers",
     "steps",
     "batch_size",

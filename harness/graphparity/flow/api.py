@@ -33,9 +33,9 @@ def check(
     """Check each mode against the reference. Never raises on a mismatch: look at `.ok`.
 
     `options` are the fields of `Case`, spelt like the command's flags: `reference`, `dtype`, `device`,
-    `quantization`, `prompts` (a list, or a file's Path), `prompt_file`, `steps`, `batch_size`, `effort`,
-    `seed`, `atol`, `decode_atol`, `top_k`, `strict_prefill`, `twin`, `trust_remote_code`, `timeout` and
-    `env`. A wrong one raises UsageError.
+    `quantization`, `prompts` (a list, or a file's Path), `prompt_file`, `prompt_field`, `steps`,
+    `batch_size`, `effort`, `seed`, `atol`, `decode_atol`, `top_k`, `strict_prefill`, `twin`,
+    `trust_remote_code`, `timeout` and `env`. A wrong one raises UsageError.
     """
     return run_case(make_case(model, mode, **options), progress)
 
@@ -73,7 +73,7 @@ def read_case(model: Model, **options: Any) -> Case:
         options = dataclasses.asdict(model) | options
         model = options.pop("model")
     if isinstance(path := options.get("prompts"), os.PathLike):
-        options["prompts"] = read_prompts(file := Path(path))
+        options["prompts"] = read_prompts(file := Path(path), field := options.pop("prompt_field", None))
         if file.is_file():  # the rerun command cannot read a pipe again
-            options["prompt_file"] = os.fspath(path)
+            options |= {"prompt_file": os.fspath(path), "prompt_field": field}
     return Case.build(model=model, **options)

@@ -10,7 +10,7 @@ from typing import Any
 
 from graphparity.base.errors import UsageError
 from graphparity.base.limits import MAX_PROMPTS, too_deep
-from graphparity.base.prompt import FIELDS, is_message, names_of
+from graphparity.base.prompt import FIELDS, MASK, is_message, names_of
 
 Value = tuple[int, Any]  # where it begins, and what it is
 
@@ -19,13 +19,13 @@ _NEXT_ITEM = re.compile(r"[^\s,]")
 _END_OF_LINE = re.compile(r"[^\S\n]*(\n|$)")
 _BRACKET_ALONE = re.compile(r'\s*[\[{]\s*\n\s*["{\[]')
 _LINE_WITH_NO_OBJECT = re.compile(r"^[^\S\n]*[^\s{]", re.MULTILINE)
-_HOLDERS = {*FIELDS, "prompts", "body"}
+_READ_KEYS = {*FIELDS, MASK, "prompts", "body", "role", "content", "from", "value"}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(made := dict(pairs)) < len(pairs):
         for key, times in Counter(key for key, _ in pairs).items():
-            if times > 1 and key.lower() in {*_HOLDERS, "role", "content"}:
+            if times > 1 and key.lower() in _READ_KEYS:
                 raise UsageError(f"the key {key!r} stands twice in one object; keep one")
     return made
 
@@ -41,16 +41,14 @@ def is_json(text: str) -> bool:
     try:
         values.extend(value for _, value in islice(_documents(text, ""), MAX_PROMPTS))
     except UsageError:  # JSON Lines with a damaged line are still that
-        return bool(values) and all(map(_holds_a_prompt, values)) and not _LINE_WITH_NO_OBJECT.search(text)
+        return bool(values) and all(map(_has_fields, values)) and not _LINE_WITH_NO_OBJECT.search(text)
     if len(values) == 1 and isinstance(values[0], list):
         return not all(isinstance(item, int | float) for item in values[0])
-    return all(map(_holds_a_prompt, values))
+    return all(map(_has_fields, values))
 
 
-def _holds_a_prompt(value: Any) -> bool:
-    if isinstance(value, list):
-        return bool(value) and is_message(value[0])
-    return isinstance(value, dict) and not _HOLDERS.isdisjoint(names_of(value))
+def _has_fields(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, list) and value else value, dict)
 
 
 def json_items(text: str, path: str | Path) -> Iterator[tuple[int, Any]]:

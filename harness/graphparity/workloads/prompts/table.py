@@ -3,131 +3,100 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from graphparity.base.errors import UsageError
-from graphparity.base.limits import MAX_FILE_BYTES, MAX_PROMPTS
+from graphparity.base.limits import MAX_PROMPTS
+from graphparity.base.prompt import listing
+from graphparity.workloads.prompts.fields import Item, named_items
+from graphparity.workloads.prompts.heading import Heading, begins_a_table, find_heading
 
-_HEADINGS = ("prompt", "prompts", "text")
-_SEPARATORS = ",;\t"
-_DECLARATION = re.compile(r'\s*"?sep=([^"\n])', re.IGNORECASE)  # Excel's
-_NAME = re.compile(r"(?!\d+$)[^\s?!]*( [^\s?!]+)?")  # of a column: one or two words, and no number
-_KINDS = ("type", "kind", "format", "modality")  # columns in which "text" is a value
 _MOST_TITLE_LINES = 100
-
-Record = tuple[int, list[str]]  # its first line's number, and its cells
-
-
-@dataclass(frozen=True)
-class _Heading:
-    names: list[str]
-    separator: str
-
-    @property
-    def columns(self) -> list[int]:
-        return [column for column, name in enumerate(self.names) if name in _HEADINGS]
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether every cell is a short name, so that a sentence with ", text," in it is no heading."""
-        return all(map(_NAME.fullmatch, self.names))
+_THOUSANDS = re.compile(r"000|\d{3} ")  # what follows the comma in "1,000" or "2,500 miles"
+_QUOTE_IT = "put a prompt that holds the separator in double quotes"
 
 
-def table_items(text: str, path: str | Path) -> Iterator[tuple[int, str]]:
-    """The cells of the prompt column, with line numbers. Lines above its heading are taken as a title."""
-    lines = io.StringIO(text)
-    opening = list(islice(lines, _MOST_TITLE_LINES))
-    number, heading = _find_heading(opening, path)
-    if any(line.startswith("```") for line in opening[:number]):  # the closing one would pass for a prompt
+class _Record(NamedTuple):
+    line: int  # the number of its first
+    cells: list[str]
+    written: list[str]  # its lines
+
+
+def table_items(text: str, path: str | Path, fields: Sequence[str]) -> Iterator[Item]:
+    """The prompts in these columns, or else in the usual one. Lines above the heading are a title."""
+    lines = io.StringIO(text).readlines()
+    number, heading = find_heading(lines[:_MOST_TITLE_LINES], path, fields)
+    chosen = [heading.names[column] for column in heading.columns]
+    if len(chosen) > (len(set(chosen)) if fields else 1):
         raise UsageError(
-            f"{path}, line {number}: the table is inside a Markdown fence; remove both ``` lines"
+            f"{path}, line {number}: two columns could hold the prompts; it has {listing(heading.names)}; "
+            "rename one, or choose with --prompt-field"
         )
-    if len(heading.columns) > 1:
-        raise UsageError(f"{path}, line {number}: two columns could hold the prompts; rename one")
-    lines.seek(sum(map(len, opening[:number])))
     records, width = list(islice(_records(lines, heading, number, path), MAX_PROMPTS + 1)), len(heading.names)
     # Some programs end every row with a separator. In one row alone, it may be the end of a prompt.
-    trailing = min(width, len(records)) > 1 and all(cells[width:] == [""] for _, cells in records)
-    for line, cells in records:
-        yield line, _cell(cells[:width] if trailing else cells, heading, f"{path}, line {line}")
+    if min(width, len(records)) > 1 and all(record.cells[width:] == [""] for record in records):
+        records = [record._replace(cells=record.cells[:width]) for record in records]
+    spaced = f"{heading.separator} " in lines[number - 1]
+    for record in records:
+        if problem := _swallowed_rows(record, heading) or _cut_short(record, heading, spaced):
+            raise UsageError(f"{path}, line {record.line}: {problem}")
+        if _repeats(record.cells, heading):
+            raise UsageError(f"{path}, line {record.line}: this looks like a second heading; keep one")
+    rows = ((record.line, dict(zip(heading.names, record.cells, strict=True))) for record in records)
+    return named_items(rows, fields or chosen, path)
 
 
-def begins_a_table(line: str, next_line: str) -> bool:
-    heading = _heading(line, _SEPARATORS)
-    if heading is None or not heading.is_plain or heading.names == ["text"]:
-        return False
-    return len(heading.names) in (1, len(_cells(next_line, heading.separator)))
-
-
-def _find_heading(lines: list[str], path: str | Path) -> tuple[int, _Heading]:
-    declared = _DECLARATION.match("".join(lines))
-    usual = "\t,;" if Path(path).suffix.lower() == ".tsv" else _SEPARATORS
-    filled = [(n, line) for n, line in enumerate(lines, start=1) if line.strip(f"{_SEPARATORS} \n")]
-    headings = [_heading(line, declared[1] if declared else usual) for _, line in filled]
-    for place, heading in enumerate(headings):
-        if heading is None:
-            continue
-        below = [line for _, line in filled[place + 1 : place + 3]]
-        if list(filter(None, heading.names)) == ["prompts"] and len(below) == 2 and begins_a_table(*below):
-            continue  # a title
-        if place and _is_a_row(heading, _cells(filled[place - 1][1], heading.separator)):
-            break
-        return filled[place][0], heading
-    raise UsageError(f"{path} has no column headed 'prompt' or 'text'; add that heading")
-
-
-def _is_a_row(heading: _Heading, above: list[str]) -> bool:
-    """Whether a seeming heading is really a data row that holds the word "text", under other headings."""
-    if "text" not in heading.names or not 1 < len(heading.names) == len(list(filter(None, above))):
-        return False
-    return not heading.is_plain or above[heading.names.index("text")].endswith(_KINDS)
-
-
-def _heading(line: str, separators: str) -> _Heading | None:
-    if not any(word in line.lower() for word in _HEADINGS):
-        return None
-    for separator in sorted(separators, key=line.count, reverse=True):
-        heading = _Heading(_cells(line, separator), separator)
-        if heading.columns:
-            return heading
-    return None
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    csv.field_size_limit(MAX_FILE_BYTES)
-    cells = next(csv.reader([line.replace("\n", " ")], delimiter=separator, skipinitialspace=True), [])
-    return [cell.strip().lower() for cell in cells]
-
-
-def _records(lines: Iterator[str], heading: _Heading, before: int, path: str | Path) -> Iterator[Record]:
-    reader = csv.reader(lines, delimiter=heading.separator, skipinitialspace=True, strict=True)
+def _records(lines: list[str], heading: Heading, before: int, path: str | Path) -> Iterator[_Record]:
+    reader = csv.reader(lines[before:], delimiter=heading.separator, skipinitialspace=True, strict=True)
     while True:
-        line = before + reader.line_num + 1
+        start = before + reader.line_num
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            raise UsageError(f"{path}, line {line}: {error}; close the quote, or double it") from None
+            raise UsageError(f"{path}, line {start + 1}: {error}; close the quote, or double it") from None
         if cells is None:
             return
         if any(cell.strip() for cell in cells):
-            yield line, cells
+            yield _Record(start + 1, cells, lines[start : before + reader.line_num])
 
 
-def _cell(cells: list[str], heading: _Heading, where: str) -> str:
-    # An unquoted separator inside a prompt, or at its end, would otherwise cut it short.
-    quote = "put a prompt that holds the separator in double quotes"
-    names, (column,) = heading.names, heading.columns
+def _swallowed_rows(record: _Record, heading: Heading) -> str | None:
+    """Two stray quotes join the rows between them into one cell, whose lines still look like rows."""
+    ends = [line.split(heading.separator) for line in (record.written[0], record.written[-1])]
+    if len(record.written) == 1 or any(len(cells) < len(heading.names) for cells in ends):
+        return None
+    # Prose has commas, so there only a row's number gives it away. Code begins its lines with tabs.
+    if all(cells[0] if heading.separator == "\t" else cells[0].isdecimal() for cells in ends):
+        return (
+            f"a quote here joins the rows down to line {record.line + len(record.written) - 1} into one; "
+            'write a stray quote as """ and close its cell, or save the prompts as JSON'
+        )
+    return None
+
+
+def _cut_short(record: _Record, heading: Heading, spaced: bool) -> str | None:
+    """An unquoted separator cuts a prompt short. The cells' count hides it if the row omits its last."""
+    cells, names, last = record.cells, heading.names, heading.columns[-1]
     if len(cells) != len(names):
-        raise UsageError(f"{where}: it has {len(cells)} cells and the heading has {len(names)}; {quote}")
-    if any(cells[column + 1 :]) and not any(names[column + 1 :]):
-        raise UsageError(f"{where}: a cell after the prompt has no heading; give it one, or {quote}")
-    prompt = cells[column]
-    if not prompt.strip():
-        raise UsageError(f"{where}: the prompt is empty; write one, or remove the row")
-    repeated = prompt.strip().lower() in ("prompt", names[column])
-    if repeated or (len(names) == 1 and begins_a_table(prompt, prompt)):
-        raise UsageError(f"{where}: this looks like a second heading; keep one")
-    return prompt
+        return f"it has {len(cells)} cells and the heading has {len(names)}; {_QUOTE_IT}"
+    if any(cells[last + 1 :]) and not any(names[last + 1 :]):
+        return f"a cell after the prompt has no heading; give it one, or {_QUOTE_IT}"
+    for column in heading.columns if heading.separator != "\t" else ():
+        prompt, after = cells[column], "".join(cells[column + 1 : column + 2])
+        in_a_number = prompt[-1:].isdecimal() and _THOUSANDS.match(after)
+        seam = prompt + heading.separator + (after if in_a_number else " ")
+        if prompt and after and (in_a_number or not spaced) and seam in "".join(record.written):
+            return (
+                f"{after[:30]!r} could be the rest of the prompt, or its {names[column + 1]!r}; "
+                "put the prompt in double quotes"
+            )
+    return None
+
+
+def _repeats(cells: list[str], heading: Heading) -> bool:
+    if len(cells) == 1 and begins_a_table(cells[0], cells[0]):
+        return True
+    return all(cells[at].strip().lower() in ("prompt", heading.names[at]) for at in heading.columns)
