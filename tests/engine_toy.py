@@ -25,6 +25,8 @@ def logprobs(context, quirks=(), decoding=False):
         logits = [1.2 * logit for logit in logits]
     if decoding and "stale" in quirks:
         logits = logits[1:] + logits[:1]
+    if "rounds" in quirks:
+        logits = [round(logit, 4) for logit in logits]
     total = math.log(sum(map(math.exp, logits)))
     return [logit - total for logit in logits]
 
@@ -48,6 +50,7 @@ class Toy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.dialect, self.quirks = dialect, quirks
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.card = {"id": "toy", "root": "toy", "owned_by": dialect, "max_model_len": 96}
         self.requests = []  # (path, headers, body) of each generation
         self.failures = []  # (status, body) to answer first
         self.gate = None  # a barrier that generations must pass together
@@ -63,9 +66,7 @@ class Toy(ThreadingHTTPServer):
         if path == "/health":
             return (503, {"error": {"message": "Loading model"}}) if "loading" in self.quirks else (200, "")
         if path == "/v1/models":
-            return 200, {
-                "data": [{"id": "toy", "root": "toy", "owned_by": self.dialect, "max_model_len": 96}]
-            }
+            return 200, {"data": [self.card]}
         if path == "/tokenize":
             shift = "other-tokenizer" in self.quirks
             return 200, {"tokens": [(byte + shift) % VOCABULARY for byte in body["prompt"].encode()]}

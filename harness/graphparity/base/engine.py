@@ -1,12 +1,35 @@
 """An engine is a part that runs the model itself, as vLLM does, and combines with no other part."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, fields
 from typing import ClassVar
 
-from graphparity.base.environment import Variables
+from graphparity.base.environment import Variables, is_secret
 from graphparity.base.errors import UsageError
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Stage
+
+# These say where an engine runs, or what it logs and keeps, and choose no fast path.
+_PLAIN_VARIABLE = re.compile(
+    r"HF_\w+|(PYTHON|LD_LIBRARY_)?PATH|HOME|TMPDIR|PYTHONUNBUFFERED|TOKENIZERS_PARALLELISM|TORCH_LOGS"
+    r"|\w+_(VISIBLE_DEVICES|NUM_THREADS|THREADS_BIND|PORT|HOST|HOST_IP|PROXY|TIMEOUT|DIR|ROOT|HOME|OFFLINE"
+    r"|LOG_LEVEL|LOGGING_LEVEL|VERBOSITY|USAGE_STATS|KVCACHE_SPACE|ALLOC_CONF)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One option, flag or variable of an engine. Where the sides differ in it, a pass needs proof of it."""
+
+    name: str  # as the user wrote it
+    value: str | None = field(repr=False)  # it may be a secret
+    shown_by: tuple[str, ...] = ()  # the features that it changes
+    turns_off: bool = False
+    needs_proof: bool = True  # not a port or a memory limit, nor an option that the runner itself proves
+
+
+Settings = dict[str, Setting]  # by a key that is the same for every spelling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +61,27 @@ class Engine(Part):
     def own_reference(self) -> Mode:
         """The reference mode to use when the user names none."""
         return Mode()
+
+    def compared_settings(self) -> Settings | None:
+        """All in which this side may differ from another. None if it was started elsewhere."""
+        written = self.arguments()
+        settings = {
+            own.name: Setting(own.name, str(written[own.name]), needs_proof=False)
+            for own in fields(self)
+            if own.compare and own.name in written and own.name != "env"
+        }
+        return settings | variable_settings(self.env)
+
+
+def variable_settings(variables: Variables) -> Settings:
+    return {
+        f"${name}": Setting(
+            f"the variable {name}",
+            value,
+            needs_proof=not (is_secret(name, value) or _PLAIN_VARIABLE.fullmatch(name)),
+        )
+        for name, value in variables.items()
+    }
 
 
 def engine_of(mode: Mode) -> Engine | None:

@@ -19,7 +19,13 @@ from graphparity.flow.preflight import require_same_prompts
 from graphparity.flow.side import Side
 from graphparity.rule.align import Pairs
 from graphparity.rule.compare import compare, has_finding
-from graphparity.rule.evidence import contrast, reference_doubts, weigh_evidence
+from graphparity.rule.evidence import (
+    changed_settings,
+    contrast,
+    moved_numbers,
+    reference_doubts,
+    weigh_evidence,
+)
 from graphparity.rule.step_table import tabulate
 from graphparity.rule.tolerance import Measured
 from graphparity.workloads.coverage import measure_coverage
@@ -85,7 +91,21 @@ def _with_evidence(check: Check, reference: Side, candidate: Side, pairs: Pairs)
     shares_nothing = engine != candidate.facts.engine or (
         engine == registry.IN_PROCESS_ENGINE and not features
     )
-    shown = contrast(None if shares_nothing else features, candidate.trace.features, candidate.waiver)
+    # A golden file's side names no mode, and its numbers come from another day.
+    ours, theirs = (
+        engine_of(check.case.reference if check.case else reference.mode),
+        engine_of(candidate.mode),
+    )
+    changed = changed_settings(
+        ours.compared_settings() if ours and engine == candidate.facts.engine else None,
+        theirs.compared_settings() if theirs else None,
+    )
+    moved = bool(reference.mode.parts) and moved_numbers(
+        reference.workload, reference.trace, candidate.trace, pairs
+    )
+    shown = contrast(
+        None if shares_nothing else features, candidate.trace.features, candidate.waiver, changed, moved
+    )
     lack = () if check.findings or check.reasons else shown.doubts  # offer a waiver only if it helps
     return replace(check, reasons=check.reasons + lack, notes=check.notes + shown.notes)
 

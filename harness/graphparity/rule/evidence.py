@@ -1,11 +1,17 @@
 """A pass needs proof that the fast path produced the compared numbers, and that the reference's did not."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
+from graphparity.base.engine import Setting, Settings
 from graphparity.base.mode import Mode
 from graphparity.base.trace import Features, Ints, Trace
+from graphparity.base.workload import Workload
+from graphparity.rule.align import Pairs
 
 
 @dataclass(frozen=True)
@@ -48,20 +54,75 @@ def reference_doubts(mode: Mode, trace: Trace, rows: Ints) -> tuple[str, ...]:
     return tuple(f"in the reference, {doubt}" for doubt in doubts)
 
 
-def contrast(reference: Features | None, candidate: Features, waiver: Waiver) -> Evidence:
-    """What the candidate used and the reference did not. `reference` is None if it is another engine."""
-    shown = [
-        name if value is True else f"{name} {value}"
+def contrast(
+    reference: Features | None,
+    candidate: Features,
+    waiver: Waiver,
+    changed: Sequence[Setting] = (),
+    numbers_moved: bool | None = False,
+) -> Evidence:
+    """What the candidate used and the reference did not. `reference` is None if it is another engine.
+
+    `changed` are the settings in which the sides differ. Each needs a feature of its own, unless it is the
+    only one: then nothing else explains another feature, or other numbers.
+    """
+    shown = {
+        name: name if value is True else f"{name} {value}"
         for name, value in candidate.items()
         if value and (reference is None or reference.get(name, value) != value)
-    ]
-    notes = (f"only the candidate used: {', '.join(shown)}",) if shown else ()
-    if waiver.given:
-        return Evidence(
-            notes=(*notes, "evidence was waived: this verdict does not show that the fast path ran")
-        )
-    if shown:
-        return Evidence(notes=notes)
+    }
+    notes = [f"only the candidate used: {', '.join(shown.values())}"] if shown else []
     backwards = [name for name, value in (reference or {}).items() if value and candidate.get(name) is False]
-    fix = f"only the reference used {backwards[0]}, so swap the sides" if backwards else waiver.how
-    return Evidence(doubts=(f"there is no evidence that the candidate took a fast path; {fix}",))
+    unproved = [one.name for one in changed if one.needs_proof and not _is_shown(one, shown, candidate)]
+    alone = reference is not None and len(changed) == 1
+    by_numbers = alone and changed[0].needs_proof and numbers_moved and not (shown or backwards)
+    if by_numbers:
+        notes.append(f"{changed[0].name} changed the numbers, and the sides differ in nothing else")
+    if waiver.given:
+        notes.append("evidence was waived: this verdict does not show that the fast path ran")
+    if waiver.given or by_numbers or (shown and (alone or not unproved)):
+        return Evidence(notes=tuple(notes))
+    lack, fix = "the candidate took a fast path", waiver.how
+    if backwards and not shown:
+        fix = f"only the reference used {backwards[0]}, so swap the sides"
+    elif unproved:
+        lack = f"{' or '.join(unproved)} took effect"
+        if not alone:
+            fix = f"check it against a reference that differs in nothing else, or {fix}"
+        elif numbers_moved is None:
+            fix = f"use a batch size of 1, so that other numbers can show it, or {fix}"
+    return Evidence(doubts=(f"there is no evidence that {lack}; {fix}",), notes=tuple(notes))
+
+
+def _is_shown(setting: Setting, shown: Container[str], candidate: Features) -> bool:
+    return any(
+        name in shown or (setting.turns_off and candidate.get(name) is False) for name in setting.shown_by
+    )
+
+
+def changed_settings(reference: Settings | None, candidate: Settings | None) -> list[Setting]:
+    """The settings in which two sides differ. A side whose settings are unknown is None."""
+    if candidate is None:
+        return []
+    if reference is None:
+        return [*candidate.values(), Setting("the reference's own settings", None, needs_proof=False)]
+    return [
+        # A reference's switch that is off is proved only by the candidate's using that feature.
+        candidate.get(key) or replace(reference[key], turns_off=not reference[key].turns_off)
+        for key in candidate | reference
+        if key not in reference or key not in candidate or reference[key].value != candidate[key].value
+    ]
+
+
+def moved_numbers(workload: Workload, reference: Trace, candidate: Trace, pairs: Pairs) -> bool | None:
+    """Whether every request that ran alone has other numbers. None if there is no such request.
+
+    An engine batches concurrent requests as they happen to arrive, and that by itself moves their numbers.
+    """
+    alone = [numbers[0] for numbers, batch in workload.numbered() if len(batch.requests) == 1]
+    if not alone:
+        return None
+    width = min(reference.top_logprobs.shape[1], candidate.top_logprobs.shape[1])
+    ours, theirs = reference.top_logprobs[pairs.reference_rows], candidate.top_logprobs[pairs.candidate_rows]
+    moved = ((ours[:, :width] != theirs[:, :width]) & ~np.isnan(theirs[:, :width])).any(axis=1)
+    return set(alone) <= set(pairs.requests[moved].tolist())

@@ -6,6 +6,7 @@ from graphparity import SHORT_PROMPTS, UsageError, Verdict, check
 
 PROMPTS = ["abcabcabcabcab", "the tide, the tide, the", "x"]
 TINY = "tiny:llama,layers=1"
+STATIC = 'cache_implementation="static", disable_compile=True'
 
 
 def judge(mode, model=TINY, **options):
@@ -17,10 +18,60 @@ def static(backend):
     return f'generate(cache_implementation="static", compile_config={{"backend": "{backend}"}})'
 
 
-def test_plain_generate_passes_on_the_built_workload():
-    found = judge("generate", prompts=None, steps=None, effort="quick")
+def test_plain_generate_agrees_on_the_built_workload_and_passes_only_with_a_waiver():
+    modes = ["generate", "generate(waive_evidence=True)"]
+    plain, waived = check(TINY, modes, effort="quick").checks
+    assert plain.verdict is Verdict.UNVERIFIED
+    assert "no evidence that the candidate took a fast path" in plain.reasons[0]
+    assert waived.ok
+    assert "weights reloaded between batches" in waived.coverage.missed
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("prefill_chunk_size=100000", "prefill_chunk_size had no effect"),
+        ('cache_implementation="paged"', "generate's cache was DynamicCache"),
+        (
+            'cache_implementation="paged", prefill_chunk_size=4, waive_evidence=True',
+            "cache_implementation had",
+        ),
+        ('cache_implementation="dynamic"', "no evidence"),
+        ('cache_config={"nbits": 4}, prefill_chunk_size=4', "cache_config had no effect"),
+        ("max_cache_len=64, prefill_chunk_size=4", "max_cache_len had no effect"),
+        (f"{STATIC}, max_cache_len=8", "max_cache_len had no effect"),
+        (f"{STATIC}, prefill_chunk_size=23", "prefill_chunk_size had no effect"),
+        ('prefill_chunk_size=4, env={"FUSED": "1"}', "no evidence that the variable FUSED took effect"),
+    ],
+)
+def test_an_option_that_had_no_effect_is_unverified_whatever_else_ran(options, cause):
+    found = judge(f"generate({options})")
+    assert found.verdict is Verdict.UNVERIFIED
+    assert cause in found.reasons[0]
+
+
+def test_each_option_that_took_effect_is_named():
+    found = judge(f"generate({STATIC}, max_cache_len=64, prefill_chunk_size=4)")
     assert found.ok
-    assert "weights reloaded between batches" in found.coverage.missed
+    assert (
+        "only the candidate used: cache StaticCache, cache length 64, prefill in chunks of 4" in found.notes
+    )
+
+
+def test_the_default_cache_is_a_fast_path_beside_no_cache():
+    assert judge("generate", reference="generate(use_cache=False)").ok
+
+
+def test_compiled_chunks_of_a_prefill_do_not_count_as_decode():
+    found = judge(static("eager").replace("(", "(prefill_chunk_size=12, "))
+    assert found.ok
+    assert found.evidence["generate"]["compiled_passes"] == found.evidence["generate"]["decode_passes"] == 5
+
+
+def test_jambas_chunked_prefill_is_a_mismatch():
+    """transformers#47087: each chunk restarts the Mamba layers' state."""
+    found = judge("generate(prefill_chunk_size=16)", "tiny:jamba", prompts=None, steps=None)
+    assert found.verdict is Verdict.MISMATCH
 
 
 def test_a_faulty_compiler_is_caught_in_decode_at_every_forced_step():

@@ -39,6 +39,13 @@ def test_a_launched_server_is_checked_and_its_log_is_named(launched, tmp_path):
     assert found.provenance["log"] == str(tmp_path / "logs" / "server.log")
 
 
+def test_replay_does_not_prove_another_flag(launched):
+    found, _ = launched("graphs", "--fused-kernel", "--mem-fraction-static", "0.5")
+    assert found.verdict is Verdict.UNVERIFIED
+    assert "no evidence that --fused-kernel took effect" in found.reasons[0]
+    assert launched("graphs", "--fused-kernel", arguments="waive_evidence=True")[0].ok
+
+
 def test_a_side_sets_and_unsets_variables_and_its_log_hides_the_key(launched, monkeypatch):
     for name, value in {"TOY_OFF": "1", "TOY_KEPT": "1", "TOY_KEY": "sk-very-secret"}.items():
         monkeypatch.setenv(name, value)

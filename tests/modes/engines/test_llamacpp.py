@@ -27,7 +27,7 @@ SMALL = "-t 1 -c 1024"
 def gguf(tmp_path_factory):
     from modes.engines.gguf_writer import write_gguf
 
-    path = write_gguf(MODEL, tmp_path_factory.mktemp("gguf") / "smollm2-f32.gguf")
+    path = write_gguf(MODEL, tmp_path_factory.mktemp("gguf") / "SmolLM2-135M-f32.gguf")
     yield str(path)
     path.unlink()
 

@@ -185,3 +185,22 @@ def test_a_server_whose_dtype_is_its_own_gets_no_twin(toy):
     assert found.ok
     assert found.dtype == ""
     assert "the engine's own options set its dtype" in found.coverage.missed[0]
+
+
+@pytest.mark.parametrize("side", ["reference", "candidate"])
+def test_a_server_of_another_model_is_unverified_even_with_a_waiver(toy, side):
+    sides = {"reference": toy("vllm"), "candidate": toy("vllm")}
+    sides[side].card |= {"id": "some/other", "root": "some/other"}
+    found = judge(*sides.values(), "waive_evidence=True")
+    assert found.verdict is Verdict.UNVERIFIED
+    assert "serves some/other, not toy" in found.reasons[0]
+    assert found.reasons[0].startswith("in the reference") == (side == "reference")
+
+
+def test_a_served_name_says_which_model_is_meant_and_the_result_names_it(toy):
+    candidate = toy("vllm", "speculates")
+    candidate.card |= {"id": "prod", "root": "/weights"}
+    found = judge(toy("vllm"), candidate, 'served_name="prod", waive_evidence=True')
+    assert found.ok
+    assert found.provenance["served_model"] == "prod (/weights)"
+    assert "the server serves prod (/weights)" in found.notes

@@ -37,7 +37,8 @@ def judge(mode, **options):
 def test_the_keys_reach_vllm_untouched_and_the_baseline_is_eager(starts, tmp_path):
     fast = {"compilation_config": {"mode": CompilationMode.VLLM_COMPILE}, "additional_config": {"a": 1}}
     shared = {"max_model_len": 96, "hf_overrides": {"name": Path("x")}}
-    result = compare_logprobs({"model_name": "toy", **fast, **shared}, PROMPTS, engine="vllm")
+    keys = {"model_name": "toy", "waive_evidence": True, **fast, **shared}
+    result = compare_logprobs(keys, PROMPTS, engine="vllm")
     baseline, candidate = starts()
     assert baseline["pid"] != candidate["pid"]
     assert candidate["keys"].items() >= {"compilation_config": {"mode": 3}, "dtype": "auto"}.items()
@@ -54,7 +55,7 @@ def test_the_keys_reach_vllm_untouched_and_the_baseline_is_eager(starts, tmp_pat
 def test_each_side_has_its_own_variables_and_sees_the_accelerators(starts, monkeypatch):
     monkeypatch.setenv("TOY_OFF", "1")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert judge('vllm(env={"TOY_OFF": None}, reference_env={"TOY_ON": "1"})').ok
+    assert judge('vllm(env={"TOY_OFF": None}, reference_env={"TOY_ON": "1"}, waive_evidence=True)').ok
     names = {"TOY_OFF", "TOY_ON", "CUDA_VISIBLE_DEVICES"}
     assert [start["env"].keys() & names for start in starts()] == [{"TOY_OFF", "TOY_ON"}, set()]
 
@@ -88,6 +89,43 @@ def test_a_side_that_did_not_run_as_asked_is_unverified(starts, mode, cause):
     found = judge(mode)
     assert found.verdict is Verdict.UNVERIFIED
     assert cause in found.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "setting"),
+    [
+        ('additional_config={"graph_config": {"enabled": True}}', "additional_config.graph_config.enabled"),
+        ('env={"PLUGIN_FUSION": "1", "VLLM_PORT": "9"}', "the variable PLUGIN_FUSION"),
+        ('reference_env={"PLUGIN_FUSION": "0"}', "the variable PLUGIN_FUSION"),
+    ],
+)
+def test_compilation_does_not_prove_a_plugins_option(starts, options, setting):
+    found = judge(f"vllm({options})")
+    assert found.verdict is Verdict.UNVERIFIED
+    assert f"no evidence that {setting} took effect" in found.reasons[0]
+    assert "only the candidate used: compilation" in found.notes
+
+
+def test_limits_and_shared_options_need_no_proof(starts):
+    mode = 'vllm(max_model_len=96, additional_config={"a": 1}, env={"CUDA_VISIBLE_DEVICES": "1"})'
+    assert judge(mode, reference='vllm(enforce_eager=True, additional_config={"a": 1})').ok
+
+
+@pytest.mark.parametrize(
+    ("variables", "batch_size", "said"),
+    [
+        ({"TOY_QUIRKS": "rounds"}, 1, "the variable TOY_QUIRKS changed the numbers"),
+        ({"TOY_QUIRKS": "rounds"}, 3, "use a batch size of 1"),
+        ({"TOY_QUIRKS": "rounds", "PLUGIN": "1"}, 1, "differs in nothing else, or"),
+        ({"TOY_QUIRKS": "unheard-of"}, 1, "no evidence that the variable TOY_QUIRKS took effect"),
+    ],
+)
+def test_other_numbers_prove_a_setting_only_if_nothing_else_explains_them(
+    starts, variables, batch_size, said
+):
+    found = judge(f"vllm(env={variables})", reference="vllm", batch_size=batch_size)
+    assert found.verdict is (Verdict.PASS if "changed" in said else Verdict.UNVERIFIED)
+    assert said in " ".join(found.reasons + found.notes)
 
 
 def test_compare_logprobs_raises_on_a_fault(starts):

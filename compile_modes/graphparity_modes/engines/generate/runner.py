@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from graphparity.base.engine import engine_of
 from graphparity.base.errors import UsageError
 from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.trace import Guide, Path, Step, Trace
@@ -17,6 +18,7 @@ from graphparity.base.workload import Request, Workload
 from graphparity.workers.serve import heartbeat, progress
 from graphparity_modes.compile.function import CompiledFunction
 from graphparity_modes.engines.driving import Account
+from graphparity_modes.engines.generate.caching import CacheWatch
 from graphparity_modes.engines.generate.part import Generate
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.readout import read_steps
@@ -34,7 +36,7 @@ class GenerateRunner(ModelHost):
         self.model.generation_config = transformers.GenerationConfig()
         self._widths: list[int] = []  # of each forward pass in one call of generate
         self._passes = self._compiled_passes = self._drafted = self._accepted = 0
-        self._cache = "none"
+        self._prompt_width, self._caching = 0, CacheWatch(part)
         self._watch_passes()
         if part.compiles:
             self._watch_compilation()
@@ -76,7 +78,7 @@ class GenerateRunner(ModelHost):
         forcing = _Forcing(guide.tokens[guided].tolist()) if guide and not self._part.speculates else None
         config = copy.deepcopy(self._config)
         config.max_new_tokens = steps
-        self._widths.clear()
+        self._prompt_width, self._widths = width, []
         output = self.model.generate(
             input_ids=ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
@@ -96,16 +98,17 @@ class GenerateRunner(ModelHost):
         return requests
 
     def _count(self, output: Any, width: int, steps: int) -> None:
-        if cache := output.get("past_key_values") or output.get("cache"):
-            self._cache = type(cache).__name__
+        self._caching.see(output.get("past_key_values", output.get("cache")), self._widths[0], width, steps)
         if self._part.speculates:
             self._drafted += sum(self._widths) - width - (len(self._widths) - 1)
             self._accepted += steps - len(self._widths)
         self._passes += (len(self._widths) if self._part.speculates else steps) - 1
 
     def _account(self) -> Account:
-        account = Account(counts={"decode_passes": self._passes})
-        account.features = {"cache": self._cache, "compilation": self._compiled_passes > 0}
+        account = Account(counts={"decode_passes": self._passes}, doubts=self._caching.doubts())
+        reference = engine_of(self.spec.case.reference)
+        uncached = isinstance(reference, Generate) and not reference.use_cache
+        account.features = self._caching.features(uncached) | {"compilation": self._compiled_passes > 0}
         account.speculation(self._part.speculates, self._drafted, self._accepted)
         if self._part.compiles:
             account.counts["compiled_passes"] = self._compiled_passes
@@ -135,7 +138,8 @@ class GenerateRunner(ModelHost):
         def watched(**inputs: Any) -> Any:
             with self._site.step() as marks:
                 output = compiled(**inputs)
-            self._compiled_passes += bool(marks.ran or marks.excused)  # a CUDA graph's warm-up is excused
+            if sum(self._widths) > self._prompt_width:  # a prefill's chunks must not stand in for decode
+                self._compiled_passes += bool(marks.ran or marks.excused)  # a CUDA graph's warm-up is excused
             return output
 
         self.model.get_compiled_call = lambda config: watched

@@ -7,11 +7,12 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from graphparity.base.case import Case
-from graphparity.base.engine import Engine
+from graphparity.base.engine import Engine, Settings
 from graphparity.base.errors import UsageError
 from graphparity.base.files import require_writable
 from graphparity.base.part import Traits
 from graphparity.base.runner import RunSpec
+from graphparity_modes.engines.settings import command_settings, engine_variables
 
 Words = str | tuple[str, ...]
 
@@ -62,6 +63,9 @@ class BehindHttp(Engine):
     def traits(self) -> Traits:
         speculates = any(word.startswith(_SPECULATION_FLAGS) and word != "--special" for word in self.words)
         return Traits(draft_length=_USUAL_DRAFT_LENGTH if speculates else 0)
+
+    def compared_settings(self) -> Settings | None:
+        return command_settings(self.words) | engine_variables(self.env) if self.words else None
 
     def command(self, case: Case) -> tuple[str, ...]:
         return tuple(w.replace("{dtype}", case.dtype).replace("{model}", case.model) for w in self.words)

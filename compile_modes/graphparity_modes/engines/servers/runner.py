@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
 
 from graphparity.base.errors import CouldNotRun, UsageError, first_line, unknown
 from graphparity.base.runner import Facts, RunSpec
@@ -17,6 +16,7 @@ from graphparity_modes.engines.servers.dialect import Dialect, Served
 from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect, variant_flags
 from graphparity_modes.engines.servers.part import BehindHttp
 from graphparity_modes.engines.servers.process import Process
+from graphparity_modes.engines.servers.served_model import Card, lists, served_as, was_launched_on
 from graphparity_modes.engines.servers.sglang import SglangDialect
 from graphparity_modes.engines.servers.vllm import VllmDialect
 
@@ -42,7 +42,8 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
         self._client = Client(process.url if process else part.url or "", key, spec.case.timeout)
         with self._blamed():
             self._await_health()
-            card = self._card()
+            card, self._is_model = self._card(command)
+            self._served_as = served_as(card)
             served = Served(spec, self._client, card, command, lambda: process.log if process else "")
             self._dialect = DIALECTS[part.dialect or card["owned_by"]](served)
             self._facts = self._dialect.describe()
@@ -52,7 +53,7 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
             self._process.stop()
 
     def describe(self) -> Facts:
-        provenance = dict(self._facts.provenance)
+        provenance = self._facts.provenance | {"served_model": self._served_as}
         provenance[self._part.name] = f"({self._facts.engine} {provenance.pop('version')}".strip() + ")"
         if self._process:
             provenance["log"] = str(self._process.log_path)
@@ -71,7 +72,14 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
         with self._blamed():
             trace = drive(self._dialect, self._spec, workload, guide, top_k)
         kept = (f"its log: {self._process.log_path}",) if self._process else ()
-        return replace(trace, notes=trace.notes + kept)
+        model = self._spec.case.model
+        named = (f"the server serves {self._served_as}",) * (self._is_model and self._served_as != model)
+        other = (
+            f"the server serves {self._served_as}, not {model}; "
+            "correct MODEL, or if they are one model, give the server's name for it as served_name"
+        )
+        doubts = trace.doubts + (other,) * (not self._is_model)
+        return replace(trace, doubts=doubts, notes=trace.notes + named + kept)
 
     def _await_health(self) -> None:
         progress("waiting for the server")
@@ -93,15 +101,18 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
             heartbeat()
             time.sleep(_POLL_SECONDS)
 
-    def _card(self) -> dict[str, Any]:
+    def _card(self, command: Sequence[str]) -> tuple[Card, bool]:
+        """The entry of /v1/models to ask, and whether it is MODEL, as `served_name` vouches."""
         cards = {card["id"]: card for card in self._client.json("/v1/models")["data"]}
         if (name := self._part.served_name) and name not in cards:
             raise unknown("served_name", name, cards)
-        card: dict[str, Any] = cards.get(name or self._spec.case.model) or next(iter(cards.values()))
+        model = self._spec.case.model
+        listed = [card for card in cards.values() if lists(card, model, command)]
+        card = cards.get(name or model) or next(iter(listed or cards.values()))
         if not self._part.dialect and card.get("owned_by") not in DIALECTS:
             choices = ", ".join(DIALECTS)
             raise UsageError(f"the server does not say which engine it is; set dialect to one of {choices}")
-        return card
+        return card, bool(name) or card in listed or was_launched_on(card, model, command)
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:

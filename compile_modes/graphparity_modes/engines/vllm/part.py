@@ -7,12 +7,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from graphparity.base.engine import Engine, require_valid_variables
+from graphparity.base.engine import Engine, Settings, require_valid_variables
 from graphparity.base.environment import Variables
 from graphparity.base.errors import Unavailable, UsageError, unknown
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Traits
 from graphparity.base.runner import RunSpec
+from graphparity_modes.engines.settings import engine_variables, option_settings
 
 COMPILATION_KEYS = ("compilation_config", "cudagraph_capture_sizes", "additional_config")
 SPECULATION_KEYS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
@@ -95,8 +96,10 @@ class Vllm(Engine):
         kept = {k: v for k, v in self.options.items() if k not in COMPILATION_KEYS + SPECULATION_KEYS}
         return Mode((Vllm(kept | {"enforce_eager": True}, env=self.reference_env, force=self.force),))
 
-    def preflight(self, spec: RunSpec) -> None:
+    def compared_settings(self) -> Settings:
+        return option_settings(_plain(self.options)) | engine_variables(self.env)
 
+    def preflight(self, spec: RunSpec) -> None:
         require_known_keys(self.options)
 
 
