@@ -36,6 +36,7 @@ def test_plain_generate_agrees_on_the_built_workload_and_passes_only_with_a_waiv
             'cache_implementation="paged", prefill_chunk_size=4, waive_evidence=True',
             "cache_implementation had",
         ),
+        ("prefill_chunk_size=4, prompt_lookup_num_tokens=3", "check it without speculation"),
         ('cache_implementation="dynamic"', "no evidence"),
         ('cache_config={"nbits": 4}, prefill_chunk_size=4', "cache_config had no effect"),
         ("max_cache_len=64, prefill_chunk_size=4", "max_cache_len had no effect"),

@@ -61,7 +61,10 @@ class CacheWatch:
                 "it lengthened no static cache; use one, and a length above the prompt plus the steps"
             )
         if part.prefill_chunk_size and not self._chunked:
-            causes["prefill_chunk_size"] = "no prompt was split; use smaller chunks, or longer prompts"
+            fix = (
+                "check it without speculation" if part.speculates else "use smaller chunks, or longer prompts"
+            )
+            causes["prefill_chunk_size"] = f"no prompt was split; {fix}"
         return [f"{option} had no effect: {cause}" for option, cause in causes.items()]
 
     @property
