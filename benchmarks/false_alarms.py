@@ -1,6 +1,6 @@
 """Harmless checks over seeds, dtypes, architectures and workloads. Any mismatch is a false alarm.
 
-    python benchmarks/false_alarms.py --first-seed 1000 --seeds 170
+    python benchmarks/false_alarms.py --first-seed 2000 --seeds 140
 
 Each seed draws one model, dtype and workload, and tries every harmless change on it. The tolerances were
 set on seeds below 1000.
@@ -38,7 +38,7 @@ def is_capturable(architecture: str, dtype: str, device: str) -> bool:
 def harmless_checks(seed: int, device: str = "cpu") -> Iterator[Check]:
     draw = random.Random(seed)
     few = {"prompts": draw.sample(SHORT_PROMPTS, draw.randint(2, 8)), "steps": draw.choice([2, 3, 8, 16])}
-    (workload,) = draw.choices([few, {"effort": "quick"}, {}], weights=[28, 11, 1])
+    (workload,) = draw.choices([few, {"effort": "quick"}, {}], weights=[25, 11, 4])
     architecture = draw.choice(list(ARCHITECTURES))
     model = f"tiny:{architecture},seed={seed}"
     case = make_case(model, "graph", dtype=DTYPES[seed % 3], device=device, seed=seed, **workload)
@@ -53,8 +53,8 @@ def harmless_checks(seed: int, device: str = "cpu") -> Iterator[Check]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--seeds", type=int, default=170)
+    parser.add_argument("--first-seed", type=int, default=2000)
+    parser.add_argument("--seeds", type=int, default=140)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     by_dtype: dict[str, list[Check]] = defaultdict(list)

@@ -101,6 +101,10 @@ def module_call_code() -> Any:
     return torch.nn.Module._call_impl.__code__
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def claiming_to_compile() -> contextlib.AbstractContextManager[Any]:
     """Make `torch.compiler.is_compiling()` true, however it was imported."""
     return mock.patch.object(torch.compiler, "_is_compiling_flag", True)

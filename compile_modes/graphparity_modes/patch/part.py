@@ -43,7 +43,7 @@ class Patch(Part):
         from graphparity_modes.inprocess.host import context_of
         from graphparity_modes.machine import private
         from graphparity_modes.patch import proof
-        from graphparity_modes.patch.probe import Probe
+        from graphparity_modes.patch.probe import Probe, leaving_no_cache
         from graphparity_modes.triton_kernels.launches import interpret_triton
 
         assert site.spec and site.workload, "only a model is patched"
@@ -51,9 +51,10 @@ class Patch(Part):
             interpret_triton()
         # Before the import, because a module may do its patching as it loads.
         probe = Probe(site, site.workload, context_of(subject))
-        before, difference = probe.warm_up(subject), None
-        if not (self.proof or self.waive_evidence):
-            difference = proof.ByDifference(self, self.target, site, probe, subject, before.repeatable)
+        with leaving_no_cache(subject):
+            before, difference = probe.warm_up(subject), None
+            if not (self.proof or self.waive_evidence):
+                difference = proof.ByDifference(self, self.target, site, probe, subject, before.repeatable)
         graphs = private.graphs_compiled()
         with watching_own_compiles(site):
             change = resolve(self.target)

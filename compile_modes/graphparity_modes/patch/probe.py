@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,6 +140,17 @@ class Probe:
                 logits = step(*inputs, EXACT_SPAN if batch.scored else shown, batch.scored)
             work = activity.by_module([logits, *cache.tensors])
             yield phase, Sight(_digest(logits), launches.finished, work)
+
+
+@contextmanager
+def leaving_no_cache(model: Any) -> Iterator[None]:
+    """Undo what probes keep on the stock modules. A rotary table built now would hide a patch of its code."""
+    tables = [table for module in model.modules() for table in (vars(module), private.buffers_of(module))]
+    kept = list(map(dict, tables))
+    yield
+    for table, content in zip(tables, kept, strict=True):
+        table.clear()
+        table.update(content)
 
 
 def _feeds(batch: Batch) -> dict[str, Sequence[Feed]]:

@@ -40,6 +40,6 @@ def _of_run(case: Case, dtype: str, candidate: Side) -> Iterator[str]:
         yield HALF_KERNELS
     if case.device == "cpu" and not engine_of(mode):
         yield "CUDA kernels and graphs (--device cuda)"
-    if not any("chunk" in name and used for name, used in features.items()):
+    if not any("chunk" in name.lower() and used for name, used in features.items()):
         yield "chunked prefill (an engine, such as --mode 'generate(prefill_chunk_size=16)')"
     yield f"weight updates{' and reused output buffers' if mode.at(Stage.CAPTURE) else ''} (no flag yet)"

@@ -1,6 +1,7 @@
 """Each private torch API still does what graphparity_modes/private.py takes it to do."""
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
@@ -263,3 +264,29 @@ def test_a_fork_gets_a_new_pool_of_compile_threads():
         inherited = async_compile.AsyncCompile.pool()
         private.forget_compile_threads()
         assert async_compile.AsyncCompile.pool() is not inherited
+
+
+def test_a_composite_operator_is_called_as_the_operators_that_it_is_made_of():
+    assert private.is_composite(aten.linear.default)
+    assert not private.is_composite(aten.mm.default)
+    with torch.inference_mode(), Log() as log:
+        private.call_composite(aten.linear.default, (torch.ones(2, 3), torch.ones(4, 3)), {})
+    assert aten.linear.default not in log.seen
+    assert {aten.matmul.default, aten.mm.default} & set(log.seen)
+
+
+def test_a_module_is_called_through_one_function_and_keeps_its_buffers_in_one_table():
+    module, callers = torch.nn.BatchNorm1d(3), []
+    module.forward = lambda: callers.append(inspect.currentframe().f_back.f_code)
+    module()
+    assert callers == [private.module_call_code()]
+    assert private.buffers_of(module)["running_mean"] is module.running_mean
+
+
+def test_compiling_can_be_claimed_and_real_graphs_are_counted():
+    with private.claiming_to_compile():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
+    before = private.graphs_compiled()
+    torch.compile(lambda x: x + 3, backend="eager")(X)
+    assert private.graphs_compiled() == before + 1
