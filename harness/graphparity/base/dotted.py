@@ -2,13 +2,16 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
+from traceback import extract_tb
 from typing import Any
 
-from graphparity.base.errors import Unavailable, UsageError, first_line
+from graphparity.base.errors import CouldNotRun, Unavailable, UsageError, first_line
+from graphparity.base.sources import is_installed, project_sources, read_source
 
 _REFERENCE = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
 
@@ -18,7 +21,10 @@ def is_reference(text: str) -> bool:
 
 
 def resolve(reference: str) -> Any:
-    """Import what `reference` names. A wrong name raises UsageError; a missing dependency, Unavailable."""
+    """Import what `reference` names.
+
+    A wrong name raises UsageError; a missing package, Unavailable; any other broken import, CouldNotRun.
+    """
     if not is_reference(reference):
         raise UsageError(f"{reference!r} is not of the form package.module:name")
     module_name, _, attribute = reference.partition(":")
@@ -29,13 +35,39 @@ def resolve(reference: str) -> Any:
             raise UsageError(
                 f"cannot import {module_name!r}; put it in the current directory or on PYTHONPATH"
             ) from None
+        if error.name and not _is_another_package(error.name):
+            raise _broken(module_name, error) from None
         raise Unavailable(f"{module_name} needs a package that is missing ({first_line(error)})") from None
+    except ImportError as error:
+        raise _broken(module_name, error) from None
     except SyntaxError as error:
         raise UsageError(f"cannot import {module_name!r}: {error}") from None
     try:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
         raise UsageError(f"module {module_name!r} has no {attribute!r}; check {reference!r}") from None
+
+
+def _is_another_package(missing: str) -> bool:
+    """Whether an absent module is one to install, and no part of the project or of a package that is here."""
+    if parent := sys.modules.get(missing.rpartition(".")[0]):
+        # Only a namespace, such as `google`, is filled by separate packages.
+        folders = () if getattr(parent, "__file__", None) else getattr(parent, "__path__", ())
+        return any(map(is_installed, folders))
+    # A file that imports its own name, or a package inside another, only wraps the missing one.
+    wraps = re.compile(rf"\b(import|from) +{re.escape(missing)}\b".encode()).search
+    return not any(
+        (file.name == f"{missing}.py" and not wraps(read_source(file) or b""))
+        or (file.parts[-2:] == (missing, "__init__.py") and not (file.parents[1] / file.name).exists())
+        for file in project_sources()
+    )
+
+
+def _broken(module_name: str, error: ImportError) -> CouldNotRun:
+    last = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith("<")][-1]
+    return CouldNotRun(
+        f"{module_name} has a broken import ({first_line(error)}); mend {last.filename}, line {last.lineno}"
+    )
 
 
 def resolve_function(reference: str, *parameters: str, keywords: Sequence[str] = ()) -> Any:

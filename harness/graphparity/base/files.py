@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,8 @@ def write_text(path: str | Path, text: str) -> None:
     data = text.encode("utf-8", "backslashreplace")
     try:
         if _is_stream(Path(path)):
-            Path(path).write_bytes(data)
+            with suppress(BrokenPipeError):  # its reader has had enough
+                Path(path).write_bytes(data)
         else:
             _replace(Path(path).resolve(), data)
     except (OSError, RuntimeError) as error:

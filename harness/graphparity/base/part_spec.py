@@ -10,7 +10,7 @@ from typing import Any
 from graphparity.base import registry
 from graphparity.base.dotted import resolve
 from graphparity.base.environment import redacted
-from graphparity.base.errors import Unavailable, UsageError, unknown
+from graphparity.base.errors import CouldNotRun, UsageError, unknown
 from graphparity.base.limits import require_shallow
 from graphparity.base.part import Part
 from graphparity.base.schema import from_data
@@ -38,7 +38,7 @@ def part_class(name: str) -> type[Part]:
         raise unknown("mode", name, [registry.PLAIN, *known])
     try:
         found = resolve(known[name])
-    except Unavailable as error:
+    except CouldNotRun as error:
         raise UsageError(f"the mode {name!r} cannot be loaded: {error}") from None
     if not (isinstance(found, type) and issubclass(found, Part)):
         raise UsageError(f"the mode {name!r} is registered as {known[name]}, which is not a Part subclass")

@@ -72,7 +72,15 @@ def json_text(value: Any) -> str:
 
 
 def read_result(path: str | Path) -> Result:
-    return read_with_fields(path)[0]
+    """Read a result. It is a pass only if the whole run was, which one shard or an unfinished run is not."""
+    result, data = read_with_fields(path)
+    if not result.ok or data.get("verdict", Verdict.PASS) == Verdict.PASS:
+        return result
+    reason = "these checks pass, but the run as a whole did not"
+    if data.get("shard"):
+        reason = "this is one shard; `graphparity merge` gives the gate's verdict"
+    rest = Check("the whole run", "", "", Verdict.UNVERIFIED, reasons=(str(data.get("unfinished", reason)),))
+    return Result((*result.checks, rest))
 
 
 def read_with_fields(path: str | Path) -> tuple[Result, dict[str, Any]]:

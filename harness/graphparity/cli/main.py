@@ -1,7 +1,6 @@
 """`graphparity`: picks the command, and turns errors into one line and an exit code."""
 
 import argparse
-import io
 import pkgutil
 import signal
 import sys
@@ -15,6 +14,8 @@ from graphparity.base.check import USAGE_EXIT_CODE, Verdict
 from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.text import printable
 from graphparity.cli import commands
+from graphparity.cli.outputs import retire_reports
+from graphparity.cli.streams import forgiving_streams
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,11 +27,14 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    with forgiving_streams():
+        return _run(sys.argv[1:] if argv is None else argv)
+
+
+def _run(words: Sequence[str]) -> int:
     try:
-        arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+        retire_reports(words)
+        arguments = parse_arguments(words)
         code: int = arguments.run(arguments)
     except UsageError as error:
         print(f"graphparity: error: {printable(str(error))}", file=sys.stderr)

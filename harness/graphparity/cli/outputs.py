@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import shutil
 import sys
 import time
@@ -15,9 +16,11 @@ from graphparity.base.files import require_writable
 from graphparity.base.result import Result, write_json
 from graphparity.base.text import printable
 from graphparity.reports.html.page import Page, result_page, write_page
+from graphparity.reports.retire import retire
 from graphparity.workers.worker import Progress, silent
 
 _LOG_INTERVAL = 10.0
+_REPORT_FLAGS = ("json", "html", "junit", "markdown")
 T = TypeVar("T")
 
 
@@ -57,6 +60,19 @@ def add_outputs(parser: argparse.ArgumentParser, html: bool = True) -> None:
     parser.set_defaults(html=None)
     if html:
         parser.add_argument("--html", metavar="FILE", help="also write a page to look at")
+
+
+def retire_reports(words: Sequence[str]) -> None:
+    """Retire the old reports that a command line names. It is read loosely, since it may yet be refused."""
+    if {"-h", "--help", "--version"}.intersection(words):
+        return
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in (*_REPORT_FLAGS, "compare"):  # --compare reads an unfinished result as well
+        parser.add_argument(f"--{name}", nargs="?")
+    named, rest = parser.parse_known_args(words)
+    inputs = [word for word in rest if os.path.isfile(word)]  # noqa: PTH113 - Path raises on a long name
+    for path in filter(None, (getattr(named, name) for name in _REPORT_FLAGS)):
+        retire(path, inputs)
 
 
 def require_outputs(

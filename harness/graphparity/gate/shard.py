@@ -16,6 +16,7 @@ class Origin:
     skip_unavailable: bool
     version: str
     commit: str | None  # None outside a git repository
+    sources: str | None = None  # a digest of the user's source files, committed or not; older files lack it
 
 
 @dataclass(frozen=True)

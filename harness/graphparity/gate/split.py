@@ -3,32 +3,39 @@
 import hashlib
 import heapq
 import json
-import subprocess
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 from graphparity.base import __version__
 from graphparity.base.case import FULL_PRECISION
 from graphparity.base.check import Check, Verdict
 from graphparity.base.errors import UsageError
 from graphparity.base.schema import from_data, to_data
+from graphparity.base.sources import git, is_installed, project_sources, read_source, sources_under
 from graphparity.config.op_entry import OpEntry
 from graphparity.gate.rows import GateResult, Row, Status
 from graphparity.gate.shard import Origin, Shard
 from graphparity.gate.stored import read_stored
 from graphparity.gate.task import Task
+from graphparity.workers.launch import import_path
 
 _DIGEST_LENGTH = 16
 _SHOWN_CASES = 10
+_PACKAGE_OF_REFERENCE = re.compile(r"(?<![\w.])(\w+)[\w.]*+:[^\W\d]")
 
 
 def plan_shard(index: int, count: int, tasks: Sequence[Task], skip_unavailable: bool) -> Shard:
     """Plan shard `index` of `count`. The current directory must be the project's folder."""
     config = [(to_data(task.entry), task.target is not None) for task in tasks]
     goldens = [_digest((task.golden_bytes() or b"").replace(b"\r\n", b"\n")) for task in tasks]
-    digests = (_digest(json.dumps(data, sort_keys=True, default=str).encode()) for data in (config, goldens))
-    origin = Origin(next(digests), next(digests), skip_unavailable, __version__, _commit())
+    texts = (json.dumps(data, sort_keys=True, default=str) for data in (config, goldens, _sources(config)))
+    of_config, of_goldens, of_sources = (_digest(text.encode()) for text in texts)
+    commit = (git("rev-parse", "HEAD") or "").strip() or None
+    origin = Origin(of_config, of_goldens, skip_unavailable, __version__, commit, of_sources)
     return Shard(index, count, origin, _deal(tasks, count))
 
 
@@ -53,13 +60,15 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:_DIGEST_LENGTH]
 
 
-def _commit() -> str | None:
-    try:
-        return subprocess.check_output(
-            ["git", "rev-parse", "HEAD"], stderr=subprocess.DEVNULL, text=True
-        ).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None
+def _sources(config: object) -> list[tuple[str, str]]:
+    """Each source file's name and digest: the project's, and those of the packages that its config names."""
+    files = set(project_sources())
+    for name in set(_PACKAGE_OF_REFERENCE.findall(str(config))):
+        if spec := PathFinder.find_spec(name, import_path()):
+            for place in spec.submodule_search_locations or [str(spec.origin)]:
+                files.update(() if is_installed(place) else sources_under(Path(place)))
+    # Without their folders, which differ between machines.
+    return sorted({(file.name, _digest(code)) for file in files if (code := read_source(file)) is not None})
 
 
 @dataclass(frozen=True)
@@ -120,6 +129,7 @@ def _require_same_gate(first: _File, second: _File) -> None:
         "their golden files differ": ours.goldens != theirs.goldens,
         "only one had --skip-unavailable": ours.skip_unavailable != theirs.skip_unavailable,
         "they ran at different commits": bool(ours.commit and theirs.commit and ours.commit != theirs.commit),
+        "they ran on different source files, so one is stale": ours.sources != theirs.sources,
     }
     if cause := next((text for text, differs in differences.items() if differs), None):
         raise UsageError(f"{first.path} and {second.path} are not of one gate: {cause}; run the shards alike")

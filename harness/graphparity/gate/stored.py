@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from graphparity.base.check import Check
-from graphparity.base.errors import UsageError
 from graphparity.base.mode import canonical
-from graphparity.base.result import read_with_fields, write_json
+from graphparity.base.result import read_with_fields
 from graphparity.base.text import printable
 from graphparity.gate.rows import Row, Status
 
@@ -21,16 +20,6 @@ def read_stored(path: str | Path) -> tuple[dict[str, Any], list[Row]]:
     """The file's fields and its rows. A result that is not the gate's has rows with no case name."""
     result, data = read_with_fields(path)
     return data, [_row(check, fields) for check, fields in zip(result.checks, data["checks"], strict=True)]
-
-
-def mark_unfinished(path: str | Path) -> None:
-    """Mark an old shard result at `path` unfinished, so that no merge takes it for a failed run's."""
-    try:
-        data = read_with_fields(path)[1] if Path(path).is_file() else {}
-    except (UsageError, OSError):  # a merge refuses it too
-        return
-    if isinstance(shard := data.get("shard"), dict):
-        write_json(path, data | {"shard": shard | {"rows": None}})
 
 
 def _row(check: Check, fields: dict[str, Any]) -> Row:

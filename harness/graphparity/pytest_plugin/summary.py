@@ -25,7 +25,9 @@ class Summary:
         if self._path:
             from graphparity.base.errors import UsageError
             from graphparity.base.files import require_writable
+            from graphparity.reports.retire import retire
 
+            retire(self._path)
             try:
                 require_writable(self._path)
             except UsageError as error:
@@ -45,6 +47,7 @@ class Summary:
             from graphparity.base.errors import UsageError
             from graphparity.base.result import SCHEMA, write_json
 
+            self._failed |= session.exitstatus == pytest.ExitCode.INTERRUPTED
             checks = [{"name": test, **record["check"]} for test, record in self._in_order()]
             # A test that failed before its check ran leaves no check, and must not leave a pass.
             verdicts = [Verdict(check["verdict"]) for check in checks] + [Verdict.UNVERIFIED] * self._failed

@@ -7,6 +7,7 @@ import pytest
 
 from adopted_project import case, configure, patch
 from graphparity.base.check import Check, Verdict
+from graphparity.base.result import read_result
 from graphparity.gate.rows import Row, Status
 from graphparity.gate.task import Task
 
@@ -182,6 +183,62 @@ def test_shards_of_different_gates_are_refused(run, by_name, shards, change, fla
     ran = run("merge", "1.json", "2.json")
     assert (ran.code, ran.out, ran.err.count("\n")) == (2, "", 1)
     assert cause in ran.err
+
+
+@pytest.mark.parametrize(
+    ("in_git", "edited", "code"),
+    [
+        (True, "kernel.py", 2),
+        (True, "../beside/kernel.cu", 2),
+        (True, "ignored/generated.py", 0),
+        (True, "notes.txt", 0),
+        (False, "kernel.py", 2),
+        (False, "deep/new.py", 2),
+        (False, "../on_path/named/helper.py", 2),
+        (False, "venv/lib/site-packages/other.py", 0),
+    ],
+)
+def test_a_shard_that_ran_on_other_source_files_is_refused(
+    run, by_name, shards, monkeypatch, in_git, edited, code
+):
+    configure(case(name="good1", modes=['patch("named.fast:patch")']), case(name="good2"))
+    Path("kernel.py").write_text("scale = 1")
+    Path(".gitignore").write_text("ignored/")
+    Path("../on_path/named").mkdir(parents=True)
+    monkeypatch.syspath_prepend(Path("../on_path").resolve())
+    if in_git:
+        subprocess.run("git init -q .. && git add .", shell=True, check=True)
+    shards(2, only=[1])
+    Path(edited).parent.mkdir(parents=True, exist_ok=True)
+    Path(edited).write_text("scale = 2")
+    shards(2, only=[2])
+    ran = run("merge", "1.json", "2.json")
+    assert (ran.code, "different source files" in ran.err) == (code, code == 2)
+
+
+def test_shards_from_checkouts_in_other_places_and_with_other_line_endings_merge(
+    run, by_name, shards, monkeypatch
+):
+    for index, ending in ((1, b"\n"), (2, b"\r\n")):
+        Path(f"../checkout{index}").mkdir()
+        monkeypatch.chdir(f"../checkout{index}")
+        by_name("good1", "good2")
+        Path("kernel.py").write_bytes(b"scale = 1" + ending)
+        shards(2, only=[index])
+    assert run("merge", "../checkout1/1.json", "2.json").code == 0
+
+
+def test_a_shard_whose_rerun_was_refused_for_a_flag_does_not_merge(run, by_name, shards):
+    by_name("good1", "good2")
+    assert shards(2) + shards(2, "--bogus", only=[1]) == [0, 0, 2]
+    assert run("merge", "1.json", "2.json").code == 3
+
+
+def test_one_shard_does_not_read_as_a_pass(by_name, shards):
+    by_name("good1", "bad")
+    shards(2)
+    assert [read_result(path).verdict for path in ("1.json", "2.json")] == ["unverified", "mismatch"]
+    assert "this is one shard" in str(read_result("1.json"))
 
 
 def test_half_a_file_no_file_or_an_output_over_a_shard_is_refused(run, by_name, shards):

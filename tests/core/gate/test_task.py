@@ -75,6 +75,15 @@ def test_a_lacking_package_fails_unless_skipped_and_skipping_everything_fails(ga
     assert (gate("--skip-unavailable", "lacking").code, statuses()) == (3, ["skipped"])
 
 
+def test_a_broken_import_in_the_project_s_own_package_is_never_skipped(gate):
+    Path("mine").mkdir()
+    Path("mine/fast.py").write_text("from mine.renamed import kernel")
+    configure(case(modes=['patch("mine.fast:patch")', "graph"]))
+    ran = gate("--skip-unavailable")
+    assert (ran.code, statuses()) == (3, ["unverified", "pass"])
+    assert "mine/fast.py, line 1" in ran.out
+
+
 def test_a_project_that_names_a_golden_folder_fails_without_its_files(gate):
     configure('golden_dir = "golden"', case(), case(name="live-only", golden=False))
     assert (gate().code, statuses()) == (3, ["pass", "missing", "pass"])

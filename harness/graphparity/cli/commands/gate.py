@@ -21,7 +21,6 @@ from graphparity.gate.split import plan_shard
 from graphparity.gate.spread.cluster import AUTO, Cluster
 from graphparity.gate.spread.jobs import Jobs
 from graphparity.gate.spread.schedule import need_of, run_spread
-from graphparity.gate.stored import mark_unfinished
 from graphparity.gate.task import Task, skipped_if_unavailable
 
 _NO_GOLDENS = "no golden file was checked; `graphparity golden update` writes them"
@@ -39,8 +38,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.shard and arguments.json:
-        mark_unfinished(arguments.json)
     project = project_from(arguments)
     before = prepare_reports(arguments)
     tasks, shard = _tasks(project, arguments), None
