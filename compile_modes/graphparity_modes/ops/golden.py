@@ -65,7 +65,13 @@ def replay_op(golden: OpGolden, case: OpCase) -> tuple[Check, ...] | Check:
         drift = compare(expectation, trial.baseline.run.outcome)
         verdict = Verdict.of(drift.findings)
         reference = Check(
-            candidate.model, "reference", candidate.dtype, verdict, drift.findings, tally=drift.tally
+            candidate.model,
+            "reference",
+            candidate.dtype,
+            verdict,
+            drift.findings,
+            tally=drift.tally,
+            provenance=candidate.provenance,
         )
         return _reworded(reference, "today's reference"), _reworded(candidate, "the candidate")
 

@@ -145,6 +145,8 @@ class Check:
     case: Case | None = None
     workload: Workload | None = None
     steps: StepTable | None = None
+    golden: bool = False  # compared with a golden file, not with a live reference
+    likely_cause: str = ""  # of a regression: what changed since that file was written
 
     @property
     def ok(self) -> bool:

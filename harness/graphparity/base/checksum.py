@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 KEY = "limits_checksum"
+DATA_KEY = "data_checksum"
 ALTERED = "the numbers that set its limits do not fit its checksum"
 
 # By name, wherever they stand: in a model's golden file, an op's, or a trace.
@@ -15,6 +16,12 @@ _HOLDERS = ("steps", "requests", "anchor")
 
 def checksum_of(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(_covered(fields), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def data_checksum_of(fields: dict[str, Any]) -> str:
+    """Of an op's values. Their distance from the exact ones sets limits too, and `KEY` leaves them out."""
+    data = {name: _spelt(value.get("data", [])) for name, value in fields["values"].items()}
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def is_altered(fields: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """Renders a check as text for a terminal or an assertion message, with helpers for other text."""
 
+import math
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
@@ -39,6 +40,7 @@ def headline(check: Check) -> str:
 
 
 def _details(check: Check) -> Iterator[str]:
+    yield from cause_lines(check)
     for finding in check.findings[:_SHOWN_FINDINGS]:
         yield from _finding(finding)
     yield from check.reasons
@@ -71,8 +73,33 @@ def _finding(finding: Finding) -> Iterator[str]:
     if finding.place:
         yield finding.place
     yield f"  {finding.message}"
-    if finding.error is not None and finding.limit is not None:
-        yield f"  error {finding.error:.3g}, limit {finding.limit:.3g}"
+    if size := finding_size(finding):
+        yield f"  {size}"
+
+
+def finding_size(finding: Finding) -> str:
+    """A finding's error and limit, as every report words them. Empty if it has none, as for a wrong token."""
+    if finding.error is None or finding.limit is None:
+        return ""
+    return f"error {finding.error:.3g}, limit {finding.limit:.3g} ({times_the_limit(finding)})"
+
+
+def times_the_limit(finding: Finding) -> str:
+    if finding.error is None or finding.limit is None:
+        return ""
+    ratio = shown_ratio(finding.error / finding.limit) if finding.limit else math.inf
+    return f"{ratio:.15g} times the limit" if math.isfinite(ratio) else "differs outright"
+
+
+def shown_ratio(ratio: float) -> float:
+    """An error over its limit to three digits, never rounded from failing to passing."""
+    rounded = float(f"{ratio:.3g}")
+    return 1.01 if rounded == 1 < ratio else rounded
+
+
+def cause_lines(check: Check) -> list[str]:
+    """What every report says first of a regression."""
+    return [f"likely cause: {check.likely_cause}"] if check.likely_cause else []
 
 
 def _measurements(check: Check) -> Iterator[str]:

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from graphparity.base.check import Check, Finding
 from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.files import write_text
+from graphparity.base.mode import canonical
 from graphparity.base.result import Result
+from graphparity.base.text import cause_lines
 from graphparity.base.workload import Workload
 from graphparity.explain.explanation import Explanation
 from graphparity.explain.ingredient import compiler_stages, drop_parts
@@ -34,17 +37,38 @@ def choose_check(result: Result, number: int | None = None) -> Check:
     ]
     if not failed:
         raise UsageError("there is no mismatch to explain; give the JSON of a check that exited 1")
-    usable = [
-        c
-        for c in failed
-        if c.case and c.case.modes and c.workload and any(f.kind != "golden-answer" for f in c.findings)
-    ]
+    usable = [c for c in failed if c.case and c.case.modes and c.workload and _numbers_differ(c)]
     if not usable:
         raise UsageError(
             "only a mismatch between two modes of a model can be explained; this result has none"
         )
+    obstacles = [_golden_obstacle(check, result) for check in usable]
+    usable = [check for check, obstacle in zip(usable, obstacles, strict=True) if not obstacle]
+    if not usable:
+        raise CouldNotRun(f"cannot explain this regression: {obstacles[0]}")
     same_mode = [check for check in usable if (check.model, check.mode) == (usable[0].model, usable[0].mode)]
     return max(same_mode, key=lambda check: check.twin_of is not None)
+
+
+def _numbers_differ(check: Check) -> bool:
+    return any(finding.kind != "golden-answer" for finding in check.findings)
+
+
+def _golden_obstacle(check: Check, result: Result) -> str | None:
+    """Why today's reference, which every stage runs, cannot stand in for the check's golden file."""
+    if not check.golden or check.case is None:
+        return None
+    # A file's reference is replayed just before its modes.
+    before = [*takewhile(lambda other: other is not check, result.checks), check]
+    references = [c for c in before if c.golden and canonical(c.mode) == str(check.case.reference)]
+    if not references or not references[-1].tally.steps:
+        why = "today's reference was not compared with the golden file"
+    elif _numbers_differ(references[-1]):
+        why = "today's reference differs from the golden file too"
+    else:
+        return None
+    why += ", and the file holds no layer's output"
+    return "; ".join([why, *cause_lines(check), "undo one change at a time, and check again"])
 
 
 def explain(found: Explanation, reproduction: Path, budget: float, progress: Progress) -> None:

@@ -26,7 +26,12 @@ T = TypeVar("T")
 
 
 def run_check(
-    case: Case, mode: Mode, baseline: Baseline, progress: Progress, fail_fast: bool = False
+    case: Case,
+    mode: Mode,
+    baseline: Baseline,
+    progress: Progress,
+    fail_fast: bool = False,
+    amend: Callable[[Plan], Plan] | None = None,
 ) -> Check:
     """Check one mode against a live or stored baseline. With `fail_fast` it may stop at a finding."""
     started, check = time.monotonic(), blank_check(case, mode)
@@ -37,7 +42,7 @@ def run_check(
         if fail_fast:
             spec = replace(spec, until=finds_fault(baseline))
         plan = following(reference, admit=partial(require_comparable, spec, reference.facts))
-        check = judge(check, baseline, run_side(spec, plan, progress))
+        check = judge(check, baseline, run_side(spec, amend(plan) if amend else plan, progress))
     except CouldNotRun as failure:
         check = check.not_run(failure)
     return replace(check, seconds=round(time.monotonic() - started, 2))

@@ -11,6 +11,7 @@ from graphparity.base.runner import Facts
 from graphparity.workers.worker import Progress
 
 TWIN = f"the {FULL_PRECISION} twin"
+_NO_ROOM = "it would not fit"
 # The twin's weights, and as much again for its cache, its activations and its oracle's layer.
 _TWIN_BYTES_PER_WEIGHT = 8
 
@@ -25,7 +26,7 @@ def with_twin(
     elif any(engine and not engine.follows_dtype for engine in map(engine_of, (*case.modes, case.reference))):
         obstacle = "the engine's own options set its dtype"
     elif facts.free_memory is not None and facts.free_memory < _TWIN_BYTES_PER_WEIGHT * facts.weight_count:
-        obstacle = f"it would not fit in the {facts.free_memory / 2**30:.1f} GiB that are free"
+        obstacle = f"{_NO_ROOM} in the {facts.free_memory / 2**30:.1f} GiB that are free"
     else:
         wide = replace(case, dtype=FULL_PRECISION)
         twin = run(wide, lambda message: progress(f"{TWIN}, {message}"))
@@ -39,6 +40,10 @@ def with_twin(
         obstacle = f"it could not run: {twin.reasons[0]}"
     coverage = replace(check.coverage, missed=(f"{TWIN} ({obstacle})", *check.coverage.missed))
     return [replace(check, coverage=coverage)]
+
+
+def twin_had_no_room(check: Check) -> bool:
+    return any(gap.startswith(f"{TWIN} ({_NO_ROOM}") for gap in check.coverage.missed)
 
 
 def _twin_note(check: Check, twin: Check) -> tuple[str, ...]:

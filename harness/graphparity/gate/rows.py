@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
 from graphparity.base.check import USAGE_EXIT_CODE, Check, Verdict
 from graphparity.base.result import SCHEMA
 from graphparity.base.schema import to_data
-from graphparity.base.text import printable, render_check
+from graphparity.base.text import cause_lines, finding_size, printable, render_check
 from graphparity.config.known_failure import KnownFailure
 from graphparity.gate.shard import Shard
 
@@ -56,26 +56,32 @@ class Row:
 
     @property
     def cause(self) -> str:
-        """One line on why it did not simply pass."""
-        causes = (self.remark, *(finding.message for finding in self.check.findings), *self.check.reasons)
-        return printable(next(filter(None, causes), ""))
+        """One line on why it did not simply pass, or on what its pass leaves in doubt."""
+        check = self.check
+        what = check.reasons
+        for first in check.findings[:1]:
+            what = (": ".join(filter(None, (first.place, first.message))), finding_size(first))
+        return printable("; ".join(filter(None, (*cause_lines(check), self.remark, *what))))
+
+    @property
+    def headline(self) -> str:
+        return f"{self.status.upper()}  {printable(self.name)}: {self.title}"
 
     @property
     def details(self) -> str:
         """Indented lines, safe to print."""
-        remark = [f"  {printable(self.remark)}"] if self.remark else []
-        return "\n".join([*remark, *render_check(self.check).split("\n")[1:]])
+        first = (f"  {printable(line)}" for line in (*cause_lines(self.check), self.remark) if line)
+        return "\n".join([*first, *render_check(replace(self.check, likely_cause="")).split("\n")[1:]])
 
     def __str__(self) -> str:
-        headline = f"{self.status.upper()}  {printable(self.name)}: {self.title}"
-        if self.status is Status.PASS:
-            return headline
-        return f"{headline}\n{self.details}" if self.exit_code else f"{headline}\n  {self.cause}"
+        if self.exit_code:
+            return f"{self.headline}\n{self.details}"
+        return f"{self.headline}\n  {self.cause}" if self.cause else self.headline
 
     def to_data(self) -> dict[str, Any]:
         """The check's fields and the row's, flat, so that any reader of a result can read the gate's."""
         added = {"name": self.name, "status": self.status.value, "golden": self.golden, "remark": self.remark}
-        return {**added, **to_data(self.check)}
+        return {**added, **to_data(replace(self.check, golden=self.golden))}
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,17 @@ from graphparity.config.op_entry import OpEntry
 from graphparity.flow.judge import blank_check
 from graphparity.flow.memo import Memo
 from graphparity.flow.run import run_case
+from graphparity.flow.twin import TWIN, twin_had_no_room
 from graphparity.gate.rows import Row, Status, rows_of
 from graphparity.golden.actions import check_golden
 from graphparity.golden.target import Report, Target
 from graphparity.ops.api import run_op_case
 from graphparity.workers.worker import Progress
+
+_NO_TWIN = (
+    f"{TWIN} did not fit in the free memory, so a small error could hide in rounding; "
+    "if other jobs held that memory, use fewer --jobs"
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,9 @@ def _live_modes(entry: Entry, memo: Memo | None, progress: Progress) -> list[Row
             rows += rows_of(entry.name, checks, entry.known.get(mode))
         if mode in errors:
             rows.append(_error_row(entry.name, blanks[mode], errors[mode]))
-    return rows
+    return [
+        replace(row, remark=row.remark or _NO_TWIN) if twin_had_no_room(row.check) else row for row in rows
+    ]
 
 
 def _live_op(entry: OpEntry) -> list[Row]:

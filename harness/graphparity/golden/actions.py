@@ -6,10 +6,12 @@ from typing import Any
 from graphparity.base.check import Check, Verdict
 from graphparity.base.errors import UsageError
 from graphparity.flow.memo import Memo
+from graphparity.golden.changes import with_provenance
 from graphparity.golden.file import Damaged
 from graphparity.golden.target import G, Outcome, Report, Stale, Target
 from graphparity.workers.worker import Progress, silent
 
+_UNSEALED = "no checksum covers all that sets this file's limits, so an edit could have widened them"
 _OUTCOMES = {
     Verdict.PASS: Outcome.MATCHES,
     Verdict.MISMATCH: Outcome.REGRESSED,
@@ -24,17 +26,29 @@ def check_golden(target: Target[Any], progress: Progress = silent, memo: Memo | 
             target, Outcome.MISSING, f"there is no golden file; write it with {update}"
         )
     try:
-        replayed = target.replay(target.read(), progress, memo or Memo())
-        checks = tuple(replace(check, rerun=target.check_command) for check in replayed)
+        golden = target.read()
+        replayed = list(target.replay(golden, progress, memo or Memo()))
     except Stale as stale:
         return Report.not_compared(target, Outcome.STALE, *stale.args, f"if that is meant, run {update}")
     except Damaged as error:
         return Report.not_compared(target, Outcome.INVALID, f"{error}; restore it, or run {update}")
     except UsageError as error:
         return Report.not_compared(target, Outcome.INVALID, str(error))
-    moved = any(finding.kind != "golden-answer" for finding in checks[0].findings)
-    lines = (f"the reference itself has moved; if that is meant, run {update}",) if moved else ()
-    return Report(target, _OUTCOMES[Verdict.worst(check.verdict for check in checks)], checks, lines)
+    # The file holds the reference's provenance, from which a mode's may rightly differ.
+    checks = tuple(
+        with_provenance(
+            replace(check, rerun=target.check_command, golden=True),
+            golden.provenance,
+            replayed[0].provenance or check.provenance,
+        )
+        for check in replayed
+    )
+    outcome, lines = _OUTCOMES[Verdict.worst(check.verdict for check in checks)], []
+    if any(finding.kind != "golden-answer" for finding in checks[0].findings):
+        lines.append(f"the reference itself has moved; if that is meant, run {update}")
+    if outcome is Outcome.MATCHES and not golden.sealed:
+        lines.append(f"{_UNSEALED}; to add one, delete the file and run {update}")
+    return Report(target, outcome, checks, tuple(lines))
 
 
 def update_golden(

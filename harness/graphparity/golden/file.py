@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +123,8 @@ def read_golden(path: Path) -> Golden:
     if problem:
         raise Damaged(f"{path} is damaged: {problem}")
     _unaltered(path, data)  # last, since it cannot say what is wrong
-    return golden
+    # A fixed tolerance takes no limit from the file.
+    return replace(golden, sealed=checksum.KEY in data or golden.noise is None)
 
 
 def _parse(path: Path, text: str) -> Any:

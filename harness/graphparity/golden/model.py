@@ -1,10 +1,8 @@
 """Records and replays a model's golden file, and describes what has changed since it was written."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,21 +11,26 @@ from graphparity.base.check import Check, Finding
 from graphparity.base.errors import CouldNotRun, Unavailable
 from graphparity.base.mode import Mode, canonical
 from graphparity.base.part import Traits
+from graphparity.base.runner import Facts
 from graphparity.base.schema import to_data
 from graphparity.base.text import plural
+from graphparity.base.trace import Guide
+from graphparity.base.workload import Workload
 from graphparity.flow.baseline import LiveBaseline, aimed_at, exactly
 from graphparity.flow.judge import blank_check
 from graphparity.flow.memo import Memo, reference_key
 from graphparity.flow.preflight import preflight
 from graphparity.flow.run import run_check
+from graphparity.flow.side import Plan
+from graphparity.golden.changes import changed_provenance, differences
 from graphparity.golden.file import read_golden, write_golden
 from graphparity.golden.record import Golden, Weights, as_baseline, by_request, golden_of, inputs_of, weigh
 from graphparity.golden.target import Stale, Target
+from graphparity.golden.tokenizer import changed_tokenizer
 from graphparity.rule.noise import gap
 from graphparity.workers.worker import Progress
+from graphparity.workloads.build import Encode
 from graphparity.workloads.shapes import aim
-
-_LONGEST_VALUE = 60
 
 
 @dataclass(frozen=True)
@@ -66,27 +69,40 @@ class ModelTarget(Target[Golden]):
 
     def changes(self, old: Golden | None, new: Golden, drift: Sequence[Finding]) -> list[str]:
         if old:
-            return changed_numbers(old, new) + changed_provenance(old, new.provenance)
+            return changed_numbers(old, new) + changed_provenance(old.provenance, new.provenance)
         return [f"{plural(len(new.steps), 'step')} of {plural(len(new.workload.requests), 'request')}"]
 
     def blank(self) -> Check:
         return blank_check(self.case, self.case.reference)
 
     def _replay_reference(self, golden: Golden, progress: Progress) -> tuple[Check, list[str]]:
-        """Replay the reference, and list changes to the weights, known only once it has fetched them."""
-        check = self._replay(golden, self.case.reference, progress)
-        check = replace(check, notes=(*check.notes, *changed_provenance(golden, check.provenance)))
+        """Replay the reference, and list changes to its tokenizer and weights, which it must first fetch."""
         try:
-            return check, [] if check.unavailable else changed_weights(golden, weigh(self.case, progress))
+            check, stale = self._replay(golden, self.case.reference, progress), []
+        except Stale as error:
+            check, stale = self.blank(), list(error.args)
+        try:
+            return check, stale + (
+                [] if check.unavailable else changed_weights(golden, weigh(self.case, progress))
+            )
         except CouldNotRun as failure:
-            return self.blank().not_run(failure) if check.ok else check, []
+            return self.blank().not_run(failure) if check.ok else check, stale
 
     def _replay(self, golden: Golden, mode: Mode, progress: Progress) -> Check:
         try:
             preflight(self.case, mode)
         except Unavailable as lack:
             return blank_check(self.case, mode).not_run(lack)
-        return run_check(self.case, mode, as_baseline(golden, self.case), progress)
+        amend = partial(self._with_same_tokenizer, golden) if mode == self.case.reference else None
+        return run_check(self.case, mode, as_baseline(golden, self.case), progress, amend=amend)
+
+    def _with_same_tokenizer(self, golden: Golden, plan: Plan) -> Plan:
+        def checked(facts: Facts, encode: Encode) -> tuple[Workload, Guide | None]:
+            if change := changed_tokenizer(golden, self.case, facts, encode):
+                raise Stale(change)
+            return plan(facts, encode)
+
+        return checked
 
 
 def changed_inputs(golden: Golden, case: Case) -> list[str]:
@@ -94,7 +110,7 @@ def changed_inputs(golden: Golden, case: Case) -> list[str]:
     stored = dict.fromkeys(today) | golden.case
     if canonical(str(stored["reference"])) == today["reference"]:
         stored["reference"] = today["reference"]
-    return [f"the case changed: {change}" for change in _changes(stored, today)]
+    return [f"the case changed: {change}" for change in differences(stored, today)]
 
 
 def changed_weights(golden: Golden, today: Weights | None) -> list[str]:
@@ -102,11 +118,6 @@ def changed_weights(golden: Golden, today: Weights | None) -> list[str]:
     if golden.weights is None or today is None or golden.weights.same_as(today):
         return []
     return [f"the weights changed: their digest was {golden.weights.digest}, and is {today.digest}"]
-
-
-def changed_provenance(golden: Golden, today: Mapping[str, Any]) -> list[str]:
-    changes = "; ".join(_changes(golden.provenance, today))
-    return [f"since the file was written: {changes}"] if changes else []
 
 
 def changed_numbers(old: Golden, new: Golden) -> list[str]:
@@ -131,19 +142,3 @@ def changed_numbers(old: Golden, new: Golden) -> list[str]:
         was_noise, noise = (golden.levels["spread"].rms for golden in (old.noise, new.noise))
         lines.append(f"the noise was {was_noise:.2g}, and is {noise:.2g}")
     return lines
-
-
-def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
-    for key in after:
-        if key in before and (was := before[key]) != (now := after[key]):
-            if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
-                place = next(place for place in range(len(was)) if was[place] != now[place])
-                key, was, now = f"item {place + 1} of {key}", was[place], now[place]
-            yield f"{key} was {_shown(was)}, and is {_shown(now)}"
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        return f"a list of {len(value)}"
-    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -90,6 +90,7 @@ class Golden:
     noise: Noise | None = None  # none under a fixed tolerance
     weights: Weights | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
+    sealed: bool = True  # a checksum covered its limits; found on reading, and not stored
 
 
 def inputs_of(case: Case) -> dict[str, Any]:

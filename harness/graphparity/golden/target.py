@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from graphparity.base.check import USAGE_EXIT_CODE, Check, Finding, Verdict
 from graphparity.base.errors import UsageError
-from graphparity.base.text import printable, render_check
+from graphparity.base.text import cause_lines, printable, render_check
 from graphparity.flow.memo import Memo
 from graphparity.workers.worker import Progress
 
@@ -92,7 +92,7 @@ class Report:
         return Verdict.worst(check.verdict for check in self.checks).exit_code
 
     def __str__(self) -> str:
-        lines = list(self.lines)
+        lines = [*dict.fromkeys(line for check in self.checks for line in cause_lines(check)), *self.lines]
         if not self.was_compared:
             lines += self.checks[0].reasons
         elif self.outcome is Outcome.MATCHES:
@@ -103,7 +103,7 @@ class Report:
         else:
             for check in self.checks:
                 if not check.ok:
-                    lines += render_check(check).split("\n")
+                    lines += render_check(replace(check, likely_cause="")).split("\n")
                 elif self.exit_code:
                     lines.append(f"{check.mode} agrees")
         title = f"{self.outcome.upper()}  {self.target.name}  {self.target.path}"

@@ -1,11 +1,11 @@
 """Records and replays an op's golden file, which catches reference and candidate drifting together."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, TypeVar
 
-from graphparity.base import registry
+from graphparity.base import checksum, registry
 from graphparity.base.check import Check, Finding, Verdict
 from graphparity.base.schema import from_data, to_data
 from graphparity.flow.memo import Memo
@@ -42,13 +42,16 @@ class OpTarget(Target[OpGolden]):
             golden.expectation(None)
         except (ValueError, TypeError, OverflowError) as error:
             raise Damaged(f"{self.path} is damaged: {error}") from None
-        return golden
+        if (stored := fields.get(checksum.DATA_KEY)) not in (None, checksum.data_checksum_of(fields)):
+            raise Damaged(f"{self.path} is damaged: {checksum.ALTERED}")
+        return replace(golden, sealed=stored is not None and checksum.KEY in fields)
 
     def write(self, golden: OpGolden) -> None:
         fields = to_data(golden)
+        del fields["sealed"]
         for name, value in fields["values"].items():
             fields["values"][name] = {key: item for key, item in value.items() if item not in (None, "", [])}
-        write_fields(self.path, fields, _DEPTHS)
+        write_fields(self.path, fields | {checksum.DATA_KEY: checksum.data_checksum_of(fields)}, _DEPTHS)
 
     def record(self, same_inputs: OpGolden | None, progress: Progress) -> OpGolden | Check:
         return self.op.call(_record)

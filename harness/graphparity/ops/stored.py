@@ -52,6 +52,7 @@ class OpGolden:
     coarsest: float
     values: dict[str, StoredValue]
     aliases: tuple[tuple[str, ...], ...] = ()
+    sealed: bool = True  # checksums covered its limits; found on reading, and not stored
 
     def expectation(self, fixed: FixedTolerance | None) -> Expectation:
         """Rebuild the expectation. Inconsistent fields raise ValueError, TypeError or OverflowError."""

@@ -112,6 +112,8 @@ class Parity:
         self._note(report.checks, f"  (golden: {report.outcome})")
         if report.outcome in (Outcome.CREATED, Outcome.UPDATED):
             self.records[-1]["more"] = [f"wrote {target.path}", *report.lines]
+        elif report.outcome is Outcome.MATCHES:
+            self.records[-1]["more"] = report.lines
         result = Result(report.checks)
         if report.exit_code:
             self._skip_if_unavailable(result)

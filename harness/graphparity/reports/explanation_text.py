@@ -11,7 +11,12 @@ def render_explanation(found: Explanation) -> str:
 
 
 def answers(found: Explanation) -> list[tuple[str, str]]:
-    rows = [("steady?", _steadiness(found)), ("trigger", found.trigger)]
+    rows = [
+        ("likely cause", found.check.likely_cause),
+        ("baseline", "today's reference, which still matched the golden file" * found.check.golden),
+        ("steady?", _steadiness(found)),
+        ("trigger", found.trigger),
+    ]
     if found.shrunk:
         rows.append(("", found.shrunk.findings[0].message))
     rows += [("ingredient", found.needed), *(("", lesson) for lesson in found.ingredients)]
@@ -26,6 +31,8 @@ def _steadiness(found: Explanation) -> str:
     rate = f"it failed in {found.failures} of {found.runs} reruns"
     if not found.runs:
         return "not known"
+    if not found.failures and found.check.golden:
+        return f"flaky, mended since, or too small to show against today's reference: {rate}"
     if not found.failures:
         return f"flaky, or mended since: {rate}"
     if not found.flaky:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from graphparity.base.text import printable
+from graphparity.base.check import Check
+from graphparity.base.text import printable, times_the_limit
 from graphparity.gate.rows import GateResult, Row, Status
 
 MAX_BYTES = 2**20  # GitHub drops a step's whole summary when it is larger
@@ -11,6 +12,7 @@ MAX_BYTES = 2**20  # GitHub drops a step's whole summary when it is larger
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#!:@]")
 _CUT = "\n\nThe rest does not fit here; the JSON result has every check.\n"
 _LONGEST_CELL = 200
+_LONGEST_CAUSE = 800
 _LONGEST_DETAILS = 8000
 
 
@@ -45,17 +47,22 @@ def _pieces(result: GateResult, changes: Sequence[str] | None) -> Iterator[str]:
 
 def _table(heading: str, rows: Sequence[Row]) -> Iterator[str]:
     if rows:
-        yield f"\n### {heading}\n\n| Status | Case | Check | Steps | Worst error / limit | Why |\n"
+        yield f"\n### {heading}\n\n| Status | Case | Check | Steps | Error | Why |\n"
         yield "|---|---|---|--:|--:|---|\n"
     for row in rows:
-        tally = row.check.tally
-        measured = str(tally.steps or ""), f"{tally.margin:.2g}" if tally.steps or tally.tensors else ""
-        cells = (row.status.value, row.name, row.title, *measured, row.cause)
-        yield f"| {' | '.join(map(_cell, cells))} |\n"
+        cells = (row.status.value, row.name, row.title, str(row.check.tally.steps or ""), _error(row.check))
+        yield f"| {' | '.join(map(_cell, cells))} | {_cell(row.cause, _LONGEST_CAUSE)} |\n"
 
 
-def _cell(text: str) -> str:
-    return _text(text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}...")
+def _error(check: Check) -> str:
+    """The error of the finding that the row names; with no finding, the worst."""
+    if check.findings:
+        return times_the_limit(check.findings[0])
+    return f"{check.tally.margin:.0%} of its limit" if check.tally.steps or check.tally.tensors else ""
+
+
+def _cell(text: str, longest: int = _LONGEST_CELL) -> str:
+    return _text(text if len(text) <= longest else f"{text[:longest]}...")
 
 
 def _text(text: str) -> str:

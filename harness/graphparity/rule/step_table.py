@@ -3,6 +3,7 @@
 import numpy as np
 
 from graphparity.base.check import StepTable, StepTokens, Top
+from graphparity.base.text import shown_ratio
 from graphparity.base.trace import Floats, Trace
 from graphparity.rule.align import Pairs
 
@@ -31,7 +32,7 @@ def tabulate(
         for token in (top.emitted, *top.ids)
     }
     return StepTable(
-        ratios=tuple(tuple(float(f"{ratio:.3g}") for ratio in row) for row in np.split(ratios, ends[:-1])),
+        ratios=tuple(tuple(map(shown_ratio, row)) for row in np.split(ratios, ends[:-1])),
         tokens=tokens,
         texts={
             str(token): text for token, text in (candidate.texts | reference.texts).items() if token in shown

@@ -84,6 +84,14 @@ def test_a_broken_import_in_the_project_s_own_package_is_never_skipped(gate):
     assert "mine/fast.py, line 1" in ran.out
 
 
+def test_a_pass_whose_twin_did_not_fit_in_memory_says_so_in_every_report(run, everything, monkeypatch):
+    monkeypatch.setattr("graphparity.flow.twin._TWIN_BYTES_PER_WEIGHT", 2**60)
+    configure(case(modes=["graph"], dtype="bfloat16"))
+    reports = everything(run, "gate")
+    assert reports.pop("code") == 0
+    assert all("twin did not fit in the free memory" in str(report) for report in reports.values())
+
+
 def test_a_project_that_names_a_golden_folder_fails_without_its_files(gate):
     configure('golden_dir = "golden"', case(), case(name="live-only", golden=False))
     assert (gate().code, statuses()) == (3, ["pass", "missing", "pass"])

@@ -84,6 +84,15 @@ def test_a_changed_case_is_stale_and_says_how(graphparity, blessed, keys, said):
     assert f"the case changed: {said}" in ran.out
 
 
+def test_a_file_with_no_checksum_matches_and_says_what_that_leaves_open(graphparity, blessed):
+    assert "checksum" not in graphparity("golden", "check").out
+    edit(lambda data: data.pop("limits_checksum"))
+    for words in (["golden", "check"], ["gate", "--markdown", "gate.md"]):
+        ran = graphparity(*words)
+        assert (ran.code, "no checksum covers" in ran.out) == (0, True)
+    assert "no checksum covers" in Path("gate.md").read_text()
+
+
 def test_changed_weights_are_stale_and_not_a_regression(graphparity, blessed):
     Path("retrained").touch()
     ran = graphparity("golden", "check")

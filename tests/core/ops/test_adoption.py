@@ -98,8 +98,8 @@ def test_each_outcome_of_an_op_s_golden_file(run, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "outcome"),
     [
-        (lambda data: data["values"]["counts"]["data"].__setitem__(0, 2**60 + 9), Outcome.REGRESSED),
-        (lambda data: data["values"]["output[0]"]["data"].__setitem__(0, 0.999), Outcome.REGRESSED),
+        (lambda data: data["values"]["counts"]["data"].__setitem__(0, 2**60 + 9), Outcome.INVALID),
+        (lambda data: data["values"]["output[0]"]["data"].__setitem__(0, 0.999), Outcome.INVALID),
         (lambda data: data["aliases"].clear(), Outcome.REGRESSED),
         (lambda data: data["values"]["x"]["data"].pop(), Outcome.INVALID),
         (lambda data: data["values"].clear(), Outcome.INVALID),
@@ -113,6 +113,30 @@ def test_an_edited_golden_file_never_matches(run, edit, outcome):
     edit(data)
     GOLDEN.write_text(json.dumps(data))
     assert check_golden(target()).outcome is outcome
+
+
+def test_a_file_from_before_its_values_had_a_checksum_says_so_and_still_shows_an_edit(run):
+    update_golden(target())
+    assert "checksum" not in str(check_golden(target()))
+    data = json.loads(GOLDEN.read_text())
+    del data["data_checksum"]
+    GOLDEN.write_text(json.dumps(data))
+    report = check_golden(target())
+    assert (report.outcome, "no checksum covers" in str(report)) == (Outcome.MATCHES, True)
+    for name, value in (("counts", 2**60 + 9), ("output[0]", 0.999)):
+        edited = json.loads(json.dumps(data))
+        edited["values"][name]["data"][0] = value
+        GOLDEN.write_text(json.dumps(edited))
+        assert check_golden(target()).outcome is Outcome.REGRESSED
+
+
+def test_an_op_s_regression_begins_with_what_changed_in_the_provenance(run):
+    update_golden(target())
+    data = json.loads(GOLDEN.read_text())
+    data["provenance"]["torch"] = "1.0"
+    GOLDEN.write_text(json.dumps(data))
+    first = str(check_golden(target(op_project.wrong))).splitlines()[1]
+    assert first.startswith('  likely cause: since the file was written: torch was "1.0"')
 
 
 def test_the_fixture_puts_op_checks_and_their_goldens_in_the_summary(pytester):

@@ -51,9 +51,19 @@ def result():
 def test_the_page_opens_on_the_first_difference_with_both_sides_tokens(show, result):
     tab = show(result_page(result))
     assert tab.locator("#matrix button").all_inner_texts() == ["✓ pass", "✕ mismatch"]
-    assert "Request 0, decode step 3" in tab.inner_text("#step")
+    assert "request 0 (row 0 of a batch of 3), decode step 3" in tab.inner_text("#step")
     assert tab.locator("#step caption").all_inner_texts() == ["Reference", "Candidate"]
     assert tab.locator(".map td.over").all_inner_texts() == ["✕"] * result.checks[1].tally.differing
+
+
+def test_the_page_shows_a_finding_in_the_words_of_the_text_under_its_likely_cause(show, result):
+    check = replace(result.checks[1], likely_cause=MARKUP)
+    tab = show(result_page(Result((check,))))
+    cause, *finding = (line.strip() for line in str(Result((check,))).splitlines()[1:5])
+    assert tab.inner_text("#check").splitlines()[0] == cause
+    assert tab.locator("#step > strong, #step > .mismatch").all_inner_texts() == finding
+    label = tab.get_attribute(".map td[aria-selected=true]", "aria-label")
+    assert finding[2].endswith(f"({label.partition(': ')[2]})")
 
 
 def test_the_keyboard_reaches_every_check_and_step_and_prompts_stay_text(show, result):

@@ -163,6 +163,16 @@ def test_a_small_error_in_every_step_is_found_by_its_rms():
     assert set(kinds(scene.compare(candidate))) == {"drift"}
 
 
+def test_a_drift_that_no_single_step_shows_marks_its_worst_step():
+    scene = Scene(lengths=[50] * 8, dtype="float16", noise=0.01)
+    found = scene.compare(scene.trace(scene.truth + 2.5 * (scene.logits - scene.truth)))
+    first = found.findings[0]
+    assert (found.tally.differing, found.ratios[50 * first.request + first.step]) == (
+        0,
+        first.error / first.limit,
+    )
+
+
 def test_a_free_run_is_compared_up_to_its_first_divergence_and_never_past_it():
     scene = Scene(edit=tie_at(2))
     candidate = flipped(scene, 2, forced=False)

@@ -73,6 +73,7 @@ function showCheck(check) {
     Object.entries(counts).map(([name, value], index) =>
       [index ? "" : part, name.replaceAll("_", " "), typeof value === "object" ? JSON.stringify(value) : `${value}`]));
   fill("check",
+    check.cause.map((line) => element("p", { class: "mismatch" }, line)),
     check.steps ? [element("h2", {}, "Error over limit, by request and step"), ...heatMap(check)] : [],
     element("h2", {}, "Result"), element("pre", {}, check.text),
     evidence.length ? [element("h2", {}, "Evidence"), table(["part", "what", "count"], evidence)] : [],
@@ -149,7 +150,8 @@ function heatMap(check) {
   const legend = element("p", { class: "quiet" },
     "Requests down, steps across; arrow keys move.",
     LEVELS.flatMap((level) => [element("span", { class: `key ${level.name}` }, level.mark), level.words]));
-  select(...(failing[0] ?? [0, 0]));
+  const [first] = check.findings;
+  select(...(failing.find(([r, s]) => r === first?.request && s === first?.step) ?? failing[0] ?? [0, 0]));
   return [controls, legend, element("div", { class: "beside" }, element("div", { class: "scrolls" }, map), panel)];
 }
 
@@ -164,9 +166,12 @@ function stepDetails(check, request, step) {
     ...(top.ids.includes(top.emitted) ? [] : [[spell(top.emitted), "", "emitted"]]),
   ], name);
   const kept = tokens.find(here);
+  // A finding is shown in the words of every other report.
+  const finding = check.findings.find(here);
+  const lines = finding ? [finding.message, finding.size].filter(Boolean) : [];
   return [
-    element("strong", {}, `${place}: ${ratio === undefined ? "not compared" : inWords(number(ratio))}`),
-    ...check.findings.filter(here).slice(0, 1).map((finding) => element("p", { class: "mismatch" }, finding.message)),
+    element("strong", {}, finding?.place || `${place}: ${ratio === undefined ? "not compared" : inWords(number(ratio))}`),
+    ...lines.map((line) => element("p", { class: "mismatch" }, line)),
     ...(request in prompts ? [
       element("p", { class: "quiet" }, "Prompt"),
       element("p", { class: "text", id: "prompt", dir: "auto" }, prompts[request]),

@@ -14,7 +14,7 @@ from graphparity.base.check import Check, Verdict
 from graphparity.base.files import write_text
 from graphparity.base.result import Result
 from graphparity.base.schema import to_data
-from graphparity.base.text import render_check
+from graphparity.base.text import cause_lines, finding_size, render_check
 from graphparity.explain.explanation import Departure, Explanation
 from graphparity.gate.rows import GateResult
 from graphparity.reports.audit_text import audit_tables, audit_totals
@@ -43,8 +43,8 @@ def result_page(result: Result) -> Page:
 
 def gate_page(result: GateResult) -> Page:
     entries = [
-        _entry(row.check, f"{row.name}: ", "golden" * row.golden, row.status, row.remark)
-        | {"ok": not row.exit_code}
+        _entry(row.check, f"{row.name}: ", "golden" * row.golden, row.status)
+        | {"ok": not row.exit_code, "text": f"{row.headline}\n{row.details}"}
         for row in result.rows
     ]
     return Page(result.summary, entries, result.notes)
@@ -72,9 +72,7 @@ def write_page(path: str | Path, page: Page) -> None:
     write_text(path, shell.format(style=style, script=script, digest=digest, data=data))
 
 
-def _entry(
-    check: Check, name: str = "", label: str = "", status: str = "", remark: str = ""
-) -> dict[str, Any]:
+def _entry(check: Check, name: str = "", label: str = "", status: str = "") -> dict[str, Any]:
     quantization = check.case.quantization if check.case else None
     twin = f"twin of {check.twin_of}" if check.twin_of else ""
     return {
@@ -83,9 +81,14 @@ def _entry(
         "status": status or check.verdict,
         "ok": check.verdict is Verdict.PASS,
         "verdict": check.verdict,
-        "text": "\n".join(filter(None, (remark, render_check(check)))),
+        "text": render_check(check),
+        "cause": cause_lines(check),
         "coverage": check.coverage,
         "evidence": check.evidence,
         "steps": check.steps,
-        "findings": [finding for finding in check.findings if finding.request is not None],
+        "findings": [
+            to_data(finding) | {"size": finding_size(finding)}
+            for finding in check.findings
+            if finding.request is not None
+        ],
     }
