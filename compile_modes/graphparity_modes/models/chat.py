@@ -1,7 +1,9 @@
 """Chats to token ids, through the model's own template. Every runner is then given the ids."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -17,8 +19,12 @@ _INSTEAD = "give the prompts as text or token ids"
 _MAY_BE_REWRITTEN = ("assistant", "tool")  # templates drop old reasoning, and quote tools' answers
 
 
-def apply_template(case: Case, chats: Mapping[int, Chat]) -> list[list[int]]:
-    """Tokenize each chat with the model's template. `chats` is keyed by prompt number."""
+def apply_template(case: Case, chats: Mapping[int, Chat], now: datetime | None = None) -> list[list[int]]:
+    """Tokenize each chat, keyed by prompt number, with the model's template. It reads `now` as the date."""
+    if now:
+        with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+            clock.now.return_value = now
+            return apply_template(case, chats)
     tokenizer = _tokenizer(case)
     if not getattr(tokenizer, "chat_template", None):
         raise UsageError(

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from graphparity.base.dotted import is_reference, resolve, resolve_function
+from graphparity.base.dotted import import_failure, is_reference, resolve, resolve_function
 from graphparity.base.errors import Unavailable, UsageError, first_line
 from graphparity_modes.models.byte_tokenizer import ByteTokenizer
 from graphparity_modes.models.hub import load_tokenizer, use_cache_if_offline
@@ -82,7 +82,7 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise Unavailable(f"{name} needs a package that is missing: {first_line(error)}") from None
+        raise import_failure(name, error) from None
     except (OSError, ValueError, SafetensorError) as error:
         raise _load_failure(name, error) from None
 

@@ -13,7 +13,7 @@ from graphparity.base.mode import Mode
 from graphparity.base.part import Stage
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.workers.serve import heartbeat
-from graphparity.workloads.shapes import WHOLE_BLOCKS
+from graphparity.workloads.shapes import WHOLE_BLOCKS, scores_in_step_parts
 from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
 from graphparity_modes.inprocess.executor import Layout, Spans
 from graphparity_modes.inprocess.site import Site
@@ -80,6 +80,9 @@ class Probe:
     def __init__(self, site: Site, workload: Workload, context: int) -> None:
         self._site, self._workload = site, workload
         self._mode = site.spec.mode if site.spec else Mode()
+        self._traced = bool(self._mode.at(Stage.STEP))
+        # Prompts that are scored outside the compiler say nothing of what runs inside it.
+        self._scores_count = not self._traced or bool(site.spec and scores_in_step_parts(site.spec.case))
         spans = Layout.of(workload, context).spans
         self._spans, self._span_of = (
             Spans(self._mode, max(spans)),
@@ -97,7 +100,7 @@ class Probe:
             *[batch for batch in usual if len({len(r.prompt) for r in batch.requests}) > 1][:1],
             *sorted(batches, key=lambda batch: len(batch.requests))[-1:],
             *[batch for batch in batches if _width(batch) % WHOLE_BLOCKS == 0][:1],
-            *[batch for batch in self._workload.batches if batch.scored][:1],
+            *[batch for batch in self._workload.batches if batch.scored and self._scores_count][:1],
             *sorted(batches, key=_width)[-1:],
         ]
         return list(dict.fromkeys(chosen))
@@ -127,17 +130,17 @@ class Probe:
     def _watch(self, model: Any, batch: Batch) -> Iterator[tuple[str, Sight]]:
         device, span = self._site.device, self._span_of[batch]
         step, cache = prepare_step(model, [len(r.prompt) + 1 for r in batch.rows.values()], device)
-        traced = bool(self._mode.at(Stage.STEP)) and not batch.scored
         for phase, feeds in _feeds(batch).items():
             heartbeat()
             shown = self._spans.prefill(span) if phase == "prefill" else self._spans.decode(span, len(feeds))
-            inputs, activity, launches = step_inputs(feeds, device), Activity(model), LaunchLog()
+            width = 0 if phase == "prefill" else self._mode.traits.draft_length + 1
+            inputs, activity, launches = step_inputs(feeds, device, width), Activity(model), LaunchLog()
             with (
-                private.claiming_to_compile() if traced else nullcontext(),
+                private.claiming_to_compile() if self._traced else nullcontext(),
                 intercept_launches(launches),
                 activity.watching(),
             ):
-                logits = step(*inputs, EXACT_SPAN if batch.scored else shown, batch.scored)
+                logits = step(*inputs, shown, batch.scored or width > 1)
             work = activity.by_module([logits, *cache.tensors])
             yield phase, Sight(_digest(logits), launches.finished, work)
 
@@ -172,4 +175,4 @@ def _tokens(batch: Batch) -> int:
 
 
 def _digest(logits: Tensor) -> str:
-    return hashlib.sha256(logits.double().nan_to_num().cpu().contiguous().numpy().data).hexdigest()
+    return hashlib.sha256(logits.cpu().double().nan_to_num().contiguous().numpy().data).hexdigest()

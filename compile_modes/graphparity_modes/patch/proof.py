@@ -10,7 +10,7 @@ from typing import Any
 
 from graphparity.base.dotted import resolve
 from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.part import Part
+from graphparity.base.part import Part, Stage
 from graphparity.base.text import plural
 from graphparity.base.workload import Batch
 from graphparity_modes.inprocess.site import Site
@@ -72,6 +72,7 @@ class ByCall:
         self._part, self._reference, self._site = part, reference, site
         self.returned = False  # a plain attribute, which compiled code too can set
         self._ever = False
+        self._step_parts = set(map(str, site.spec.mode.at(Stage.STEP) if site.spec else ()))
         try:
             kernel = resolve(reference)
         except (UsageError, CouldNotRun, ImportError) as failure:  # a missing extension is the usual cause
@@ -113,8 +114,10 @@ class ByCall:
     def _watch_step(self) -> Iterator[None]:
         self.returned = False
         yield
-        self._ever |= self.returned
-        (self._site.mark if self.returned else self._site.excuse)(self._part)
+        # In a step that the compiler sat out, it shows nothing of what compiled steps run.
+        proved = self.returned and self._site.log.marks.excused.isdisjoint(self._step_parts)
+        self._ever |= proved
+        (self._site.mark if proved else self._site.excuse)(self._part)
 
     def _close(self) -> None:
         if not self._ever:

@@ -35,9 +35,7 @@ def resolve(reference: str) -> Any:
             raise UsageError(
                 f"cannot import {module_name!r}; put it in the current directory or on PYTHONPATH"
             ) from None
-        if error.name and not _is_another_package(error.name):
-            raise _broken(module_name, error) from None
-        raise Unavailable(f"{module_name} needs a package that is missing ({first_line(error)})") from None
+        raise import_failure(module_name, error) from None
     except ImportError as error:
         raise _broken(module_name, error) from None
     except SyntaxError as error:
@@ -46,6 +44,13 @@ def resolve(reference: str) -> Any:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
         raise UsageError(f"module {module_name!r} has no {attribute!r}; check {reference!r}") from None
+
+
+def import_failure(importer: str, error: ImportError) -> CouldNotRun:
+    """Unavailable for a package that is not installed, which a gate may skip; otherwise a plain failure."""
+    if error.name and not (isinstance(error, ModuleNotFoundError) and _is_another_package(error.name)):
+        return _broken(importer, error)
+    return Unavailable(f"{importer} needs a package that is missing ({first_line(error)})")
 
 
 def _is_another_package(missing: str) -> bool:

@@ -27,8 +27,6 @@ PARTS = {
     "llamacpp": "graphparity_modes.engines.servers.part:LlamaCpp",
 }
 
-TEMPLATE_CLOCK = "transformers.utils.chat_template_utils.datetime"  # where a chat template reads the date
-
 MODEL_RUNNER = "graphparity_modes.inprocess.runner:ModelRunner"
 RANKED_RUNNER = "graphparity_modes.parallel.runner:RankedRunner"
 SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"

@@ -73,11 +73,11 @@ def fails_when_run(path: str | Path) -> bool:
 
 
 def _batch_lines(batch: Batch) -> list[str]:
-    reload = ', "reload_weights": True' if batch.reload_weights else ""
+    switches = "".join(f', "{name}": True' for name in ("reload_weights", "scored") if getattr(batch, name))
     return [
         '    {"requests": [',
         *(f"        {_request(request)}," for request in batch.requests),
-        f"    ]{reload}}},",
+        f"    ]{switches}}},",
     ]
 
 

@@ -118,10 +118,11 @@ def trigger_in_words(workload: Workload, finding: Finding) -> str:
     batches = []
     for batch in workload.batches:
         longest = max(len(request.prompt) for request in batch.requests)
-        details = [f"{'up to ' if len(batch.requests) > 1 else ''}{plural(longest, 'prompt token')}"] * (
+        details = [f"{'up to ' if len(batch.rows) > 1 else ''}{plural(longest, 'prompt token')}"] * (
             longest > 1
         )
-        details += ["after the weights are reloaded"] * batch.reload_weights
-        batches.append(f"a batch of {len(batch.requests)}" + (f" ({', '.join(details)})" if details else ""))
+        details += ["after the same weights are loaded again"] * batch.reload_weights
+        details += ["with the prompt's positions scored"] * batch.scored
+        batches.append(f"a batch of {len(batch.rows)}" + (f" ({', '.join(details)})" if details else ""))
     when = f"decode step {finding.step}" if finding.step else "prefill"
     return f"needs {', then '.join(batches)}; fails at {when}"

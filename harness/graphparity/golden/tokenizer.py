@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from unittest import mock
 
 from graphparity.base import registry
 from graphparity.base.case import Case
@@ -12,7 +11,7 @@ from graphparity.golden.record import Golden
 from graphparity.workers.worker import worker_for
 from graphparity.workloads.build import Encode
 
-_apply_template: Callable[[Case, dict[int, Chat]], list[list[int]]] = registry.CHAT_TEMPLATE
+_apply_template: Callable[[Case, dict[int, Chat], datetime], list[list[int]]] = registry.CHAT_TEMPLATE
 # Some templates write today's date. These differ in every field, and so show where it stands.
 _TIMES = (datetime(1999, 12, 31, 23, 59, 58, tzinfo=UTC), datetime(2104, 3, 2, 4, 5, 6, tzinfo=UTC))
 
@@ -32,18 +31,12 @@ def changed_tokenizer(golden: Golden, case: Case, facts: Facts, encode: Encode) 
     if not chats:
         return None
     with worker_for(case, "the chat template") as worker:
-        by_time = [worker.call(_apply_template_at, time, case, chats) for time in _TIMES]
+        by_time = [worker.call(_apply_template, case, chats, time) for time in _TIMES]
     for number, *renderings in zip(chats, *by_time, strict=True):
         if not _fits(stored[number], [tuple(ids) for ids in renderings]):
             difference = _difference(number, stored[number], renderings[0])
             return f"the chat template or the tokenizer changed: {difference}"
     return None
-
-
-def _apply_template_at(time: datetime, case: Case, chats: dict[int, Chat]) -> list[list[int]]:
-    with mock.patch(registry.TEMPLATE_CLOCK) as clock:
-        clock.now.return_value = time
-        return _apply_template(case, chats)
 
 
 def _difference(number: int, stored: Sequence[int], today: Sequence[int]) -> str:

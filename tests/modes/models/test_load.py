@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from graphparity import UsageError
+from graphparity import UsageError, check
 from graphparity_modes.models.load import load_model
 from graphparity_modes.models.tiny import build_tiny
 
@@ -51,3 +51,14 @@ def test_a_checkpoint_that_does_not_load_is_refused_with_its_own_cause(tmp_path,
     with pytest.raises(UsageError, match=words) as raised:
         load_model(str(folder), "float32", torch.device("cpu"), trust_remote_code=False)
     assert ("convert" in str(raised.value)) == (damage is pickled)
+
+
+@pytest.mark.parametrize(
+    ("line", "skippable"), [("import not_installed", True), ("from os import gone", False)]
+)
+def test_only_a_missing_package_makes_a_models_own_code_unavailable(tmp_path, line, skippable):
+    (tmp_path / "own.py").write_text(line)
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    variables = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    (result,) = check(tmp_path, "graph", trust_remote_code=True, env=variables).checks
+    assert (result.verdict, result.unavailable) == ("unverified", skippable)

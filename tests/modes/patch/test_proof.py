@@ -1,7 +1,7 @@
 import pytest
 
 from checking import TRACED, reasons, small_check
-from graphparity import UsageError, check
+from graphparity import UsageError, check, check_workload
 
 
 def patch(name, proof=None, more=""):
@@ -90,3 +90,16 @@ def test_a_waiver_passes_and_says_what_was_not_shown():
 def test_a_proof_of_the_wrong_form_is_refused(mode, message):
     with pytest.raises(UsageError, match=message):
         small_check(mode)
+
+
+@pytest.mark.parametrize("proof", [None, "fallback_patches:kernel"])
+def test_prompts_scored_outside_the_compiler_prove_nothing_inside_it(proof):
+    batches = [
+        {"requests": [{"prompt": [5, 6, 7], "steps": 1}], "scored": scored} for scored in (False, True)
+    ]
+    result = check_workload("tiny:llama,layers=1", f"{patch('not_when_compiling', proof)}+{TRACED}", batches)
+    assert "not_when_compiling" in reasons(result)
+
+
+def test_a_kernel_for_one_token_a_step_is_not_proved_under_speculation():
+    assert "changed nothing" in reasons(small_check(f"{patch('decode_only')}+ngram"))
