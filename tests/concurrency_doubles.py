@@ -20,7 +20,7 @@ def right(model):
 def meet(own, other, model):
     Path(own).touch()
     wait_for(other)
-    model.lm_head.register_forward_hook(lambda module, inputs, output: output.clone())
+    model.lm_head.register_forward_hook(lambda module, inputs, output: output * 1.0)
 
 
 def wait_for(name):

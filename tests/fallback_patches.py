@@ -103,3 +103,7 @@ def same_ops_in_a_method(model):
 
 def own_compile(model):
     model.model.norm.compile(backend="eager")
+
+
+def whole_model_compiled(model):
+    return torch.compile(model, backend="eager")

@@ -18,7 +18,7 @@ class Patch(Part):
 
     name = "patch"
     stage = Stage.MODEL
-    example = 'patch("pkg:fn", proof="pkg:kernel")'
+    example = 'patch("pkg:fn")'
     repeats = True
     _unnamed = "target"
 
@@ -55,7 +55,7 @@ class Patch(Part):
             before, difference = probe.warm_up(subject), None
             if not (self.proof or self.waive_evidence):
                 difference = proof.ByDifference(self, self.target, site, probe, subject, before.repeatable)
-        graphs = private.graphs_compiled()
+        was_eager = not private.graphs_compiled()  # or else any change to its code compiles it again
         with watching_own_compiles(site):
             change = resolve(self.target)
             if self.proof:
@@ -67,7 +67,7 @@ class Patch(Part):
             site.mark_always(self)
         if self.waive_evidence:
             site.note(_WAIVED)
-        elif difference and private.graphs_compiled() > graphs:
+        elif difference and was_eager and private.graphs_compiled():
             proof.report(self, site, f"compiled graphs ({self.target})")
         elif difference and self._changes_model_last(site.spec.mode):
             # After the compared steps, so that no probe grows a buffer or fills a cache ahead of them.

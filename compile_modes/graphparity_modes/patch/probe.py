@@ -110,13 +110,14 @@ class Probe:
         prompt = self._workload.requests[0].prompt[:_WARM_UP_TOKENS]
         batch = Batch((Request(prompt, min(2, self._workload.requests[0].steps)),))
 
+        cache = SlotCache(model.config, [len(prompt) + 1], self._site.device)
+        step = make_step(model, cache, forward_parameters(model))
+
         def run() -> Tensor:
-            cache = SlotCache(model.config, [len(prompt) + 1], self._site.device)
-            step = make_step(model, cache, forward_parameters(model))
             feeds = (step_inputs(feeds, self._site.device) for feeds in _feeds(batch).values())
             return torch.cat([step(*inputs, EXACT_SPAN, False) for inputs in feeds]).nan_to_num()
 
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"):  # this run allocates the cache
             first = run()
         second, last = run(), run()
         dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())

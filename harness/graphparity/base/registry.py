@@ -11,6 +11,7 @@ PLAIN = "eager"  # the mode with no parts
 DEFAULT_MODE = "compile"
 IN_PROCESS_ENGINE = "transformers"
 INJECT = "inject"  # the part through which an audit makes its changes
+CHUNKED_MODE = "generate(prefill_chunk_size=16)"  # one that cuts prompts into chunks
 
 PARTS = {
     "compile": "graphparity_modes.compile.part:Compile",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from graphparity.base import registry
 from graphparity.base.case import FULL_PRECISION, Case
 from graphparity.base.check import Check
 from graphparity.base.engine import engine_of
@@ -41,5 +42,5 @@ def _of_run(case: Case, dtype: str, candidate: Side) -> Iterator[str]:
     if case.device == "cpu" and not engine_of(mode):
         yield "CUDA kernels and graphs (--device cuda)"
     if not any("chunk" in name.lower() and used for name, used in features.items()):
-        yield "chunked prefill (an engine, such as --mode 'generate(prefill_chunk_size=16)')"
+        yield f"chunked prefill (an engine, such as --mode '{registry.CHUNKED_MODE}')"
     yield f"weight updates{' and reused output buffers' if mode.at(Stage.CAPTURE) else ''} (no flag yet)"

@@ -24,7 +24,7 @@ def test_plain_generate_agrees_on_the_built_workload_and_passes_only_with_a_waiv
     assert plain.verdict is Verdict.UNVERIFIED
     assert "no evidence that the candidate took a fast path" in plain.reasons[0]
     assert waived.ok
-    assert "weights reloaded between batches" in waived.coverage.missed
+    assert "the same weights loaded again" in waived.coverage.missed
 
 
 @pytest.mark.parametrize(

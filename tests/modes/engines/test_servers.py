@@ -51,7 +51,7 @@ def test_a_waiver_lets_it_pass_and_shows_in_the_result(toy):
     found = judge(toy("vllm"), toy("vllm"), "waive_evidence=True")
     assert found.ok
     assert any("evidence was waived" in note for note in found.notes)
-    assert "weights reloaded between batches" in found.coverage.missed
+    assert "the same weights loaded again" in found.coverage.missed
 
 
 def test_a_waiver_does_not_cover_speculation_that_never_drafted(toy):

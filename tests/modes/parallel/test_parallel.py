@@ -19,7 +19,7 @@ def test_two_ranks_hold_half_the_weights_each_and_agree_with_one_through_a_reloa
     (found,) = check("tiny:qwen2", "tp(size=2)", effort="quick", batch_size=2, steps=2).checks
     assert found.ok, found.reasons
     assert found.evidence["tp"]["share_of_weights_on_a_rank"] < 0.6 and found.evidence["tp"]["collectives"]
-    assert "weights reloaded between batches" in found.coverage.reached
+    assert "the same weights loaded again" in found.coverage.reached
 
 
 def test_quantized_weights_are_sharded_captured_and_reloaded():

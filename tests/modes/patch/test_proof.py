@@ -103,3 +103,9 @@ def test_prompts_scored_outside_the_compiler_prove_nothing_inside_it(proof):
 
 def test_a_kernel_for_one_token_a_step_is_not_proved_under_speculation():
     assert "changed nothing" in reasons(small_check(f"{patch('decode_only')}+ngram"))
+
+
+def test_a_model_that_a_patch_compiled_passes_and_proves_no_later_patch():
+    small_check(patch("whole_model_compiled"), "tiny:llama,layers=1").assert_ok()
+    both = f"{patch('whole_model_compiled')}+{patch('same_ops_in_a_method')}"
+    assert 'same_ops_in_a_method") changed nothing' in reasons(small_check(both, "tiny:llama,layers=1"))

@@ -21,7 +21,7 @@ def test_weight_only_schemes_pass_within_float32_noise_and_survive_a_reload(sche
     assert found.ok, found.reasons
     assert found.evidence["quantization"]["layers"] == 21
     assert "oracle" in found.noise.source and found.tally.sensitivity < 1e-3
-    assert "weights reloaded between batches" in found.coverage.reached
+    assert "the same weights loaded again" in found.coverage.reached
 
 
 def test_a_scale_that_is_off_by_a_fifth_of_a_percent_is_a_mismatch():
