@@ -9,8 +9,6 @@ _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 # Llama 4 scales its queries, sparse attention begins to drop keys, and a scan starts its second chunk.
 _LANDMARKS = ("floor_scale", "index_topk", "chunk_size", "mamba_chunk_size")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
-# These use the original length once, to stretch the frequencies of all positions alike.
-_UNIFORM_ROPE = ("yarn", "llama3")
 
 
 def windows(config: Any) -> tuple[int, ...]:
@@ -20,11 +18,7 @@ def windows(config: Any) -> tuple[int, ...]:
 
 
 def landmarks(config: Any) -> tuple[int, ...]:
-    originals = [
-        _original_length(config, rope)
-        for rope in _rope_settings(config)
-        if rope.get("rope_type") not in _UNIFORM_ROPE or rope.get("llama_4_scaling_beta")
-    ]
+    originals = [_original_length(config, rope) for rope in _rope_settings(config)]
     return _positions([*originals, *(getattr(config, name, None) for name in _LANDMARKS)])
 
 

@@ -105,10 +105,8 @@ class _Planner:
             shapes.append(Shape((Row(draft + 1, steps),) * 2))
             shapes.append(Shape(tuple(replace(row, stops=True) for row in self._mixed(sizes[0]))))
         shapes += self._wide() + self._scored() + self._landmarks() + self._far_positions()
-        # Every other width leaves a kernel a tail; this one leaves it none.
-        shapes += [Shape((Row(WHOLE_BLOCKS, steps), Row(WHOLE_BLOCKS // 2, steps)))] * bool(
-            self._reach.boundaries
-        )
+        # Every other width leaves a kernel a tail; this one leaves it none. It is long, yet has no mask.
+        shapes += [Shape((Row(WHOLE_BLOCKS, steps),) * 2)] * bool(self._reach.boundaries)
         # Prompts part from earlier ones inside the first cache block, and again after two whole blocks.
         shared = Shape(self._with_edge_ids(Row(10, steps, shared=9), Row(40, steps, shared=33)))
         long_decode = max(steps, self._long_decode)
