@@ -107,3 +107,41 @@ def own_compile(model):
 
 def whole_model_compiled(model):
     return torch.compile(model, backend="eager")
+
+
+def flattens_for_the_head(model):
+    stock = model.lm_head.forward
+    model.lm_head.forward = lambda x: stock(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+
+
+def compiles_only_a_self_test(model):
+    torch.compile(kernel, backend="eager")(model.model.norm, torch.ones(64))
+    guard_never_met(model)
+
+
+def _guarded(inner):
+    return lambda norm, x: inner(norm, x)
+
+
+_enclosed, _listed = _guarded(kernel), [kernel]
+
+
+def held_in_a_closure(model):
+    _use(model, lambda norm, x, name: _enclosed(norm, x))
+
+
+def held_in_a_list(model):
+    _use(model, lambda norm, x, name: _listed[0](norm, x))
+
+
+def held_as_a_default(model, inner=kernel):
+    _use(model, lambda norm, x, name: inner(norm, x))
+
+
+@torch.library.custom_op("fallback_patches::copy", mutates_args=())
+def copy_op(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+def through_torch_ops(model):
+    _use(model, lambda norm, x, name: _stock(norm, torch.ops.fallback_patches.copy(x)))

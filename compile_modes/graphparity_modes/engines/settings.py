@@ -12,10 +12,15 @@ from graphparity.base.engine import Setting, Settings, variable_settings
 from graphparity.base.environment import Variables
 
 _GRAPHS = ("graph replay", "graph replay in decode", "graph replay in prefill")
+_COMPILING = r"\.(mode|level|backend|use_inductor|use_cudagraph|full_cuda_graph|compile_sizes|cache_dir)"
 # By key: a name in lower case, with _ for - and no leading dashes. The first that matches counts.
 _SHOWN_BY = {
     r"((compilation_config|cc)\.)?(max_|disable_)?cuda_?graph(_mode|\w*_sizes?|\w*_bs)?": _GRAPHS,
-    r"enforce_eager|(compilation_config|cc)(\..+)?|o\d?|optimization_level": ("compilation", *_GRAPHS),
+    # Compiling shows none of the config's other keys, such as a fusion pass or a custom op.
+    rf"enforce_eager|o\d?|optimization_level|(compilation_config|cc)({_COMPILING})?": (
+        "compilation",
+        *_GRAPHS,
+    ),
     r"(spec|speculative|draft)([_.].+)?|md|model_draft|ngld|num_speculative_tokens": ("speculation",),
     r"tp(_size)?|tensor_parallel_size": ("tensor parallelism", "workers"),
     r"pp(_size)?|pipeline_parallel_size": ("workers",),
@@ -30,7 +35,7 @@ _PLAIN = re.compile(
     r"m|model|model_path|hf|hf_repo|hf_file|revision|tokenizer\w*|skip_tokenizer_init|trust_remote_code|dtype"
     r"|served_model_name|a|alias|download_dir|seed|chat_template\w*|generation_config|(no_)?jinja"
     r"|(\w+_)?(host|port|timeout)|(no_)?(slots|props|webui|warmup|mmap)|mlock|skip_server_warmup"
-    r"|(\w+_)?(log|logging|metrics)(_\w+)?|v|lv|verbose|verbosity|max_logprobs|return_tokens_as_token_ids"
+    r"|(\w+_)?(log|logging|metrics)(_(?!softmax|sum|sigmoid|probs?)\w+)?|v|lv|verbose|verbosity|max_logprobs|return_tokens_as_token_ids"
     r"|gpu_memory_utilization|kv_cache_memory_bytes|swap_space|mem_fraction_static|max_total_tokens"
     r"|max_model_len|context_length|c|ctx_size|max_num_seqs|max_num_batched_tokens|max_running_requests"
     r"|np|parallel|t|tb|threads\w*|base_gpu_id"

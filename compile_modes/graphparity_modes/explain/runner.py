@@ -55,10 +55,9 @@ class ObservingRunner(ModelRunner):
         modules = self._outline() if layer is None else dict(self._layers[layer].named_modules(prefix=layer))
         traits = self.spec.mode.traits
         rows = max([*traits.buckets, *(len(batch.rows) for batch in workload.batches)])
-        widest = max(len(b.rows) * max(len(r.prompt) for r in b.requests) for b in workload.batches)
-        self._taps = Taps(
-            self.model, modules, rows, max(widest, rows * (traits.draft_length + 1)), self.device
-        )
+        sizes = [(len(b.rows) * max(len(r.prompt) for r in b.requests), b.scored) for b in workload.batches]
+        scored = max([rows * (traits.draft_length + 1), *(size for size, is_scored in sizes if is_scored)])
+        self._taps = Taps(self.model, modules, scored, max(scored, max(sizes)[0]), self.device)
         self._cached_layers = [name for name in self._layers if layer in (None, name)]
         self._seen: dict[Point, dict[tuple[int, int], Tensor]] = defaultdict(dict)
         self._batches = ([numbers[place] for place in batch.rows] for numbers, batch in workload.numbered())
@@ -109,10 +108,7 @@ class ObservingRunner(ModelRunner):
             self._requests = dict(zip((feed.slot for feed in feeds), next(self._batches), strict=True))
         width = width or max(len(feed.tokens) for feed in feeds)
         for point, buffer in self._taps.buffers.items():
-            last_only = point in self._taps.last_token_only
-            if last_only and not is_prefill and width > 1:
-                continue  # the last token is then only a proposal
-            each = 1 if last_only else width
+            each = output[0].shape[1] if point in self._taps.scored_only else width
             vectors = buffer[: len(feeds) * each].to("cpu", copy=True).view(len(feeds), each, -1)
             for feed, row in zip(feeds, vectors, strict=True):
                 self._keep(point, feed, row[-len(feed.tokens) :])

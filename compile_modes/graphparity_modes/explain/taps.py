@@ -17,29 +17,29 @@ _ROWS, _TOKENS = 5, 7
 
 
 class Taps:
-    """Watches each input and output that has one vector a token, or one for each row's last token."""
+    """Watches each input and output that has one vector a token, or one for each token that gets logits."""
 
     def __init__(
-        self, model: Any, modules: Mapping[str, Any], rows: int, tokens: int, device: torch.device
+        self, model: Any, modules: Mapping[str, Any], scored: int, tokens: int, device: torch.device
     ) -> None:
-        """Size the buffers for steps of at most `rows` rows, and at most `tokens` tokens in all."""
+        """Size the buffers for steps of at most `tokens` tokens, of which at most `scored` get logits."""
         self.buffers: dict[Point, Tensor] = {}  # in the order in which the model fills them
-        self.last_token_only: set[Point] = set()
+        self.scored_only: set[Point] = set()  # these see only the tokens that get logits
         for point, shape in _survey(model, modules, device):
             if shape[:2] == (_ROWS, _TOKENS) or shape[:1] == (_ROWS * _TOKENS,):
                 size = (tokens, shape.numel() // (_ROWS * _TOKENS))
             elif shape[:2] == (_ROWS, 1) and len(shape) == 3:
-                size = (rows, shape[2])
-                self.last_token_only.add(point)
+                size = (scored, shape[2])
+                self.scored_only.add(point)
             else:
                 continue
             self.buffers[point] = buffer = torch.zeros(size, device=device)
             private.keep_address(buffer)
-            _hook(modules[point.module], point, partial(_store, buffer, point in self.last_token_only))
+            _hook(modules[point.module], point, partial(_store, buffer))
 
 
-def _store(buffer: Tensor, last_token_only: bool, tensor: Tensor) -> None:
-    vectors = tensor[:, -1] if last_token_only else tensor.reshape(-1, buffer.shape[1])
+def _store(buffer: Tensor, tensor: Tensor) -> None:
+    vectors = tensor.reshape(-1, buffer.shape[1])
     buffer[: vectors.shape[0]].copy_(vectors)
 
 

@@ -105,7 +105,7 @@ class Executor:
         """Logits for each row's last token: [B, vocabulary]."""
         heartbeat()
         span = self._spans.prefill(self.span)
-        with self.site.step() as marks:
+        with self.site.step("prefill") as marks:
             for part in self._captures:
                 self.site.excuse(part)
             logits = self.prefill_step(*step_inputs(feeds, self.site.device), span, False)
@@ -118,7 +118,7 @@ class Executor:
         skipped = [*self._captures, *mode.at(Stage.LOOP)]
         if not (self.site.spec and scores_in_step_parts(self.site.spec.case)):
             skipped, step, span = [*skipped, *mode.at(Stage.STEP)], self._unwrapped_step, EXACT_SPAN
-        with self.site.step() as marks:
+        with self.site.step("prefill") as marks:
             for part in skipped:
                 self.site.excuse(part)
             logits = step(*step_inputs(feeds, self.site.device), span, True)
@@ -128,7 +128,7 @@ class Executor:
         """Logits for each new token, left-padded like the tokens: [B, decode width, vocabulary]."""
         heartbeat()
         span = self._spans.decode(self.span, len(feeds))
-        with self.site.step() as marks:
+        with self.site.step("decode") as marks:
             logits = self.decode_step(
                 *step_inputs(feeds, self.site.device, self._width), span, self._width > 1
             )

@@ -25,6 +25,7 @@ class Marks:
     ran: set[str] = field(default_factory=set)
     excused: set[str] = field(default_factory=set)
     padded_to: int | None = None
+    phase: str = ""  # "prefill" or "decode"; a warm-up or a capture has none
 
     def path(self, rows: int) -> Path:
         return Path(tuple(sorted(self.ran)), tuple(sorted(self.excused)), rows, self.padded_to)
@@ -119,8 +120,8 @@ class Site:
             self.log.notes.append(remark)
 
     @contextmanager
-    def step(self) -> Iterator[Marks]:
-        outer, self.log.marks = self.log.marks, Marks(ran=set(self.log.always))
+    def step(self, phase: str = "") -> Iterator[Marks]:
+        outer, self.log.marks = self.log.marks, Marks(ran=set(self.log.always), phase=phase)
         try:
             with ExitStack() as watching:
                 for watcher in self.log.watchers:

@@ -83,6 +83,11 @@ def call_body(operator: Any, args: Any, kwargs: Any) -> Any:
     return operator.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs)
 
 
+def custom_op_bodies(function: Any) -> dict[str | None, Callable[..., Any]]:
+    """The table through which a `torch.library.custom_op` finds each device's code; for others, nothing."""
+    return function._backend_fns if isinstance(function, torch._library.custom_ops.CustomOpDef) else {}
+
+
 def is_composite(operator: Any) -> bool:
     """Whether the operator is only a sequence of others. Modes see one whole only under inference mode."""
     return (

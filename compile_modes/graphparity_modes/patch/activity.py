@@ -15,12 +15,18 @@ from graphparity_modes.machine import private
 from graphparity_modes.machine.memory import without_collection
 from graphparity_modes.machine.storage import is_strided, tensors_in
 from graphparity_modes.models.layers import unwrapped
+from graphparity_modes.triton_kernels.log import LaunchLog
 
 WHOLE_MODEL = ""
 
 # A wrapper does these to suit its kernel, and does them as well when it then falls back.
 _COPIES = ("copy", "clone", "cat", "stack", "repeat", "constant_pad_nd", "unsafe_view", "lift_fresh", "set")
 _ALLOCATIONS = ("empty", "zero", "ones", "full", "fill", "new_", "scalar_tensor", "resize")
+# One linear layer becomes any of these, by its input's shape and strides.
+_MATMULS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("mm", "bmm", "mv"), ("matmul",)),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), ("matmul", "add")),
+}
 
 
 @dataclass
@@ -30,6 +36,7 @@ class Work:
     functions: set[object] = field(default_factory=set)  # those that it called itself
     ops: Counter[str] = field(default_factory=Counter)  # its computing ops, with its children's
     used: Counter[str] = field(default_factory=Counter)  # those of them that the step's results depend on
+    launches: int = 0  # of Triton kernels, with its children's
 
     def added_to(self, before: "Work") -> bool:
         return bool(self.used - before.ops)
@@ -41,7 +48,7 @@ class Work:
 
 @dataclass(frozen=True)
 class _Call:
-    name: str | None  # None if it computes nothing
+    names: tuple[str, ...]  # none if it computes nothing
     modules: frozenset[str]
     needs: tuple[int, ...]  # the calls that made its inputs
 
@@ -49,8 +56,9 @@ class _Call:
 class Activity(private.DispatchMode):
     """Watches one step. A custom operator counts by the ops in its body, since that too may fall back."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, launches: LaunchLog) -> None:
         super().__init__()
+        self._launches, self._launched = launches, Counter[str]()
         self._names = {id(module): name for name, module in unwrapped(model).named_modules()}
         self._stack = [WHOLE_MODEL]
         self._functions: dict[str, set[object]] = defaultdict(set)
@@ -70,14 +78,20 @@ class Activity(private.DispatchMode):
 
     def by_module(self, results: Sequence[torch.Tensor]) -> dict[str, Work]:
         """Each module's work, where `results` are the tensors that the step was run for."""
-        work = defaultdict(Work, {name: Work(functions) for name, functions in self._functions.items()})
+        work = defaultdict(
+            Work,
+            {
+                name: Work(functions, launches=self._launched[name])
+                for name, functions in self._functions.items()
+            },
+        )
         needed = set(self._makers_of(results))
         for index, call in reversed(list(enumerate(self._calls))):
             if index in needed:
                 needed.update(call.needs)
-            for module in call.modules if call.name else ():
-                work[module].ops[str(call.name)] += 1
-                work[module].used[str(call.name)] += index in needed
+            for module in call.modules:
+                work[module].ops.update(call.names)
+                work[module].used.update(call.names if index in needed else ())
         return dict(work)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,7 +107,7 @@ class Activity(private.DispatchMode):
             with self:
                 run = private.call_composite if private.is_composite(op) else private.call_body
                 output = run(op, args, kwargs)
-            if private.is_composite(op) or any(call.name for call in self._calls[first:]):
+            if private.is_composite(op) or any(call.names for call in self._calls[first:]):
                 return output
         else:
             output = op(*args, **kwargs)
@@ -102,7 +116,7 @@ class Activity(private.DispatchMode):
         )
         self._calls.append(
             _Call(
-                _computing_name(op, [*args, *kwargs.values()]),
+                _computing_names(op, [*args, *kwargs.values()]),
                 frozenset(self._stack),
                 self._makers_of(inputs),
             )
@@ -118,12 +132,13 @@ class Activity(private.DispatchMode):
             return
         if frame.f_code is _MODULE_CALL and event == "call":
             self._stack.append(self._names.get(id(frame.f_locals["self"]), self._stack[-1]))
+            self._launched[self._stack[-1]] -= self._launches.finished
         if event == "call":
             self._functions[self._stack[-1]].add(frame.f_code)
         elif event == "c_call":
             self._functions[self._stack[-1]].add(getattr(argument, "__qualname__", None))
         elif frame.f_code is _MODULE_CALL and event == "return":
-            self._stack.pop()
+            self._launched[self._stack.pop()] += self._launches.finished
 
 
 _MODULE_CALL = private.module_call_code()
@@ -134,12 +149,13 @@ def _memory_of(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage() if is_strided(tensor) else torch.Tensor
 
 
-def _computing_name(op: Any, arguments: Sequence[Any]) -> str | None:
+def _computing_names(op: Any, arguments: Sequence[Any]) -> tuple[str, ...]:
     """The op with its switches and factors. Sizes are left out, since a wrapper may reshape."""
     if not private.is_operator(op) or private.is_library_operator(op):
-        return str(op)
+        return (str(op),)
     name = op.overloadpacket.__name__.lstrip("_")
     moves = (
         op.is_view or name.rstrip("_") in _COPIES or name.endswith("_copy") or name.startswith(_ALLOCATIONS)
     )
-    return None if moves else f"{name}{[each for each in arguments if isinstance(each, bool | float)]}"
+    settings = [each for each in arguments if isinstance(each, bool | float)]
+    return () if moves else tuple(f"{each}{settings}" for each in _MATMULS.get(name, (name,)))

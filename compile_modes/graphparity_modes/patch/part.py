@@ -39,10 +39,9 @@ class Patch(Part):
         resolve_function(self.target, "model")
 
     def apply(self, subject: Any, site: Site) -> Any:
-        from graphparity_modes.compile.fallbacks import watching_own_compiles
         from graphparity_modes.inprocess.host import context_of
         from graphparity_modes.machine import private
-        from graphparity_modes.patch import proof
+        from graphparity_modes.patch.difference import StockSteps
         from graphparity_modes.patch.probe import Probe, leaving_no_cache
         from graphparity_modes.triton_kernels.launches import interpret_triton
 
@@ -52,29 +51,38 @@ class Patch(Part):
         # Before the import, because a module may do its patching as it loads.
         probe = Probe(site, site.workload, context_of(subject))
         with leaving_no_cache(subject):
-            before, difference = probe.warm_up(subject), None
-            if not (self.proof or self.waive_evidence):
-                difference = proof.ByDifference(self, self.target, site, probe, subject, before.repeatable)
+            before, stock = probe.warm_up(subject), None
+            if not self.waive_evidence:
+                stock = StockSteps(self, self.target, site, probe, subject, before.repeatable)
         was_eager = not private.graphs_compiled()  # or else any change to its code compiles it again
+        model = self._patched(subject, site)
+        graphs = private.graphs_compiled()  # a patch's self-test compiles nothing that a step runs
+        if not probe.warm_up(model).settled and before.settled:
+            site.doubt(f"with {self}, the same step gives other logits the first time than later")
+        if stock is None:
+            site.note(_WAIVED)
+        elif was_eager and private.graphs_compiled() > graphs:
+            stock.report("compiled graphs")
+        else:
+            compare = partial(stock.name_idle_modules if self.proof else stock.require_difference, model)
+            if self._changes_model_last(site.spec.mode):
+                # After the compared steps, so that no probe grows a buffer or fills a cache ahead of them.
+                site.log.closers.append(compare)
+            else:
+                compare()
+        return model
+
+    def _patched(self, model: Any, site: Site) -> Any:
+        from graphparity_modes.compile.fallbacks import watching_own_compiles
+        from graphparity_modes.patch.named_kernel import NamedKernel
+
         with watching_own_compiles(site):
             change = resolve(self.target)
             if self.proof:
-                proof.ByCall(self, self.proof, site)
-            model = self._replacement(change(subject), subject)
-        if not probe.warm_up(model).settled and before.settled:
-            site.doubt(f"with {self}, the same step gives other logits the first time than later")
-        if not self.proof:
-            site.mark_always(self)
-        if self.waive_evidence:
-            site.note(_WAIVED)
-        elif difference and was_eager and private.graphs_compiled():
-            proof.report(self, site, f"compiled graphs ({self.target})")
-        elif difference and self._changes_model_last(site.spec.mode):
-            # After the compared steps, so that no probe grows a buffer or fills a cache ahead of them.
-            site.log.closers.append(partial(difference.compare, model))
-        elif difference:
-            difference.compare(model)
-        return model
+                NamedKernel(self, self.proof, site).watch()
+            else:
+                site.mark_always(self)
+            return self._replacement(change(model), model)
 
     def _changes_model_last(self, mode: Mode) -> bool:
         return mode.at(Stage.MODEL)[-1] is self and not mode.at(Stage.LAUNCH)

@@ -71,7 +71,11 @@ class Differences:
         self.kinds |= dict.fromkeys(kind for kind, differs in kinds.items() if differs)
         self.phases[phase] = self.phases.get(phase, False) or any(kinds.values())
         for name in patched.keys() - {WHOLE_MODEL}:
-            self.modules[name] = self.modules.get(name, False) or patched[name]
+            self.modules[name] = (
+                self.modules.get(name, False)
+                or patched[name]
+                or after.work[name].launches != before.work[name].launches
+            )
 
 
 class Probe:
@@ -135,7 +139,8 @@ class Probe:
             heartbeat()
             shown = self._spans.prefill(span) if phase == "prefill" else self._spans.decode(span, len(feeds))
             width = 0 if phase == "prefill" else self._mode.traits.draft_length + 1
-            inputs, activity, launches = step_inputs(feeds, device, width), Activity(model), LaunchLog()
+            inputs, launches = step_inputs(feeds, device, width), LaunchLog()
+            activity = Activity(model, launches)
             with (
                 private.claiming_to_compile() if self._traced else nullcontext(),
                 intercept_launches(launches),

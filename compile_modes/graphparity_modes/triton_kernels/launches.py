@@ -82,7 +82,7 @@ def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
             log.count += 1
             log.kernels[name] = "the interpreter" if is_interpreted(kernel) else "the GPU"
             compiled = original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-            log.finished += not warmup
+            log.finished += not warmup and (callable(grid) or all(grid))
             return compiled
         if log.prefer_gpu and not is_interpreted(kernel):
             raise WantsGpu
@@ -97,11 +97,13 @@ def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
         if log.gpu_compile:
             compile_for_gpu(kernel, args, kwargs, log)
         try:
-            output = call_opaque(interpret, kernel, fixed_grid(kernel, grid, args, kwargs), args, kwargs)
+            output = call_opaque(
+                interpret, kernel, grid := fixed_grid(kernel, grid, args, kwargs), args, kwargs
+            )
         except (OutOfBounds, Uninterpretable) as failure:
             log.failure = log.failure or failure
             raise
-        log.finished += 1
+        log.finished += all(grid)
         return output
 
     return run

@@ -35,7 +35,7 @@ class LaunchLog:
     gpu_compile: bool = False
     prefer_gpu: bool = False
     count: int = 0
-    finished: int = 0  # those of them that raised nothing
+    finished: int = 0  # those of them that had work to do, and raised nothing
     kernels: dict[str, str] = field(default_factory=dict)  # by name: what ran it
     compiled: set[str] = field(default_factory=set)
     compile_errors: dict[str, str] = field(default_factory=dict)

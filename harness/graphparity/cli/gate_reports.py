@@ -35,7 +35,7 @@ def conclude(result: GateResult, before: list[Row] | None, arguments: argparse.N
     if before is not None and (shard := result.shard):
         before = [row for row in before if shard.cases.get(row.name, shard.index) == shard.index]
     changes = None if before is None else stored.changes(before, result.rows)
-    for note in result.notes:
+    for note in result.remarks:
         print(printable(note))
     if changes is not None:
         print("\nAgainst the earlier result:", *(changes or ["nothing changed"]), sep="\n  ")

@@ -125,4 +125,5 @@ def trigger_in_words(workload: Workload, finding: Finding) -> str:
         details += ["with the prompt's positions scored"] * batch.scored
         batches.append(f"a batch of {len(batch.rows)}" + (f" ({', '.join(details)})" if details else ""))
     when = f"decode step {finding.step}" if finding.step else "prefill"
+    when = "a prompt position" if finding.kind.startswith("prompt-") else when
     return f"needs {', then '.join(batches)}; fails at {when}"

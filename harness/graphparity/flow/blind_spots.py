@@ -43,4 +43,4 @@ def _of_run(case: Case, dtype: str, candidate: Side) -> Iterator[str]:
         yield "CUDA kernels and graphs (--device cuda)"
     if not any("chunk" in name.lower() and used for name, used in features.items()):
         yield f"chunked prefill (an engine, such as --mode '{registry.CHUNKED_MODE}')"
-    yield f"weight updates{' and reused output buffers' if mode.at(Stage.CAPTURE) else ''} (no flag yet)"
+    yield "weight updates and reused output buffers (no flag yet)"

@@ -58,7 +58,7 @@ class Row:
     def cause(self) -> str:
         """One line on why it did not simply pass, or on what its pass leaves in doubt."""
         check = self.check
-        what = check.reasons
+        what = check.notes if self.status is Status.PASS else check.reasons
         for first in check.findings[:1]:
             what = (": ".join(filter(None, (first.place, first.message))), finding_size(first))
         return printable("; ".join(filter(None, (*cause_lines(check), self.remark, *what))))
@@ -102,6 +102,15 @@ class GateResult:
     def exit_code(self) -> int:
         code = worst_exit_code(row.exit_code for row in self.rows)
         return code or (Verdict.UNVERIFIED.exit_code if self.compared_nothing else 0)
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        """The notes and, if the gate passes, what none of its checks of a model can see."""
+        each = [row.check.coverage.unseen for row in self.rows if row.check.ok and row.check.coverage.unseen]
+        if self.exit_code or self.shard or not each:
+            return self.notes
+        unseen = (spot for spot in each[0] if all(spot in others for others in each))
+        return (*self.notes, *(f"No check here can see: {spots}" for spots in ["; ".join(unseen)] if spots))
 
     @property
     def summary(self) -> str:

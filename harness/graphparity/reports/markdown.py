@@ -31,7 +31,7 @@ def render_markdown(result: GateResult, changes: Sequence[str] | None = None, li
 def _pieces(result: GateResult, changes: Sequence[str] | None) -> Iterator[str]:
     """The report in pieces, after any of which it may be truncated."""
     yield f"## graphparity\n\n**{result.summary}**\n"
-    yield from (f"\n{_text(note)}\n" for note in result.notes)
+    yield from (f"\n{_text(note)}\n" for note in result.remarks)
     failing = [row for row in result.rows if row.exit_code]
     yield from _table("Failing", failing)
     if changes is not None:

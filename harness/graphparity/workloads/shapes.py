@@ -16,7 +16,7 @@ USUAL_BUCKETS = (1, 2, 4, 8)
 LONG_DECODE = 128
 WHOLE_BLOCKS = 256
 WIDE_BATCHES = (33, 65)  # one row more than the tiles that kernels cut a batch into
-_SCORED_LENGTHS = (140, 37)
+_SCORED_LENGTHS = ((140,), (37, 19))  # a batch with no padding, and one with some
 _SMALL_MODEL = 20_000_000  # weights; below this, twice the furthest position costs next to nothing
 
 
@@ -177,7 +177,10 @@ class _Planner:
         if self._traits.whole_requests or not self._facts.scores_prompts:
             return []
         each = self._reach.scored_positions // len(_SCORED_LENGTHS)
-        return [Shape(tuple(Row(length, 1, scored=each) for length in _SCORED_LENGTHS))]
+        return [
+            Shape(tuple(Row(length, 1, scored=each // len(rows)) for length in rows))
+            for rows in _SCORED_LENGTHS
+        ]
 
     def _landmarks(self) -> list[Shape]:
         """For each position that the config names, one batch with rows on both sides of it."""

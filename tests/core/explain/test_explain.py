@@ -195,3 +195,10 @@ def test_check_workload_checks_every_mode_that_it_is_given_and_refuses_no_batche
     assert [check.verdict for check in result.checks] == ["pass", "mismatch"]
     with pytest.raises(UsageError, match="batches is empty"):
         check_workload("tiny:llama", "graph", [])
+
+
+def test_a_fault_in_prompt_scores_is_placed_in_the_head_and_reproduced(tmp_path):
+    batches = [{"scored": True, "requests": [{"prompt": [5, 6, 7][:n], "steps": 1} for n in (1, 3)]}]
+    result = check_workload("tiny:llama,layers=1", 'inject("prompt-scores-unwritten")', batches)
+    code, found = explained(tmp_path, result)
+    assert (code, found["module"], found["confirmed"]) == (0, "lm_head", True)

@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from graphparity.base.check import Check, Finding, Tally, Verdict
+from graphparity.base.check import Check, Coverage, Finding, Tally, Verdict
 from graphparity.base.result import Result, write_json
 from graphparity.config.known_failure import KnownFailure
 from graphparity.gate.rows import GateResult, Row, Status, rows_of
 from graphparity.gate.stored import changes, read_stored
+from graphparity.reports.markdown import render_markdown
 
 PASSED = Check("m", "compile", "float32", Verdict.PASS, tally=Tally(steps=8, margin=0.1))
 DRIFTED = replace(PASSED, verdict=Verdict.MISMATCH, findings=(Finding("drift", "too large an rms"),))
@@ -59,3 +60,14 @@ def test_the_result_of_a_single_check_can_be_the_earlier_one(tmp_path):
     write_json(tmp_path / "check.json", Result((DRIFTED,)))
     found = changes(read_stored(tmp_path / "check.json")[1], rows_of("case", [PASSED]))
     assert found == ["case: m  compile  float32: was mismatch, and is pass"]
+
+
+def test_a_passing_gate_keeps_its_checks_warnings_and_says_what_none_of_them_sees():
+    def passed(*unseen, notes=()):
+        check = Check("m", "graph", "float32", Verdict.PASS, notes=notes, coverage=Coverage(unseen=unseen))
+        return Row("case", check, Status.PASS)
+
+    result = GateResult((passed("half", "chunks", notes=("it may have fallen back",)), passed("chunks")))
+    assert "it may have fallen back" in str(result.rows[0])
+    assert result.remarks == ("No check here can see: chunks",)
+    assert all(words in render_markdown(result) for words in ("fallen back", "can see"))

@@ -96,9 +96,9 @@ def test_a_position_past_4096_waits_for_a_thorough_check():
     assert missed["thorough"] == ()
 
 
-def test_prompt_positions_cost_two_rows_and_an_engine_is_not_asked_for_them():
-    (scored,) = (batch for batch in build()[0].batches if batch.scored)
-    assert (len(scored.requests), len(scored.rows)) == (64, 2)
+def test_prompt_positions_cost_three_rows_and_an_engine_is_not_asked_for_them():
+    scored = [(len(batch.requests), len(batch.rows)) for batch in build()[0].batches if batch.scored]
+    assert scored == [(32, 1), (32, 2)]
     workload, coverage = build("generate(prefill_chunk_size=16)")
     assert not any(workload.scored)
     assert "the scores of prompt positions" in coverage.missed

@@ -34,6 +34,13 @@ def test_flags_with_their_features_are_proved(reference, candidate, used):
     [
         (
             "--enforce-eager",
+            "-cc.pass_config.fuse_norm_quant=1",
+            {"compilation": True},
+            "-cc.pass_config.fuse_norm_quant",
+        ),
+        ("--enforce-eager", "--fused-log-softmax", {"compilation": True}, "--fused-log-softmax"),
+        (
+            "--enforce-eager",
             "--additional-config '{\"tp\": 2}'",
             {"compilation": True},
             "--additional-config.tp",

@@ -71,3 +71,8 @@ def test_scored_positions_get_the_numbers_of_their_own_prefills():
 def test_a_wide_batch_leaves_the_first_and_last_slots_in_constant_use():
     layout = Layout.of(Workload(tuple(Batch((Request((1,), 2),) * size) for size in (3, 65, 3))), 2048)
     assert [sorted(slots) for slots in layout.slots] == [[0, 1, 64], list(range(65)), [0, 1, 64]]
+
+
+def test_a_compiled_mode_too_is_shown_a_prompt_with_no_mask():
+    result = check("tiny:llama,layers=2", f'inject("causality-forgotten")+{TRACED}', effort="quick", steps=1)
+    assert result.findings[0].kind == "prompt-logprob"

@@ -290,3 +290,9 @@ def test_compiling_can_be_claimed_and_real_graphs_are_counted():
     before = private.graphs_compiled()
     torch.compile(lambda x: x + 3, backend="eager")(X)
     assert private.graphs_compiled() == before + 1
+
+
+def test_a_custom_op_looks_its_body_up_at_each_call(monkeypatch):
+    monkeypatch.setitem(private.custom_op_bodies(double), None, lambda x: x * 3)
+    assert torch.ops.graphparity_tests.private_double(X).tolist() == [3, 3, 3]
+    assert private.custom_op_bodies(torch.relu) == {}

@@ -17,6 +17,7 @@ def patch(name, proof=None, more=""):
         "custom_op_falls_back",
         "only_inference_mode",
         "wide_batches_only",
+        "compiles_only_a_self_test",
     ],
 )
 def test_a_kernel_that_falls_back_is_unverified_and_the_result_says_how_to_prove_it(name):
@@ -55,6 +56,7 @@ def test_the_result_names_the_modules_and_the_phase_that_showed_no_difference():
 def test_a_named_kernel_proves_the_steps_in_which_it_returned(more):
     (result,) = small_check(patch("decode_only", "fallback_patches:kernel") + more).assert_ok().checks
     assert (result.evidence["patch"]["steps"], result.tally.steps) == (15, 18)
+    assert result.notes == ("fallback_patches:kernel never ran in prefill",)
 
 
 def test_a_named_method_proves_a_patch_that_shows_no_difference():
@@ -109,3 +111,38 @@ def test_a_model_that_a_patch_compiled_passes_and_proves_no_later_patch():
     small_check(patch("whole_model_compiled"), "tiny:llama,layers=1").assert_ok()
     both = f"{patch('whole_model_compiled')}+{patch('same_ops_in_a_method')}"
     assert 'same_ops_in_a_method") changed nothing' in reasons(small_check(both, "tiny:llama,layers=1"))
+
+
+def test_the_matmul_that_a_reshape_selects_is_no_other_op():
+    assert "changed nothing" in reasons(small_check(patch("flattens_for_the_head"), batch_size=1))
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("held_in_a_closure", "kernel"),
+        ("held_in_a_list", "kernel"),
+        ("held_as_a_default", "kernel"),
+        ("through_torch_ops", "copy_op"),
+    ],
+)
+def test_a_named_kernel_is_seen_however_the_patch_holds_it(name, kernel):
+    small_check(patch(name, f"fallback_patches:{kernel}")).assert_ok()
+
+
+def test_a_named_kernel_does_not_hide_the_modules_that_fell_back():
+    (result,) = small_check(patch("last_norm_falls_back", "fallback_patches:kernel")).assert_ok().checks
+    assert result.evidence["patch"]["unchanged_modules"] == ["model.norm"]
+
+
+@pytest.mark.parametrize(
+    ("name", "proof", "verdict"),
+    [
+        ("copies", "", "pass"),
+        ("copies", ', proof="triton_patches:copy"', "pass"),
+        ("empty_grid", "", "unverified"),
+    ],
+)
+def test_a_triton_launch_proves_a_patch_that_changes_nothing_else(name, verdict, proof):
+    (result,) = small_check(f'patch("triton_patches:{name}"{proof})', "tiny:llama,layers=1", steps=2).checks
+    assert (result.verdict, result.notes) == (verdict, ())

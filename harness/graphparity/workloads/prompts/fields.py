@@ -101,6 +101,8 @@ def _alone(part: _Found) -> Any:
         for name in (MASK, VARIABLES, *TEMPLATE_FIELDS)
         if not _is_empty([part.beside.get(name)])
     }
+    if own_mask := part.beside.get(f"{part.name.removesuffix('ids').removesuffix('input_')}{MASK}"):
+        beside[MASK] = _decoded(own_mask)  # as prompt_attention_mask goes with prompt_input_ids
     if value and all(isinstance(message, Mapping) for message in value):
         value = _chat(value, part.beside.get("system"), bool(beside.get("continue_final_message")))
     return {"prompt": value, **beside}

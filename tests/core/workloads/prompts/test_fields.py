@@ -152,3 +152,9 @@ def test_a_configs_field_goes_with_its_file(saved, tmp_path, monkeypatch):
     config.write_text(defaults + cases)
     with pytest.raises(UsageError, match="line 3: --prompt-field names a field of a prompt file"):
         read_project()
+
+
+def test_ids_with_a_prefix_take_the_mask_with_that_prefix(tmp_path):
+    row = {"prompt_input_ids": [0, 5, 6], "prompt_attention_mask": [0, 1, 1], "attention_mask": [1] * 9}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    assert read_prompts(tmp_path / "rows.jsonl", "prompt_input_ids") == ((5, 6),)
