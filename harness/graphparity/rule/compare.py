@@ -1,6 +1,6 @@
 """The rule: from two traces and a tolerance to findings."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from graphparity.base.workload import Workload
 from graphparity.rule import clauses, noise
 from graphparity.rule.align import Pairs, align, incomplete, malformed
 from graphparity.rule.clauses import Clause, Compared
+from graphparity.rule.place import with_place
 from graphparity.rule.tolerance import MIN_FREE_RUN_SHARE, Fixed, Measured, Tolerance
 
 MAX_FINDINGS = 200  # the tally still counts every step that differs
@@ -79,7 +80,7 @@ def compare(
         sensitivity=None if candidate.tokens_only else float(reading.limit.max()),
         top_k=_top_k(reference, candidate),
     )
-    placed = tuple(_placed(finding, workload, candidate) for finding in findings)
+    placed = tuple(with_place(finding, workload, candidate) for finding in findings)
     doubts = _too_little(reference, candidate, pairs) + (() if findings else _unknown_gaps(ours, theirs))
     return Comparison(placed, doubts, tally, pairs, ratios)
 
@@ -234,24 +235,3 @@ def _top_k(reference: Trace, candidate: Trace) -> int:
     """How many of the reference's top tokens the candidate can be held to."""
     listed = candidate.top_ids if candidate.probe_logprobs is None else candidate.probe_logprobs
     return int(min(reference.top_ids.shape[1], listed.shape[1]))
-
-
-def _placed(finding: Finding, workload: Workload, candidate: Trace) -> Finding:
-    if finding.request is None or finding.step is None:
-        return finding
-    row, size = workload.seat(finding.request)
-    seat = f"row {row} of a batch of {size}"
-    if workload.scored[finding.request]:
-        position = len(workload.requests[finding.request].prompt) - 1
-        place = f"request {finding.request} ({seat}), the scores at prompt position {position}"
-        return replace(finding, kind=finding.kind.replace("decode-", "prompt-"), place=place)
-    paths = (
-        candidate.paths[candidate.span(finding.request)] if finding.request < candidate.request_count else ()
-    )
-    for path in paths[finding.step : finding.step + 1]:
-        if path.rows and path.rows != size:
-            seat += f", {path.rows} still running"
-        if path.rows and path.padded_to and path.padded_to > path.rows:
-            seat += f", padded to {path.padded_to}"
-    when = f"decode step {finding.step}" if finding.step else "prefill"
-    return replace(finding, place=f"request {finding.request} ({seat}), {when}")
