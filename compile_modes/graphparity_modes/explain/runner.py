@@ -107,8 +107,9 @@ class ObservingRunner(ModelRunner):
         if is_prefill:
             self._requests = dict(zip((feed.slot for feed in feeds), next(self._batches), strict=True))
         width = width or max(len(feed.tokens) for feed in feeds)
+        scored = output[0].shape[1] if output[0].ndim == 3 else 1  # a prefill gives one token's logits
         for point, buffer in self._taps.buffers.items():
-            each = output[0].shape[1] if point in self._taps.scored_only else width
+            each = scored if point in self._taps.scored_only else width
             vectors = buffer[: len(feeds) * each].to("cpu", copy=True).view(len(feeds), each, -1)
             for feed, row in zip(feeds, vectors, strict=True):
                 self._keep(point, feed, row[-len(feed.tokens) :])

@@ -6,6 +6,8 @@ from graphparity.base.check import Finding
 from graphparity.base.trace import Trace
 from graphparity.base.workload import Workload
 
+_IN_A_PROMPT = {"decode-token": "prompt-token", "decode-logprob": "prompt-logprob"}
+
 
 def with_place(finding: Finding, workload: Workload, candidate: Trace) -> Finding:
     if finding.request is None or finding.step is None:
@@ -15,7 +17,7 @@ def with_place(finding: Finding, workload: Workload, candidate: Trace) -> Findin
     if workload.scored[finding.request]:
         position = len(workload.requests[finding.request].prompt) - 1
         place = f"request {finding.request} ({seat}), the scores at prompt position {position}"
-        return replace(finding, kind=finding.kind.replace("decode-", "prompt-"), place=place)
+        return replace(finding, kind=_IN_A_PROMPT.get(finding.kind, finding.kind), place=place)
     paths = (
         candidate.paths[candidate.span(finding.request)] if finding.request < candidate.request_count else ()
     )
