@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from graphparity.base.registry import PRELOAD
 from graphparity_modes.machine.memory import free_host_bytes
 
 GIB = 2**30
@@ -40,7 +41,7 @@ def test_a_model_whose_float32_copy_breaks_a_memory_cap_is_checked_against_a_flo
     model.save_pretrained(tmp_path / "model")
     weights = model.num_parameters()
     del model
-    imports = "import graphparity_modes.preload, psutil; print(psutil.Process().memory_info().data)"
+    imports = f"import {', '.join(PRELOAD)}, psutil; print(psutil.Process().memory_info().data)"
     floor = int(subprocess.run([sys.executable, "-c", imports], capture_output=True, check=True).stdout)
     cap = floor + int(3.5 * weights)  # bfloat16 takes 2 bytes a weight, and float32 takes 4
 
