@@ -55,9 +55,10 @@ class ObservingRunner(ModelRunner):
         modules = self._outline() if layer is None else dict(self._layers[layer].named_modules(prefix=layer))
         traits = self.spec.mode.traits
         rows = max([*traits.buckets, *(len(batch.rows) for batch in workload.batches)])
-        sizes = [(len(b.rows) * max(len(r.prompt) for r in b.requests), b.scored) for b in workload.batches]
-        scored = max([rows * (traits.draft_length + 1), *(size for size, is_scored in sizes if is_scored)])
-        self._taps = Taps(self.model, modules, scored, max(scored, max(sizes)[0]), self.device)
+        decoded, batches = rows * (traits.draft_length + 1), workload.batches
+        scored = max([decoded, *(batch.prefill_tokens for batch in batches if batch.scored)])
+        tokens = max(decoded, *(batch.prefill_tokens for batch in batches))
+        self._taps = Taps(self.model, modules, scored, tokens, self.device)
         self._cached_layers = [name for name in self._layers if layer in (None, name)]
         self._seen: dict[Point, dict[tuple[int, int], Tensor]] = defaultdict(dict)
         self._batches = ([numbers[place] for place in batch.rows] for numbers, batch in workload.numbered())

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from graphparity.base.mode import Mode
-from graphparity.base.part import Stage
+from graphparity.base.part import Stage, Traits
 from graphparity.base.trace import Path
 from graphparity.base.workload import Workload
 from graphparity.workers.serve import heartbeat
@@ -59,13 +60,17 @@ class Spans:
     mode: Mode
     longest: int
 
+    @cached_property
+    def _traits(self) -> Traits:
+        return self.mode.traits
+
     def prefill(self, batch_span: int) -> int:
-        if self.mode.traits.costly_shapes:
+        if self._traits.costly_shapes:
             return self.longest
         return batch_span if self.mode.at(Stage.STEP) else EXACT_SPAN
 
     def decode(self, batch_span: int, rows: int) -> int:
-        captured = self.mode.at(Stage.CAPTURE) and rows <= max(self.mode.traits.buckets, default=rows)
+        captured = self.mode.at(Stage.CAPTURE) and rows <= max(self._traits.buckets, default=rows)
         return self.longest if captured else self.prefill(batch_span)
 
 

@@ -103,11 +103,12 @@ class Activity(private.DispatchMode):
 
     def _see_op(self, op: Any, has_subclass: bool, args: Any, kwargs: Any) -> Any:
         first, inputs = len(self._calls), tensors_in((args, kwargs))
-        if not has_subclass and (private.is_composite(op) or private.is_library_operator(op)):
+        composite = private.is_composite(op)
+        if not has_subclass and (composite or private.is_library_operator(op)):
             with self:
-                run = private.call_composite if private.is_composite(op) else private.call_body
+                run = private.call_composite if composite else private.call_body
                 output = run(op, args, kwargs)
-            if private.is_composite(op) or any(call.names for call in self._calls[first:]):
+            if composite or any(call.names for call in self._calls[first:]):
                 return output
         else:
             output = op(*args, **kwargs)

@@ -96,16 +96,19 @@ class Probe:
     @property
     def sample(self) -> list[Batch]:
         """The smallest batch, and those for which a kernel is likeliest to have another path."""
-        batches = sorted((batch for batch in self._workload.batches if not batch.scored), key=_tokens)
-        usual = [batch for batch in batches if _width(batch) > 1]
+        batches = sorted(
+            (batch for batch in self._workload.batches if not batch.scored),
+            key=lambda batch: batch.prefill_tokens,
+        )
+        usual = [batch for batch in batches if batch.width > 1]
         chosen = [
             *usual[:1],
             *batches[:1],
             *[batch for batch in usual if len({len(r.prompt) for r in batch.requests}) > 1][:1],
             *sorted(batches, key=lambda batch: len(batch.requests))[-1:],
-            *[batch for batch in batches if _width(batch) % WHOLE_BLOCKS == 0][:1],
+            *[batch for batch in batches if batch.width % WHOLE_BLOCKS == 0][:1],
             *[batch for batch in self._workload.batches if batch.scored and self._scores_count][:1],
-            *sorted(batches, key=_width)[-1:],
+            *sorted(batches, key=lambda batch: batch.width)[-1:],
         ]
         return list(dict.fromkeys(chosen))
 
@@ -170,14 +173,6 @@ def _feeds(batch: Batch) -> dict[str, Sequence[Feed]]:
         "decode": [Feed(r.prompt[-1:], len(r.prompt), slot) for slot, r in rows if r.steps > 1],
     }
     return {phase: feeds for phase, feeds in steps.items() if feeds}
-
-
-def _width(batch: Batch) -> int:
-    return max(len(request.prompt) for request in batch.requests)
-
-
-def _tokens(batch: Batch) -> int:
-    return len(batch.rows) * _width(batch)
 
 
 def _digest(logits: Tensor) -> str:

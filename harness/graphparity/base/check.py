@@ -154,6 +154,11 @@ class Check:
     def ok(self) -> bool:
         return self.verdict is Verdict.PASS
 
+    @property
+    def numbers_differ(self) -> bool:
+        """Whether it has a finding other than a wrong golden answer, which is the reference's alone."""
+        return any(finding.kind != "golden-answer" for finding in self.findings)
+
     def not_run(self, failure: CouldNotRun) -> "Check":
         """A copy of this check, marked `unverified` because a side could not run."""
         return replace(

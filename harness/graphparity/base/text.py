@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphparity.base.check import Check, Finding
@@ -57,8 +57,7 @@ def _details(check: Check) -> Iterator[str]:
         yield f"evidence: {name}: {', '.join(_count(key, value) for key, value in counts.items())}"
     if reached := len(check.coverage.reached):
         missed = check.coverage.missed
-        more = f"; and {len(missed) - _SHOWN_GAPS} more" if len(missed) > _SHOWN_GAPS else ""
-        gaps = f"; not reached: {'; '.join(missed[:_SHOWN_GAPS])}{more}" if missed else ""
+        gaps = f"; not reached: {_first_few(missed, _SHOWN_GAPS)}" if missed else ""
         yield f"coverage: {reached} of {reached + len(missed)} triggers{gaps}"
     if check.engine:
         known = {key: check.provenance[key] for key in (check.engine, "torch") if key in check.provenance}
@@ -135,10 +134,14 @@ def _op_measurements(check: Check) -> Iterator[str]:
         yield f"{plural(tally.elements, 'element')} of {plural(tally.tensors, 'tensor')} agree{how}"
 
 
+def _first_few(items: Sequence[object], shown: int) -> str:
+    more = f"; and {len(items) - shown} more" if len(items) > shown else ""
+    return "; ".join(map(str, items[:shown])) + more
+
+
 def _count(key: str, value: Any) -> str:
     if isinstance(value, dict):
         value = "{" + ", ".join(f"{name}: {count}" for name, count in value.items()) + "}"
     elif isinstance(value, list | tuple):
-        more = [f"and {len(value) - _SHOWN_ITEMS} more"] * (len(value) > _SHOWN_ITEMS)
-        value = "; ".join([*map(str, value[:_SHOWN_ITEMS]), *more])
+        value = _first_few(value, _SHOWN_ITEMS)
     return f"{key.replace('_', ' ')} {value}"

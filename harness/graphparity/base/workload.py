@@ -61,6 +61,15 @@ class Batch:
         """The requests that get a row of their own, by place."""
         return {place: self.requests[place] for place in sorted(set(self.carriers))}
 
+    @property
+    def width(self) -> int:
+        """The length of its longest prompt, to which a prefill pads the others."""
+        return max(len(request.prompt) for request in self.requests)
+
+    @property
+    def prefill_tokens(self) -> int:
+        return len(self.rows) * self.width
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -117,7 +117,7 @@ def _without_runs(items: list[T], width: int) -> Iterator[list[T]]:
 def trigger_in_words(workload: Workload, finding: Finding) -> str:
     batches = []
     for batch in workload.batches:
-        longest = max(len(request.prompt) for request in batch.requests)
+        longest = batch.width
         details = [f"{'up to ' if len(batch.rows) > 1 else ''}{plural(longest, 'prompt token')}"] * (
             longest > 1
         )

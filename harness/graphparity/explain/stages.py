@@ -37,7 +37,7 @@ def choose_check(result: Result, number: int | None = None) -> Check:
     ]
     if not failed:
         raise UsageError("there is no mismatch to explain; give the JSON of a check that exited 1")
-    usable = [c for c in failed if c.case and c.case.modes and c.workload and _numbers_differ(c)]
+    usable = [c for c in failed if c.case and c.case.modes and c.workload and c.numbers_differ]
     if not usable:
         raise UsageError(
             "only a mismatch between two modes of a model can be explained; this result has none"
@@ -50,10 +50,6 @@ def choose_check(result: Result, number: int | None = None) -> Check:
     return max(same_mode, key=lambda check: check.twin_of is not None)
 
 
-def _numbers_differ(check: Check) -> bool:
-    return any(finding.kind != "golden-answer" for finding in check.findings)
-
-
 def _golden_obstacle(check: Check, result: Result) -> str | None:
     """Why today's reference, which every stage runs, cannot stand in for the check's golden file."""
     if not check.golden or check.case is None:
@@ -63,7 +59,7 @@ def _golden_obstacle(check: Check, result: Result) -> str | None:
     references = [c for c in before if c.golden and canonical(c.mode) == str(check.case.reference)]
     if not references or not references[-1].tally.steps:
         why = "today's reference was not compared with the golden file"
-    elif _numbers_differ(references[-1]):
+    elif references[-1].numbers_differ:
         why = "today's reference differs from the golden file too"
     else:
         return None

@@ -109,8 +109,8 @@ class GateResult:
         each = [row.check.coverage.unseen for row in self.rows if row.check.ok and row.check.coverage.unseen]
         if self.exit_code or self.shard or not each:
             return self.notes
-        unseen = (spot for spot in each[0] if all(spot in others for others in each))
-        return (*self.notes, *(f"No check here can see: {spots}" for spots in ["; ".join(unseen)] if spots))
+        unseen = "; ".join(spot for spot in each[0] if all(spot in others for others in each))
+        return (*self.notes, f"No check here can see: {unseen}") if unseen else self.notes
 
     @property
     def summary(self) -> str:

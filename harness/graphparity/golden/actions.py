@@ -44,7 +44,7 @@ def check_golden(target: Target[Any], progress: Progress = silent, memo: Memo | 
         for check in replayed
     )
     outcome, lines = _OUTCOMES[Verdict.worst(check.verdict for check in checks)], []
-    if any(finding.kind != "golden-answer" for finding in checks[0].findings):
+    if checks[0].numbers_differ:
         lines.append(f"the reference itself has moved; if that is meant, run {update}")
     if outcome is Outcome.MATCHES and not golden.sealed:
         lines.append(f"{_UNSEALED}; to add one, delete the file and run {update}")

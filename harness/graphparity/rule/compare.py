@@ -65,8 +65,9 @@ def compare(
     ]
     drifts = [] if candidate.stopped_early else reading.pooled  # an rms needs the whole run
     pooled = [_ratio(np.array(f.error), np.array(f.limit)).item() for f in drifts]
-    findings += [finding for finding, ratio in zip(drifts, pooled, strict=True) if ratio > 1]
-    ratios = _step_ratios(rule, broken, pairs, drifts)
+    drifted = {finding: ratio for finding, ratio in zip(drifts, pooled, strict=True) if ratio > 1}
+    findings += drifted.keys()
+    ratios = _step_ratios(rule, broken, pairs, drifted)
     paths = [candidate.paths[row] for row in pairs.candidate_rows[differing]]
     tally = Tally(
         requests=len(np.unique(pairs.requests)),
@@ -188,15 +189,14 @@ def _ratio(error: Floats, limit: Floats) -> Floats:
         return np.where(error == 0, 0.0, error / limit)
 
 
-def _step_ratios(rule: list[Clause], broken: Bools, pairs: Pairs, drifts: list[Finding]) -> Floats:
+def _step_ratios(rule: list[Clause], broken: Bools, pairs: Pairs, drifted: dict[Finding, float]) -> Floats:
     """Each step's error over its limit: its finding's, or with none, the largest of any clause."""
     each = np.array([_clause_ratios(clause) for clause in rule])
     ratios: Floats = np.where(
         broken.any(axis=0), each[broken.argmax(axis=0), np.arange(len(pairs))], each.max(axis=0)
     )
-    for drift in drifts:
-        if (ratio := _ratio(np.array(drift.error), np.array(drift.limit))) > 1:
-            ratios[(pairs.requests == drift.request) & (pairs.steps == drift.step) & (ratios <= 1)] = ratio
+    for drift, ratio in drifted.items():
+        ratios[(pairs.requests == drift.request) & (pairs.steps == drift.step) & (ratios <= 1)] = ratio
     return ratios
 
 
