@@ -54,6 +54,8 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             free_memory=free_memory,
             reloads_weights=True,
             variants=variants.VARIANTS if scheme and scheme.dynamic else (),
+            # Rounded activations are as coarse as half precision, whatever the dtype.
+            precision="float16" if scheme and scheme.dynamic and case.dtype == "float32" else None,
             provenance=_provenance(self.model, self.device, case.dtype)
             | ({"quantization": scheme.name, "torchao": version("torchao")} if scheme else {}),
         )

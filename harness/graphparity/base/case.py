@@ -74,6 +74,9 @@ class Case:
     top_k: int = 20
     strict_prefill: bool = False
     twin: bool = True
+    modules: bool | None = None  # judge each module on its own input; by default, where rounding is coarse
+    # As release e2926fc loaded a factory's model, and so as its golden files and traces need it.
+    round_all_weights: bool = False
     # The workers.
     timeout: float = 900.0
     env: Variables = field(default_factory=dict)

@@ -51,6 +51,7 @@ class Finding:
     count: int | None = None  # how many of the tensor's elements differ
     expected: str | None = None  # both values at the index, as text, which holds any integer exactly
     actual: str | None = None
+    module: str | None = None  # the dotted name of a module that was judged on its own input
 
 
 @dataclass(frozen=True)
