@@ -8,14 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from graphparity.base.mode import Mode
-from graphparity.base.part import Stage, Traits
+from graphparity.base.part import Part, Stage, Traits
 from graphparity.base.trace import Path
 from graphparity.base.workload import Workload
+from graphparity.rule.tolerance import fixed_tolerance
 from graphparity.workers.serve import heartbeat
 from graphparity.workloads.shapes import scores_in_step_parts
 from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
+from graphparity_modes.inprocess.routes import RouteReader
 from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
 from graphparity_modes.inprocess.step import Feed, prepare_step, step_inputs
+from graphparity_modes.models.experts import expert_blocks
 
 Wrap = Callable[[TensorFunction], TensorFunction]
 
@@ -30,6 +33,7 @@ class Layout:
     slots: tuple[tuple[int, ...], ...]  # by batch, then row
     spans: tuple[int, ...]  # by batch
     capacities: tuple[int, ...]  # by slot
+    most_tokens: int = 0  # in one prefill
 
     @staticmethod
     def of(workload: Workload, context: int) -> "Layout":
@@ -46,7 +50,9 @@ class Layout:
             spans.append(min(_whole_blocks(max(needs)), context))
             for slot, need in zip(slots[-1], needs, strict=True):
                 capacities[slot] = max(capacities[slot], _whole_blocks(need) if size <= usual else need)
-        return Layout(tuple(slots), tuple(spans), tuple(capacities))
+        return Layout(
+            tuple(slots), tuple(spans), tuple(capacities), max(b.prefill_tokens for b in workload.batches)
+        )
 
 
 def _whole_blocks(positions: int) -> int:
@@ -90,12 +96,18 @@ class Executor:
         self._captures = mode.at(Stage.CAPTURE)
         self._spans = Spans(mode, max(layout.spans))
         self.span = self._spans.longest  # the running batch's
+        most_rows = max((len(layout.capacities), *mode.traits.buckets))
+        # Only a measured tolerance has an oracle to follow them.
+        blocks = expert_blocks(model) if site.spec and not fixed_tolerance(site.spec.case) else []
+        self.routes = RouteReader(blocks, max(layout.most_tokens, most_rows * decode_width))
         step, self.cache = prepare_step(model, layout.capacities, site.device)
+        self.routes.begin()
         decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
         weights = tuple(decoder.parameters()) or tuple(model.parameters())
         padding = step_inputs([Feed([0], 0, self.cache.spare_slot)], site.device, decode_width)
         padding_row = (*padding, self._spans.longest, decode_width > 1)
-        site = replace(site, tensors=StepTensors(model, _state_places(self.cache), weights, padding_row))
+        places = (*_state_places(self.cache), *self.routes.places)
+        site = replace(site, tensors=StepTensors(model, places, weights, padding_row))
         self._unwrapped_step = outside_capture(inside_capture(step))
         for part in mode.at(Stage.STEP):
             step = part.apply(step, site)
@@ -108,35 +120,39 @@ class Executor:
 
     def prefill(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
         """Logits for each row's last token: [B, vocabulary]."""
-        heartbeat()
-        span = self._spans.prefill(self.span)
-        with self.site.step("prefill") as marks:
-            for part in self._captures:
-                self.site.excuse(part)
-            logits = self.prefill_step(*step_inputs(feeds, self.site.device), span, False)
-        return logits[:, 0], marks.path(len(feeds))
+        logits, path = self._run(self.prefill_step, feeds, self._spans.prefill(self.span), self._captures)
+        return logits[:, 0], path
 
     def score(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
         """A prefill's logits at every position, left-padded like the tokens: [B, T, vocabulary]."""
-        heartbeat()
         mode, step, span = self._spans.mode, self._whole_step, self._spans.prefill(self.span)
         skipped = [*self._captures, *mode.at(Stage.LOOP)]
         if not (self.site.spec and scores_in_step_parts(self.site.spec.case)):
             skipped, step, span = [*skipped, *mode.at(Stage.STEP)], self._unwrapped_step, EXACT_SPAN
-        with self.site.step("prefill") as marks:
-            for part in skipped:
-                self.site.excuse(part)
-            logits = step(*step_inputs(feeds, self.site.device), span, True)
-        return logits, marks.path(len(feeds))
+        return self._run(step, feeds, span, skipped, every_position=True)
 
     def decode(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
         """Logits for each new token, left-padded like the tokens: [B, decode width, vocabulary]."""
-        heartbeat()
         span = self._spans.decode(self.span, len(feeds))
-        with self.site.step("decode") as marks:
-            logits = self.decode_step(
-                *step_inputs(feeds, self.site.device, self._width), span, self._width > 1
-            )
+        return self._run(self.decode_step, feeds, span, (), self._width > 1, decode_width=self._width)
+
+    def _run(
+        self,
+        step: TensorFunction,
+        feeds: Sequence[Feed],
+        span: int,
+        excused: Sequence[Part],
+        every_position: bool = False,
+        decode_width: int = 0,
+    ) -> tuple[Tensor, Path]:
+        heartbeat()
+        inputs = step_inputs(feeds, self.site.device, decode_width)
+        self.routes.clear()
+        with self.site.step("decode" if decode_width else "prefill") as marks:
+            for part in excused:
+                self.site.excuse(part)
+            logits = step(*inputs, span, every_position)
+        self.routes.keep(feeds, inputs[0].shape[1], marks.padded_to)
         return logits, marks.path(len(feeds))
 
 

@@ -20,7 +20,6 @@ from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.machine.precision import precision_now, settle_precision
 from graphparity_modes.models.load import load_model
 from graphparity_modes.models.masks import make_eager_mask_capturable
-from graphparity_modes.quantization import variants
 from graphparity_modes.quantization.schemes import quantize, require_scheme
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -41,8 +40,6 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             settle_precision(self.exact)
         scheme = require_scheme(case.quantization, case.device) if case.quantization else None
         self.quantized = quantize(self.model, scheme) if scheme else {}
-        if spec.variant == variants.NUDGE:
-            variants.nudge_embeddings(self.model)
         config = self.model.config.get_text_config(decoder=True)
         self.facts = Facts(
             vocabulary=config.vocab_size,
@@ -53,7 +50,6 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             weight_count=sum(weight.numel() for weight in self.model.parameters()),
             free_memory=free_memory,
             reloads_weights=True,
-            variants=variants.VARIANTS if scheme and scheme.dynamic else (),
             # Rounded activations are as coarse as half precision, whatever the dtype.
             precision="float16" if scheme and scheme.dynamic and case.dtype == "float32" else None,
             provenance=_provenance(self.model, self.device, case.dtype)

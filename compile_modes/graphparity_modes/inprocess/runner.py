@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from graphparity.base.part import Stage
+from graphparity.base.routes import Experts, Routes
 from graphparity.base.runner import RunSpec
 from graphparity.base.trace import Guide, Step, Trace
 from graphparity.base.workload import Workload
@@ -15,7 +16,6 @@ from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.loop import PlainLoop, Row
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.quantization import variants
 
 
 class ModelRunner(ModelHost):
@@ -39,22 +39,20 @@ class ModelRunner(ModelHost):
             self.model = part.apply(self.model, self.site)
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
-        if self.spec.variant == variants.SPLIT:
-            workload = variants.split_batches(workload)
         if self.site.workload is None:
             self.prepare_model(workload)
         loop = PlainLoop(guide, self.spec.case.top_k)
-        # Noise is measured on the reference's own tokens, and only the plain loop can be fed them.
-        for part in () if self.spec.variant else self.spec.mode.at(Stage.LOOP):
+        for part in self.spec.mode.at(Stage.LOOP):
             loop = part.apply(loop, self.site)
         layout = Layout.of(workload, self.facts.context)
         loop.begin(self, layout)
         executor = self.make_executor(layout, loop.decode_width)
         requests: list[list[Step]] = []
+        routes: list[Experts | None] = []
         forced, until = guide is not None and loop.forces, self.spec.until
         for index, (numbers, batch) in enumerate(workload.numbered()):
-            if index and until and until(Trace.of(requests, forced=forced, stopped_early=True)):
-                return replace(self.trace(requests, forced), stopped_early=True)
+            if index and until and until(Trace.of(requests, forced=forced, **_so_far(routes, workload))):
+                break
             progress(f"batch {index + 1} of {len(workload.batches)}")
             if batch.reload_weights:
                 _reload_weights(self.model)
@@ -66,8 +64,11 @@ class ModelRunner(ModelHost):
             else:
                 loop.run_batch(executor, rows)
             requests += [row.steps for row in rows]
-        loop.finish()
-        return self.trace(requests, forced)
+            routes += [executor.routes.of_slot(row.slot, len(row.tokens) - 1) for row in rows]
+        else:
+            loop.finish()
+        executor.routes.end()  # or a patch's proof would take the copies for the patch's own work
+        return replace(self.trace(requests, forced), **_so_far(routes, workload))
 
     def make_executor(self, layout: Layout, decode_width: int, *wraps: Wrap) -> Executor:
         return Executor(self.model, self.spec.mode, self.site, layout, decode_width, *wraps)
@@ -83,6 +84,15 @@ class ModelRunner(ModelHost):
             notes=tuple(log.notes),
             texts=self.texts(requests),
         )
+
+
+def _so_far(routes: Sequence[Experts | None], workload: Workload) -> dict[str, Any]:
+    """The fields of a trace that depend on how many requests have run."""
+    read = [experts for experts in routes if experts is not None]
+    return {
+        "routes": Routes.of(read) if len(read) == len(routes) else None,
+        "stopped_early": len(routes) < len(workload.requests),
+    }
 
 
 def _reload_weights(model: Any) -> None:

@@ -63,6 +63,15 @@ class Level:
 
 
 @dataclass(frozen=True)
+class Fit:
+    """What rounding alone gives when it is fitted along one likely error."""
+
+    low: float  # right results fit from here to `high`, in units of that error, give or take their scatter
+    high: float
+    scatter: float  # as a multiple of what independent errors of each step's noise would give
+
+
+@dataclass(frozen=True)
 class Noise:
     """How far rounding alone moves the reference, in nats."""
 
@@ -70,6 +79,8 @@ class Noise:
     precision: str  # the row of the tolerance table that applies
     steps: int
     levels: dict[str, Level]  # by statistic
+    runs: int = 1  # of the reference; with more than one, each step has a noise of its own
+    fits: dict[str, Fit] = field(default_factory=dict)  # by likely error
 
 
 @dataclass(frozen=True)
@@ -88,6 +99,10 @@ class Tally:
     tensors: int = 0  # an op check has these in place of requests and steps
     elements: int = 0
     top_k: int | None = None  # how many of each step's tokens were compared
+    median_limit: float | None = None  # where each step has its own; `sensitivity` is then the worst step's
+    smallest_fits: dict[str, float] = field(default_factory=dict)  # the relative errors that each would find
+    rerouted: int = 0  # requests in which a token took other experts than in the reference, at a near tie
+    uncompared: int = 0  # the steps after those, where no oracle could follow
 
 
 @dataclass(frozen=True)

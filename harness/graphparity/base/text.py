@@ -116,13 +116,27 @@ def _measurements(check: Check) -> Iterator[str]:
         )
     if check.noise:
         yield f"measured noise {check.noise.levels['spread'].rms:.2g} ({check.noise.source})"
-    if tally.sensitivity is not None:
+    if tally.sensitivity is not None and tally.median_limit is not None:
+        limits = f"{tally.median_limit:.2g} at the median step and {tally.sensitivity:.2g} at the worst"
+        yield f"measured tolerance: the limit for any top-{tally.top_k} token's log-probability is {limits}"
+    elif tally.sensitivity is not None:
         kind = "measured" if check.noise else "fixed"
         top = f"any top-{tally.top_k} token's" if tally.top_k else "any top token's"
         which = top if check.noise and tally.top_k != 1 else "a chosen token's"
         yield f"{kind} tolerance: an error of {tally.sensitivity:.3g} in {which} log-probability is seen"
+    if tally.smallest_fits:
+        sizes = (f"{name} {_percent(size)}" for name, size in tally.smallest_fits.items())
+        yield f"smallest error that a fit finds: {', '.join(sizes)}"
+    if tally.rerouted:
+        cut = f"so {plural(tally.uncompared, 'later step')} could not be compared"
+        then = cut if tally.uncompared else "and the oracle followed"
+        yield f"in {plural(tally.rerouted, 'request')} a token took other experts, {then}"
     if tally.jumpy:
         yield f"{plural(tally.jumpy, 'step')} had a wider limit, for a near-tied choice of experts"
+
+
+def _percent(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):g}%"
 
 
 def _op_measurements(check: Check) -> Iterator[str]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphparity.base.check import Finding
+from graphparity.base.routes import Routes
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -38,6 +39,8 @@ class Step:
     vocab_nonfinite: int | None = None
     logit_scale: float | None = None
     jump: float | None = None
+    noise: float | None = None
+    effects: Sequence[Sequence[float]] | Floats | None = None
     path: Path = Path()
 
 
@@ -51,6 +54,8 @@ _COLUMNS = {
     "vocab_nonfinite": ("vocab_nonfinite", np.int64),
     "logit_scale": ("logit_scale", np.float64),
     "jump": ("jump", np.float64),
+    "noise": ("noise", np.float64),
+    "effects": ("effects", np.float64),
 }
 
 
@@ -69,6 +74,9 @@ class Trace:
     vocab_nonfinite: Ints | None = None  # [steps] how many others there are
     logit_scale: Floats | None = None  # [steps] the size of the largest logit
     jump: Floats | None = None  # [steps] how far a near-tied discrete choice inside the model can move it
+    # An anchor has these where rounding is coarse.
+    noise: Floats | None = None  # [steps] the rms of what rounding does to the probes
+    effects: Floats | None = None  # [steps, `Noise.fits`, probes] what each likely error does to them
     forced: bool = False  # it was fed the guide's tokens
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each part did, by part name
     doubts: tuple[str, ...] = ()  # why the runner itself cannot vouch for its path
@@ -78,6 +86,7 @@ class Trace:
     tokens_only: bool = False  # its log-probabilities were false, and NaN stands in their place
     notes: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()  # faults that show on this side alone, with no comparison
+    routes: Routes | None = None  # of a mixture of experts, where they can be read
     stopped_early: bool = False  # `RunSpec.until` ended the run, so the later requests are not missing
 
     @staticmethod
@@ -99,7 +108,15 @@ class Trace:
         return slice(int(self.offsets[request]), int(self.offsets[request + 1]))
 
     def guide(self) -> "Guide":
-        return Guide(self.offsets, self.tokens, self.top_ids)
+        return Guide(self.offsets, self.tokens, self.top_ids, self.routes)
+
+
+@dataclass(frozen=True, eq=False)
+class OracleTrace(Trace):
+    """The oracle's trace, with the further runs that it makes where rounding is coarse."""
+
+    reruns: tuple[Trace, ...] = ()  # in the reference's own precision, each with other rounding
+    altered: dict[str, Trace] = field(default_factory=dict)  # with one likely error each, by its name
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +126,7 @@ class Guide:
     offsets: Ints  # [requests + 1]
     tokens: Ints  # [steps]
     probes: Ints  # [steps, K]
+    routes: Routes | None = None  # for the oracle to follow
 
     def length(self, request: int) -> int:
         return int(self.offsets[request + 1] - self.offsets[request])
@@ -119,3 +137,12 @@ class Guide:
 
     def tokens_of(self, request: int) -> list[int]:
         return [int(token) for token in self.tokens[self.offsets[request] : self.offsets[request + 1]]]
+
+    def only(self, requests: Sequence[int]) -> "Guide":
+        rows, offsets = rows_of(self.offsets, requests), np.cumsum([0, *map(self.length, requests)])
+        routes = self.routes and Routes.of([self.routes.of_request(request) for request in requests])
+        return Guide(offsets, self.tokens[rows], self.probes[rows], routes)
+
+
+def rows_of(offsets: Ints, requests: Sequence[int]) -> Ints:
+    return np.concatenate([np.arange(offsets[request], offsets[request + 1]) for request in requests])

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from graphparity.base.errors import UsageError
@@ -96,6 +96,14 @@ class Workload:
         for batch in self.batches:
             yield range(first, first + len(batch.requests)), batch
             first += len(batch.requests)
+
+    def only(self, requests: Container[int]) -> "Workload":
+        """These requests, in their batches and their order."""
+        kept = (
+            (batch, tuple(self.requests[number] for number in numbers if number in requests))
+            for numbers, batch in self.numbered()
+        )
+        return Workload(tuple(replace(batch, requests=own) for batch, own in kept if own))
 
     def seat(self, request: int) -> tuple[int, int]:
         """A request's row, and the size of its batch."""

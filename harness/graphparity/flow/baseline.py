@@ -13,10 +13,12 @@ from graphparity.base.part import Traits
 from graphparity.base.prompt import Chat
 from graphparity.base.runner import RunSpec
 from graphparity.base.schema import to_data
+from graphparity.base.trace import Trace
 from graphparity.base.workload import Workload
-from graphparity.flow.measuring import measure_tolerance
+from graphparity.flow.measuring import follow_routes, measure_tolerance
 from graphparity.flow.memo import Memo, reference_key
 from graphparity.flow.side import Plan, Side, run_side
+from graphparity.rule.align import malformed
 from graphparity.rule.compare import unfit_reference
 from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
 from graphparity.workers.worker import Progress, worker_for
@@ -36,6 +38,9 @@ class Baseline(Protocol):
     @property
     def tolerance(self) -> Tolerance: ...
 
+    def following(self, candidate: Trace) -> Tolerance:
+        """The tolerance, with an oracle that has followed this candidate's routes if one is at hand."""
+
 
 @dataclass(frozen=True, eq=False)
 class StoredBaseline:
@@ -54,6 +59,9 @@ class StoredBaseline:
                 "the reference's trace holds no measured noise; give --atol, or record it with its noise"
             )
         return replace(self.measured, strict_prefill=self.case.strict_prefill)
+
+    def following(self, candidate: Trace) -> Tolerance:
+        return self.tolerance
 
 
 class LiveBaseline:
@@ -75,6 +83,11 @@ class LiveBaseline:
     @property
     def tolerance(self) -> Tolerance:
         return fixed_tolerance(self._case) or self._once("tolerance", self._measure)
+
+    def following(self, candidate: Trace) -> Tolerance:
+        if isinstance(tolerance := self.tolerance, Measured) and not malformed(candidate):
+            return follow_routes(self._case, self.reference, tolerance, candidate, self._progress)
+        return tolerance
 
     def _run_reference(self) -> Side:
         side = run_side(

@@ -19,7 +19,7 @@ from graphparity.flow.blind_spots import blind_spots
 from graphparity.flow.preflight import require_same_prompts
 from graphparity.flow.side import Side
 from graphparity.rule.align import Pairs
-from graphparity.rule.compare import compare, has_finding
+from graphparity.rule.compare import Comparison, compare, has_finding
 from graphparity.rule.evidence import (
     changed_settings,
     contrast,
@@ -27,6 +27,7 @@ from graphparity.rule.evidence import (
     reference_doubts,
     weigh_evidence,
 )
+from graphparity.rule.routes import are_renumbered
 from graphparity.rule.step_table import tabulate
 from graphparity.rule.tolerance import Measured
 from graphparity.workloads.coverage import measure_coverage
@@ -36,7 +37,7 @@ def judge(blank: Check, baseline: Baseline, candidate: Side) -> Check:
     """Compare a candidate with the baseline, and return `blank` with the findings and verdict filled in."""
     reference, tolerance, trace = baseline.reference, baseline.tolerance, candidate.trace
     require_same_prompts(reference.workload, candidate.workload)
-    comparison = compare(reference.workload, reference.trace, trace, tolerance, _names(reference, candidate))
+    comparison = _compare(baseline, candidate)
     check = replace(
         blank,
         dtype=candidate.facts.provenance.get("dtype", blank.dtype)
@@ -81,6 +82,19 @@ def blank_check(case: Case, mode: Mode) -> Check:
         case=alone,
         rerun=rerun_command(alone),
     )
+
+
+def _compare(baseline: Baseline, candidate: Side) -> Comparison:
+    reference, trace = baseline.reference, candidate.trace
+    against = partial(compare, reference.workload, reference.trace, names=_names(reference, candidate))
+    comparison = against(trace, baseline.following(trace))
+    explained = all(finding.kind.startswith("route") for finding in comparison.findings)
+    if (not explained or comparison.tally.uncompared or not comparison.tally.steps) and are_renumbered(
+        baseline.tolerance, trace
+    ):
+        unread = against(replace(trace, routes=None), baseline.tolerance)
+        return comparison if unread.findings else unread
+    return comparison
 
 
 def _with_evidence(check: Check, reference: Side, candidate: Side, pairs: Pairs) -> Check:

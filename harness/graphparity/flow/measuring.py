@@ -1,6 +1,7 @@
 """Runs the sides that show a reference's noise: the oracle, or else harmless variants of the reference."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,9 +11,13 @@ from graphparity.base.engine import engine_of
 from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.mode import Mode
 from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.trace import Trace
 from graphparity.flow.preflight import vocabulary_clash
-from graphparity.flow.side import RunnerFactory, Side, following, run_side
+from graphparity.flow.side import Plan, RunnerFactory, Side, following, run_side
+from graphparity.rule.align import align
+from graphparity.rule.measure import measure
 from graphparity.rule.noise import implausible, measure_noise
+from graphparity.rule.routes import can_follow, taken, with_followed
 from graphparity.rule.tolerance import Measured
 from graphparity.workers.worker import Progress
 
@@ -30,7 +35,7 @@ def measure_tolerance(case: Case, reference: Side, progress: Progress) -> Measur
     if facts.variants:
         return _by_variants(case, reference, facts.variants, progress)
     try:
-        oracle = _run_oracle(case, reference, progress)
+        oracle = _run_oracle(case, reference, progress, following(reference, partial(_admit, case, facts)))
     except (CouldNotRun, UsageError) as failure:
         if not facts.fallback_variants:
             raise
@@ -38,21 +43,41 @@ def measure_tolerance(case: Case, reference: Side, progress: Progress) -> Measur
         source = f"{measured.noise.source}; no oracle: {failure}"
         return replace(measured, noise=replace(measured.noise, source=source))
     source = f"the reference against a {oracle.facts.provenance['dtype']} oracle"
-    trace, precision = reference.trace, facts.precision or case.dtype
-    noise = measure_noise(oracle.trace, [trace], trace.top_ids, precision, source)
-    return _plausible(Measured(oracle.trace, noise, case.strict_prefill, oracle.facts.provenance))
+    measured = measure(
+        reference.workload, reference.trace, oracle.trace, facts.precision or case.dtype, source
+    )
+    return _plausible(
+        replace(measured, strict_prefill=case.strict_prefill, oracle_provenance=oracle.facts.provenance)
+    )
 
 
-def _run_oracle(case: Case, reference: Side, progress: Progress) -> Side:
-    def admit(oracle: Facts) -> None:
-        if clash := vocabulary_clash(reference.facts, oracle):
-            raise CouldNotRun(f"{case.model} is not the reference's model: {clash}")
+def follow_routes(
+    case: Case, reference: Side, measured: Measured, candidate: Trace, progress: Progress
+) -> Measured:
+    """The same limits, with the oracle run again on each request where the candidate's routes differ."""
+    workload, ours = reference.workload, measured.anchor.routes
+    if not (ours and candidate.routes and can_follow(measured, candidate)):
+        return measured
+    theirs = taken(workload, ours, candidate.routes, align(reference.trace, candidate))
+    numbers = [n for n in range(len(workload.requests)) if (ours.of_request(n) != theirs.of_request(n)).any()]
+    if not numbers:
+        return measured
+    plan = workload.only(numbers), replace(reference.guide(), routes=theirs).only(numbers)
+    oracle = _run_oracle(case, reference, progress, lambda facts, encode: plan, "the candidate's routes")
+    return with_followed(measured, workload, numbers, oracle.trace)
 
+
+def _admit(case: Case, reference: Facts, oracle: Facts) -> None:
+    if clash := vocabulary_clash(reference, oracle):
+        raise CouldNotRun(f"{case.model} is not the reference's model: {clash}")
+
+
+def _run_oracle(
+    case: Case, reference: Side, progress: Progress, plan: Plan, variant: str | None = None
+) -> Side:
     if engine_of(case.reference) and (dtype := reference.facts.provenance.get("dtype")) in DTYPES:
         case = replace(case, dtype=dtype)  # the weights as the engine rounded them
-    return run_side(
-        RunSpec(case, Mode(), role="oracle"), following(reference, admit), progress, _oracle_runner
-    )
+    return run_side(RunSpec(case, Mode(), variant, role="oracle"), plan, progress, _oracle_runner)
 
 
 def _by_variants(case: Case, reference: Side, variants: tuple[str, ...], progress: Progress) -> Measured:
@@ -67,7 +92,7 @@ def _by_variants(case: Case, reference: Side, variants: tuple[str, ...], progres
     if anchor.logit_scale is None:
         anchor = replace(anchor, logit_scale=np.full(len(anchor.tokens), _USUAL_LOGIT))
     source = f"the largest effect on the reference of {', '.join(variants)}"
-    # Rounding that jumps is as coarse as half precision, whatever the dtype.
+    # An engine's kernels may be as coarse as half precision, whatever its dtype.
     precision = reference.facts.precision or ("float16" if case.dtype == FULL_PRECISION else case.dtype)
     noise = measure_noise(anchor, samples, anchor.top_ids, precision, source)
     return _plausible(Measured(anchor, noise, case.strict_prefill))

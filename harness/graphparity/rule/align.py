@@ -24,6 +24,11 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.steps)
 
+    def only(self, kept: Bools) -> "Pairs":
+        columns = (self.requests, self.steps, self.reference_rows, self.candidate_rows)
+        requests, steps, ours, theirs = (column[kept] for column in columns)
+        return Pairs(requests, steps, ours, theirs, self.prefill[kept], self.findings)
+
 
 def malformed(trace: Trace) -> str | None:
     """Why these arrays are not a trace at all."""

@@ -1,6 +1,6 @@
 """The rule: from two traces and a tolerance to findings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,10 +10,17 @@ from graphparity.base.workload import Workload
 from graphparity.rule import clauses, noise
 from graphparity.rule.align import Pairs, align, incomplete, malformed
 from graphparity.rule.clauses import Clause, Compared
+from graphparity.rule.fit import diagnosis
 from graphparity.rule.place import with_place
-from graphparity.rule.tolerance import MIN_FREE_RUN_SHARE, Fixed, Measured, Tolerance
+from graphparity.rule.readings import Reading, read
+from graphparity.rule.routes import Routed, can_follow, judge_routes
+from graphparity.rule.tolerance import MIN_FREE_RUN_SHARE, MIN_ROUTED_SHARE, Measured, Tolerance
 
 MAX_FINDINGS = 200  # the tally still counts every step that differs
+MOSTLY_WIDENED = (
+    "the choice of experts cannot be read, so near ties widened most limits, and no float32 twin ran; "
+    "check it with its twin, or with --dtype float32"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,17 +32,6 @@ class Comparison:
     ratios: Floats | None = None  # [compared steps] error over limit
 
 
-@dataclass(frozen=True, eq=False)
-class _Reading:
-    """The clauses, limits and ties that one tolerance gives for the compared steps."""
-
-    clauses: list[Clause]
-    limit: Floats  # for one token's log-probability, between the two sides
-    ties: Bools
-    pooled: list[Finding] = field(default_factory=list)  # statistics judged by their rms, broken or not
-    jumpy: int = 0
-
-
 def compare(
     workload: Workload,
     reference: Trace,
@@ -45,29 +41,33 @@ def compare(
 ) -> Comparison:
     if doubt := _unusable(workload, reference, candidate, tolerance):
         return Comparison(doubts=(doubt,))
-    pairs = align(reference, candidate, workload.scored)
+    aligned = align(reference, candidate, workload.scored)
+    routed = Routed(aligned)
+    if isinstance(tolerance, Measured) and len(aligned):
+        if follows := can_follow(tolerance, candidate):
+            routed = judge_routes(workload, tolerance, candidate, aligned)
+        tolerance = _for_experts(tolerance, follows)
+    pairs = routed.pairs
+    unpaired = tuple(with_place(each, workload, candidate) for each in (*pairs.findings, *routed.findings))
     if not len(pairs):
-        return Comparison(pairs.findings, ("no step could be compared",))
+        return Comparison(unpaired, _too_few_routed(aligned, pairs) or ("no step could be compared",))
     ours = Compared(names[0], reference, pairs.reference_rows)
     theirs = Compared(names[1], candidate, pairs.candidate_rows, probed=True)
-    if candidate.tokens_only:
-        reading = _tokens_only(tolerance, ours, theirs, pairs)
-    elif isinstance(tolerance, Fixed):
-        reading = _fixed(tolerance, ours, theirs, pairs)
-    else:
-        reading = _measured(tolerance, ours, theirs, pairs)
-    rule = reading.clauses if candidate.tokens_only else [*clauses.shape(ours, theirs), *reading.clauses]
-    broken = np.array([clause.broken for clause in rule])  # [clauses, steps]
+    reading = read(tolerance, ours, theirs, pairs)
+    broken = np.array([clause.broken for clause in reading.clauses])  # [clauses, steps]
     differing = np.flatnonzero(broken.any(axis=0))
-    findings = [_finding(rule[broken[:, at].argmax()], at, pairs) for at in differing[:MAX_FINDINGS]]
-    findings = sorted([*findings, *pairs.findings], key=lambda f: (f.request or 0, f.step or 0))[
-        :MAX_FINDINGS
+    stepwise = [
+        _finding(reading.clauses[broken[:, at].argmax()], at, pairs) for at in differing[:MAX_FINDINGS]
     ]
-    drifts = [] if candidate.stopped_early else reading.pooled  # an rms needs the whole run
-    pooled = [_ratio(np.array(f.error), np.array(f.limit)).item() for f in drifts]
-    drifted = {finding: ratio for finding, ratio in zip(drifts, pooled, strict=True) if ratio > 1}
-    findings += drifted.keys()
-    ratios = _step_ratios(rule, broken, pairs, drifted)
+    stepwise = [*(with_place(each, workload, candidate) for each in stepwise), *unpaired]
+    stepwise = sorted(stepwise, key=lambda f: (f.request or 0, f.step or 0))[:MAX_FINDINGS]
+    # These need the whole run.
+    pooled = {} if candidate.stopped_early else {f: _share(f) for f in (*routed.pooled, *reading.pooled)}
+    drifted = {finding: ratio for finding, ratio in pooled.items() if ratio > 1}
+    drifts = [with_place(finding, workload, candidate) for finding in drifted]
+    fits = [] if candidate.stopped_early else reading.fits
+    findings = (*diagnosis(fits, alone=not (stepwise or drifts)), *stepwise, *drifts)
+    ratios = _step_ratios(reading.clauses, broken, pairs, drifted)
     paths = [candidate.paths[row] for row in pairs.candidate_rows[differing]]
     tally = Tally(
         requests=len(np.unique(pairs.requests)),
@@ -77,13 +77,18 @@ def compare(
         ties=int(reading.ties.sum()),
         prefill_ties=int((reading.ties & pairs.prefill).sum()),
         jumpy=reading.jumpy,
-        margin=max([float(ratios.max()), *pooled]),
+        margin=max([float(ratios.max()), *pooled.values(), *(each.excess / each.limit for each in fits)]),
         sensitivity=None if candidate.tokens_only else float(reading.limit.max()),
         top_k=_top_k(reference, candidate),
+        median_limit=reading.median_limit,
+        smallest_fits={each.name: each.smallest for each in sorted(fits, key=lambda each: each.name)},
+        rerouted=routed.rerouted,
+        uncompared=len(aligned) - len(pairs),
     )
-    placed = tuple(with_place(finding, workload, candidate) for finding in findings)
-    doubts = _too_little(reference, candidate, pairs) + (() if findings else _unknown_gaps(ours, theirs))
-    return Comparison(placed, doubts, tally, pairs, ratios)
+    doubts = _too_little(reference, candidate, aligned) + _too_few_routed(aligned, pairs)
+    if not findings:
+        doubts += _unknown_gaps(ours, theirs, reading) + _mostly_widened(tolerance, tally)
+    return Comparison(findings, doubts, tally, pairs, ratios)
 
 
 def has_finding(workload: Workload, reference: Trace, tolerance: Tolerance, candidate: Trace) -> bool:
@@ -117,65 +122,12 @@ def _unusable(workload: Workload, reference: Trace, candidate: Trace, tolerance:
     return noise.implausible(tolerance.noise) if isinstance(tolerance, Measured) else None
 
 
-def _fixed(fixed: Fixed, ours: Compared, theirs: Compared, pairs: Pairs) -> _Reading:
-    limit = np.where(pairs.prefill, fixed.atol, fixed.decode_atol)
-    flipped = ours.tokens != theirs.tokens
-    rule = [
-        clauses.same_token("prefill-token", flipped & pairs.prefill, ours, theirs),
-        *clauses.cross_lookup(ours, theirs, pairs, limit),
-        *clauses.cross_lookup(theirs, ours, pairs, limit),
-    ]
-    return _Reading(rule, limit, ties=np.zeros(len(pairs), dtype=bool))
-
-
-def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs) -> _Reading:
-    limits = noise.limits(measured, ours.rows)
-    probes = ours.trace.top_ids[ours.rows]
-    distances = noise.distances(measured.anchor, ours.rows, theirs.trace, theirs.rows, probes)
-    slack = noise.allowance(measured.anchor, ours.rows)
-    # Each side has its own distance from the anchor, and between the sides the two add up.
-    between = limits["largest"].each + measured.noise.levels["largest"].worst
-    prefill, flipped = pairs.prefill, ours.tokens != theirs.tokens
-    apart, probed = clauses.oracle_gap(measured, ours, theirs)
-    ties = flipped & probed & (apart <= limits["largest"].each) & ~(prefill & measured.strict_prefill)
-    rule = [
-        clauses.same_token("prefill-token", flipped & prefill & ~ties, ours, theirs),
-        *clauses.cross_lookup(ours, theirs, pairs, between + 2 * slack),
-        *clauses.cross_lookup(theirs, ours, pairs, between + 2 * slack),
-        clauses.same_token("decode-token", flipped & probed & ~prefill & ~ties, ours, theirs),
-    ]
-    pooled = []
-    for name in ("largest", "spread", "vocabulary"):
-        if name in distances and name in limits:
-            rule.append(clauses.distribution(name, distances[name], limits[name], theirs))
-            pooled.append(_pooled(name, distances[name], limits[name], pairs))
-    return _Reading(rule, between, ties, pooled, jumpy=int((slack > limits["largest"].each).sum()))
-
-
-def _tokens_only(tolerance: Tolerance, ours: Compared, theirs: Compared, pairs: Pairs) -> _Reading:
-    """Compare tokens alone. A flip is a tie if the reference's side puts the two within the limit."""
-    prefill, flipped = pairs.prefill, ours.tokens != theirs.tokens
-    if isinstance(tolerance, Fixed):
-        found, known = noise.look_up(ours.trace, ours.rows, theirs.tokens)
-        apart, limit, strict = ours.values - found, np.full(len(pairs), tolerance.decode_atol), True
-    else:
-        apart, known = clauses.oracle_gap(tolerance, ours, theirs)
-        limit, strict = noise.limits(tolerance, ours.rows)["largest"].each, tolerance.strict_prefill
-    ties = flipped & known & (apart <= limit) & ~(prefill & strict)
-    rule = [
-        clauses.same_token("prefill-token", flipped & prefill & ~ties, ours, theirs),
-        clauses.same_token("decode-token", flipped & ~prefill & ~ties, ours, theirs),
-    ]
-    return _Reading(rule, limit, ties)
-
-
-def _pooled(name: str, distance: Floats, limit: noise.Limit, pairs: Pairs) -> Finding:
-    worst = int(distance.argmax())
-    message = (
-        f"over all {len(pairs)} steps, {noise.STATISTICS[name]} has too large an rms; this step is worst"
-    )
-    request, step = int(pairs.requests[worst]), int(pairs.steps[worst])
-    return Finding("drift", message, request, step, error=noise.rms(distance), limit=limit.rms)
+def _for_experts(measured: Measured, follows: bool) -> Measured:
+    """Where routes are followed, no step jumps. Elsewhere the jumps outweigh a step's own noise."""
+    anchor = measured.anchor
+    if follows or anchor.jump is None or not anchor.jump.any():
+        return replace(measured, anchor=replace(anchor, jump=None))
+    return replace(measured, anchor=replace(anchor, noise=None))
 
 
 def _finding(clause: Clause, at: int, pairs: Pairs) -> Finding:
@@ -187,6 +139,10 @@ def _finding(clause: Clause, at: int, pairs: Pairs) -> Finding:
 def _ratio(error: Floats, limit: Floats) -> Floats:
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         return np.where(error == 0, 0.0, error / limit)
+
+
+def _share(pooled: Finding) -> float:
+    return float(_ratio(np.array(pooled.error), np.array(pooled.limit)))
 
 
 def _step_ratios(rule: list[Clause], broken: Bools, pairs: Pairs, drifted: dict[Finding, float]) -> Floats:
@@ -218,11 +174,26 @@ def _too_little(reference: Trace, candidate: Trace, pairs: Pairs) -> tuple[str, 
     )
 
 
-def _unknown_gaps(ours: Compared, theirs: Compared) -> tuple[str, ...]:
+def _too_few_routed(aligned: Pairs, compared: Pairs) -> tuple[str, ...]:
+    if len(compared) >= MIN_ROUTED_SHARE * len(aligned):
+        return ()
+    return (
+        f"near ties sent so many tokens to other experts that only {len(compared)} of {len(aligned)} steps "
+        "could be compared with the stored ones; use `graphparity check`, whose oracle follows them",
+    )
+
+
+def _mostly_widened(tolerance: Tolerance, tally: Tally) -> tuple[str, ...]:
+    """A baseline with one run of the reference is in float32, or is a release's and keeps its verdict."""
+    coarse = isinstance(tolerance, Measured) and tolerance.noise.runs > 1
+    return (MOSTLY_WIDENED,) if coarse and 2 * tally.jumpy > tally.steps else ()
+
+
+def _unknown_gaps(ours: Compared, theirs: Compared, reading: Reading) -> tuple[str, ...]:
     """A doubt for flips that only a bound lets through: the true gap may be of any size."""
     if theirs.trace.tokens_only:
         return ()
-    known = clauses.value_given(ours, theirs)[1] & clauses.value_given(theirs, ours)[1]
+    known = clauses.value_given(ours, theirs)[1] & clauses.value_given(theirs, ours)[1] | reading.ties
     if known.all():
         return ()
     return (

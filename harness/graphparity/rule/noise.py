@@ -8,6 +8,7 @@ import numpy as np
 from graphparity.base.check import Level, Noise
 from graphparity.base.trace import Bools, Floats, Ints, Trace
 from graphparity.rule import tolerance
+from graphparity.rule.likely_errors import LIKELY_ERRORS
 from graphparity.rule.tolerance import PRECISIONS, Measured
 
 STATISTICS = {
@@ -56,14 +57,28 @@ def allowance(anchor: Trace, rows: Ints) -> Floats:
     return np.zeros(len(rows)) if anchor.jump is None else tolerance.JUMP_ALLOWANCE * anchor.jump[rows]
 
 
-def distances(anchor: Trace, anchor_rows: Ints, side: Trace, rows: Ints, probes: Ints) -> dict[str, Floats]:
-    """How far a side stands from the anchor at each step, by each statistic that both can give."""
+def probe_errors(
+    anchor: Trace, anchor_rows: Ints, side: Trace, rows: Ints, probes: Ints
+) -> tuple[Floats, Bools]:
+    """A side's values less the anchor's, and which of them both reported."""
     truth, known = probe_values(anchor, anchor_rows, probes)
     values, seen = probe_values(side, rows, probes)
     # A probe missing from a side's top K is at most its K-th value, which may already be too low.
-    differences = np.where(seen, gap(values, truth), np.minimum(gap(values, truth), 0.0)) * known
+    errors = np.where(seen, gap(values, truth), np.minimum(gap(values, truth), 0.0))
+    return np.where(known, errors, 0.0), seen & known
+
+
+def step_rms(errors: Floats, seen: Bools) -> Floats:
+    with np.errstate(over="ignore"):
+        return np.asarray(np.sqrt(np.square(errors).sum(axis=1) / np.maximum(seen.sum(axis=1), 1)))
+
+
+def distances(anchor: Trace, anchor_rows: Ints, side: Trace, rows: Ints, probes: Ints) -> dict[str, Floats]:
+    """How far a side stands from the anchor at each step, by each statistic that both can give."""
+    truth, _ = probe_values(anchor, anchor_rows, probes)
+    differences, seen = probe_errors(anchor, anchor_rows, side, rows, probes)
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
-        weights = np.where(seen & known, np.exp(truth), 0.0)
+        weights = np.where(seen, np.exp(truth), 0.0)
         weights /= np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(float).tiny)
         centred = differences - (weights * differences).sum(axis=1, keepdims=True)
         found = {
@@ -94,7 +109,10 @@ def flaw_of(stored: Noise) -> str | None:
     """Why noise that was read from a file cannot set limits."""
     if stored.precision not in PRECISIONS or not {"spread", "largest"} <= stored.levels.keys():
         return "its noise is incomplete"
+    if not stored.fits.keys() <= LIKELY_ERRORS.keys():
+        return "it is fitted along an error that this version does not know"
     sizes = [size for level in stored.levels.values() for size in (level.rms, level.worst)]
+    sizes += [size for fit in stored.fits.values() for size in (-fit.low, fit.high, fit.scatter)]
     return None if all(0 <= size < np.inf for size in sizes) else "its noise is negative or not finite"
 
 
@@ -110,19 +128,33 @@ def implausible(noise: Noise) -> str | None:
     )
 
 
+def last_place(anchor: Trace, precision: str) -> Floats:
+    """One unit in the last place of each step's largest logit."""
+    scale = np.ones(len(anchor.tokens)) if anchor.logit_scale is None else np.maximum(anchor.logit_scale, 1.0)
+    return np.asarray(np.exp2(np.floor(np.log2(scale)) - PRECISIONS[precision].fraction_bits))
+
+
+def widening(samples: int) -> float:
+    """How much wider the limits are for noise that is known from so few samples."""
+    shortfall = tolerance.WELL_POOLED_STEPS / max(1, samples)
+    return float(np.clip(np.sqrt(shortfall), 1.0, tolerance.MAX_SMALL_SAMPLE_FACTOR))
+
+
 def limits(measured: Measured, rows: Ints) -> dict[str, Limit]:
     """Each statistic's limits, from the measured noise alone: the candidate has no effect on them."""
-    noise, anchor = measured.noise, measured.anchor
-    precision = PRECISIONS[noise.precision]
-    scale = np.ones(len(rows)) if anchor.logit_scale is None else np.maximum(anchor.logit_scale[rows], 1.0)
-    ulp = np.exp2(np.floor(np.log2(scale)) - precision.fraction_bits)
-    shortfall = tolerance.WELL_POOLED_STEPS / max(1, min(noise.steps, len(rows)))
-    widening = float(np.clip(np.sqrt(shortfall), 1.0, tolerance.MAX_SMALL_SAMPLE_FACTOR))
+    noise, precision = measured.noise, PRECISIONS[measured.noise.precision]
+    ulp, wider = last_place(measured.anchor, noise.precision)[rows], widening(min(noise.steps, len(rows)))
     rms_floor = rms(ulp) * max(tolerance.RMS_FLOOR_ULPS, tolerance.FLOOR_ULPS / np.sqrt(max(1, len(rows))))
+    own = np.full(len(rows), np.inf)
+    if (each := measured.anchor.noise) is not None:
+        chaos = (each[rows] / np.median(each)) ** tolerance.CHAOS_POWER
+        own = widening(noise.steps * noise.runs) * tolerance.STEP_MULTIPLE * each[rows] * chaos
     return {
         name: Limit(
-            each=np.maximum(widening * precision.worst_multiple * level.worst, tolerance.FLOOR_ULPS * ulp),
-            rms=max(widening * precision.rms_multiple * level.rms, float(rms_floor)),
+            each=np.maximum(
+                np.minimum(wider * precision.worst_multiple * level.worst, own), tolerance.FLOOR_ULPS * ulp
+            ),
+            rms=max(wider * precision.rms_multiple * level.rms, float(rms_floor)),
         )
         for name, level in noise.levels.items()
     }

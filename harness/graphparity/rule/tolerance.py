@@ -5,7 +5,7 @@ from typing import Any
 
 from graphparity.base.case import Case
 from graphparity.base.check import Noise
-from graphparity.base.trace import Trace
+from graphparity.base.trace import Bools, Floats, Trace
 
 # What engine teams allow today at prefill; decode gets twice as much.
 DEFAULT_ATOL = 0.0689
@@ -21,6 +21,7 @@ MASS_ROUNDING = 0.02
 # Two correct programs may round the logits themselves differently, however quiet the reference was.
 FLOOR_ULPS = 2.0
 # Over many steps that rounding averages out: alone it has an rms of 0.29 units in the last place.
+ROUNDING_ULPS = 0.29
 RMS_FLOOR_ULPS = 0.5
 
 # Noise pooled over fewer steps than this is itself uncertain, so the multiples grow as the root of the
@@ -28,7 +29,25 @@ RMS_FLOOR_ULPS = 0.5
 WELL_POOLED_STEPS = 64
 MAX_SMALL_SAMPLE_FACTOR = 3.0
 
-# A step that a near-tied choice inside the model can move is allowed this many times that move.
+# Where rounding is coarse, the reference is run this many more times with other rounding.
+RERUNS = 3
+# A step's limit, as a multiple of its noise: the rms of those runs' distances from the oracle.
+STEP_MULTIPLE = 8.0
+# A noisy step's noise is itself less sure, so its multiple grows by this power of its noise over the median.
+CHAOS_POWER = 0.5
+# A request's errors, each over its step's noise, may have an rms of `rms_multiple` + this / sqrt(steps).
+REQUEST_SCATTER = 4.0
+# A fit is a finding this many times its scatter away from what rounding gives.
+FIT_MULTIPLE = 6.0
+
+# Another expert is a near tie if the oracle's scores differ by at most this many times their noise.
+ROUTE_MULTIPLE = 8.0
+# Near ties may not go the wrong way more often than they would with this many times the noise.
+ROUTE_RMS_MULTIPLE = 2.0
+# A stored baseline cannot follow other routes. With a smaller share of its steps left, it tested too little.
+MIN_ROUTED_SHARE = 0.25
+
+# Where routes cannot be read, a step that a near tie can move is allowed this many times that move.
 JUMP_ALLOWANCE = 2.0
 
 
@@ -54,6 +73,16 @@ class Fixed:
     decode_atol: float = 2 * DEFAULT_ATOL
 
 
+@dataclass(frozen=True, eq=False)
+class RouteNoise:
+    """How far rounding moves the scores behind the anchor's routes."""
+
+    tied: Bools  # [tokens, layers] whether a right run may choose other experts there
+    noise: Floats | None = None  # shaped like `Routes.lead`; a file does not keep it
+    # [steps] where the oracle has followed a candidate's routes, and the reference's numbers do not hold.
+    rerouted: Bools | None = None
+
+
 @dataclass(frozen=True)
 class Measured:
     """A measured tolerance: the candidate may differ from the anchor by a multiple of the noise."""
@@ -62,6 +91,7 @@ class Measured:
     noise: Noise
     strict_prefill: bool = False
     oracle_provenance: dict[str, Any] = field(default_factory=dict)
+    routing: RouteNoise | None = None  # where the anchor has routes
 
 
 Tolerance = Fixed | Measured

@@ -14,17 +14,17 @@ STEPS = 100
 
 def score(model, positions_at_once):
     """In a worker. The probes' values, the decoder's calls, and the most positions that the head saw."""
-    from graphparity_modes.oracle import runner as oracle
+    from graphparity_modes.oracle import passes
+    from graphparity_modes.oracle.runner import OracleRunner
 
-    oracle._POSITIONS_AT_ONCE = positions_at_once
-    runner = oracle.OracleRunner(RunSpec(make_case(model, "graph"), Mode()))
-    assert runner._takes_positions is ("only_counts" not in model)  # its trial call comes before the hooks
+    passes._POSITIONS_AT_ONCE = positions_at_once
+    runner = OracleRunner(RunSpec(make_case(model, "graph"), Mode()))
     embedded, widths = [], []
     runner.model.get_input_embeddings().register_forward_hook(lambda *call: embedded.append(1))
     runner.model.get_output_embeddings().register_forward_hook(lambda *call: widths.append(call[2].shape[1]))
     guide = Guide(np.array([0, STEPS]), np.arange(STEPS), np.arange(STEPS * 2).reshape(STEPS, 2))
     trace = runner.run(Workload((Batch((Request((5, 9, 2), STEPS),)),)), guide)
-    return trace.probe_logprobs, len(embedded), max(widths)
+    return trace.probe_logprobs, len(embedded) - 1, max(widths)  # less the call that tries logits_to_keep
 
 
 @pytest.mark.parametrize("model", ["tiny:gemma2", "tiny:opt"])

@@ -1,0 +1,100 @@
+"""Changes that the oracle makes to its model for one run: a nudge of the rounding, or a likely error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from graphparity.rule.likely_errors import LIKELY_ERRORS
+
+# One value in this many moves, so the nudge is about as large as one rounding.
+_NUDGED_ONE_IN = 8
+_SCALES = ("scaling", "inv_norm_factor")
+_ACTIVATIONS = ("act_fn", "act", "activation_fn", "activation", "gelu_impl")
+
+Edits = Iterator[AbstractContextManager[Any]]  # each is undone on leaving
+
+
+@contextmanager
+def nudged(model: Any, seed: int) -> Iterator[None]:
+    """Move some of the embeddings' values by half precision's last bit. All later rounding then differs."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def nudge(module: Any, arguments: Any, embedded: Tensor) -> Tensor:
+        draws = torch.randint(2 * _NUDGED_ONE_IN, embedded.shape, generator=generator).to(embedded.device)
+        signs = (draws == 0).float() - (draws == 1).float()
+        # float32's own last bit would seldom carry a quantized activation over an edge.
+        bit = max(torch.finfo(embedded.dtype).eps, torch.finfo(torch.float16).eps)
+        return (embedded.float() * (1 + 0.75 * bit * signs)).to(embedded.dtype)
+
+    with ExitStack() as undo:
+        undo.enter_context(model.get_input_embeddings().register_forward_hook(nudge))
+        for layer in model.modules():
+            weight = getattr(layer, "weight", None)
+            if type(layer) in (nn.Linear, Conv1D) and type(weight) is nn.Parameter and weight.is_cpu:
+                undo.enter_context(mock.patch.object(layer, "forward", partial(_through_float32, layer)))
+        yield
+
+
+def _through_float32(layer: Any, values: Tensor) -> Tensor:
+    """What a half-precision matmul gives, and several times sooner on a CPU that has no unit for it."""
+    weight = layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
+    bias = None if layer.bias is None else layer.bias.float()
+    return nn.functional.linear(values.float(), weight.float(), bias).to(values.dtype)
+
+
+@contextmanager
+def with_error(model: Any, name: str, dtype: torch.dtype) -> Iterator[bool]:
+    """Give the model one likely error. Yields whether it has a place for it. `dtype` is the reference's."""
+    with ExitStack() as undo:
+        edits = [undo.enter_context(edit) for edit in _ERRORS[name](model, LIKELY_ERRORS[name].size, dtype)]
+        yield bool(edits)
+
+
+def _attention_scale(model: Any, size: float, dtype: torch.dtype) -> Edits:
+    for module in model.modules():
+        for name in _SCALES if "Att" in type(module).__name__ else ():  # an adapter has a `scaling` too
+            if isinstance(value := vars(module).get(name), float):
+                yield mock.patch.dict(vars(module), {name: value * (1 + size)})
+
+
+def _activation_slope(model: Any, size: float, dtype: torch.dtype) -> Edits:
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] in _ACTIVATIONS:
+            yield module.register_forward_pre_hook(lambda _, args: (args[0] * (1 + size), *args[1:]))
+
+
+def _rope_base(model: Any, size: float, dtype: torch.dtype) -> Edits:
+    return _rotary(model, lambda each: each / (1 + size) ** (torch.arange(len(each)).to(each) / len(each)))
+
+
+def _rotary_rounded(model: Any, size: float, dtype: torch.dtype) -> Edits:
+    return _rotary(model, lambda frequencies: frequencies.to(dtype).to(frequencies.dtype))
+
+
+def _rotary(model: Any, change: Callable[[Tensor], Tensor]) -> Edits:
+    for name, frequencies in model.named_buffers():
+        if name.endswith("inv_freq") and not torch.equal(changed := change(frequencies), frequencies):
+            yield _holding(frequencies, changed)
+
+
+@contextmanager
+def _holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
+    own, tensor.data = tensor.data, values
+    try:
+        yield
+    finally:
+        tensor.data = own
+
+
+_ERRORS: dict[str, Callable[[Any, float, torch.dtype], Edits]] = {
+    "attention scale": _attention_scale,
+    "RoPE base": _rope_base,
+    "activation slope": _activation_slope,
+    "rounded rotary frequencies": _rotary_rounded,
+}

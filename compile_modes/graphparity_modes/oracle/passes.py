@@ -1,0 +1,175 @@
+"""Scores a workload the plainest way: each request in one pass, with no cache and no mask."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphparity.base.routes import Routes
+from graphparity.base.trace import Guide, Path, Step, Trace
+from graphparity.base.workload import Workload
+from graphparity.rule.noise import gap
+from graphparity.workers.serve import heartbeat, progress
+from graphparity_modes.inprocess.readout import read_steps, sample
+from graphparity_modes.inprocess.step import forward_parameters
+from graphparity_modes.models.experts import expert_blocks
+from graphparity_modes.oracle.routing import Following, NearTies, Routing
+
+_POSITIONS_AT_ONCE = 32
+_TOKENS_AT_ONCE = 256
+_MOST_PADDING = 0.25  # as a share of the longest sequence in a pass
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    """All that one row of a batch was fed, and the steps that are read from it."""
+
+    numbers: list[int]  # its own request, and then any other positions of a scored prompt
+    tokens: list[int]
+    steps: list[tuple[int, int]]  # each one's position, and its row in the guide
+
+
+class Passes:
+    def __init__(
+        self, model: Any, device: torch.device, workload: Workload, guide: Guide, top_k: int
+    ) -> None:
+        self._model, self._device, self._guide, self._top_k = model, device, guide, top_k
+        self._accepted, self._blocks = forward_parameters(model), expert_blocks(model)
+        self._takes_positions = "logits_to_keep" in self._accepted and _takes_positions(model, device)
+        self._passes = _grouped(list(_sequences(workload, guide)))
+
+    def run(self, doing: str, near_tie: float | None = None) -> Trace:
+        """Score every step, on the guide's routes. With `near_tie`, measure how far such ties move each."""
+        steps: dict[int, Step] = {}
+        if routes := self._guide.routes:
+            shape = (*routes.experts.shape[:2], 2)
+            routes = replace(routes, lead=np.zeros(shape), scale=np.zeros(shape))
+        for index, sequences in enumerate(self._passes):
+            progress(f"{doing}pass {index + 1} of {len(self._passes)}")
+            ties = NearTies(near_tie) if near_tie else None
+            found = self._follow(sequences, routes) if routes else self._steps(sequences, ties)
+            if ties:
+                others = [self._steps(sequences, ties)] if routes else []
+                others += [self._steps(sequences, flipped) for flipped in ties.alternatives()]
+                found = {row: _with_jump(step, [run[row] for run in others]) for row, step in found.items()}
+            steps |= found
+        requests = [[steps[row] for row in range(*ends)] for ends in pairwise(self._guide.offsets.tolist())]
+        return Trace.of(requests, forced=True, routes=routes)
+
+    def _follow(self, sequences: list[_Sequence], routes: Routes) -> dict[int, Step]:
+        """Score the steps on these routes, and fill in each choice's lead and scale."""
+        assert routes.lead is not None and routes.scale is not None
+        padded = np.arange(len(sequences[0].tokens))
+        experts = [routes.of_request(each.numbers[0]).take(padded, 0, mode="clip") for each in sequences]
+        following = Following(self._blocks, torch.tensor(np.concatenate(experts), device=self._device).long())
+        with following.watching():
+            steps = self._steps(sequences, following)
+        for column, seen in ((routes.lead, following.lead), (routes.scale, following.scale)):
+            for sequence, own in zip(sequences, seen.cpu().split(len(padded)), strict=True):
+                for span in map(routes.span, sequence.numbers):
+                    column[span] = own[: span.stop - span.start].numpy()
+        return steps
+
+    def _steps(self, sequences: list[_Sequence], routing: Routing | None) -> dict[int, Step]:
+        """The steps by their rows in the guide."""
+        heartbeat()
+        width = len(sequences[0].tokens)
+        padded = [each.tokens + each.tokens[-1:] * (width - len(each.tokens)) for each in sequences]
+        wanted = [(at, *step) for at, sequence in enumerate(sequences) for step in sequence.steps]
+        positions, steps = sorted({position for _, position, _ in wanted}), dict[int, Step]()
+        for piece, logits in self._logits(torch.tensor(padded, device=self._device), positions, routing):
+            inside = [(at, piece.index(position), row) for at, position, row in wanted if position in piece]
+            for first in range(0, len(inside), _POSITIONS_AT_ONCE):
+                ats, columns, rows = map(list, zip(*inside[first : first + _POSITIONS_AT_ONCE], strict=True))
+                own = logits[ats, columns]
+                read = read_steps(own, sample(own), self._top_k, self._guide.probes[rows], Path())
+                steps.update(zip(rows, read, strict=True))
+        return steps
+
+    def _logits(
+        self, tokens: Tensor, positions: list[int], routing: Routing | None
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """Yield positions and their logits in pieces: all at once, they could outweigh the model."""
+
+        def run(keep: Tensor | int) -> Tensor:
+            options = {"logits_to_keep": keep} if "logits_to_keep" in self._accepted else {}
+            with routing or nullcontext():
+                logits: Tensor = self._model(input_ids=tokens, use_cache=False, **options).logits
+            return logits
+
+        if not self._takes_positions:
+            last = range(positions[0], tokens.shape[1])
+            yield last, run(len(last))[:, -len(last) :]
+            return
+        size = max(1, _POSITIONS_AT_ONCE // len(tokens))
+        with _decoder_run_once(self._model):
+            for piece in (positions[first : first + size] for first in range(0, len(positions), size)):
+                yield piece, run(torch.tensor(piece, device=self._device))
+
+
+def _with_jump(step: Step, others: Sequence[Step]) -> Step:
+    values = np.array([each.probe_logprobs for each in (step, *others)])
+    return replace(step, jump=float(np.abs(gap(values, values[:1])).max()))
+
+
+def _takes_positions(model: Any, device: torch.device) -> bool:
+    """Whether `logits_to_keep` takes a tensor of positions. Custom code may want a count or ignore it."""
+    tokens = torch.arange(3, device=device)
+    try:
+        logits = model(input_ids=tokens[None], use_cache=False, logits_to_keep=tokens[:2]).logits
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        return False
+    return bool(logits.shape[1] == 2)
+
+
+def _sequences(workload: Workload, guide: Guide) -> Iterator[_Sequence]:
+    for numbers, batch in workload.numbered():
+        for place, request in batch.rows.items():
+            others = (at for at, carrier in enumerate(batch.carriers) if carrier == place != at)
+            own = [numbers[at] for at in (place, *others)]
+            steps = [
+                (len(workload.requests[number].prompt) - 1 + step, guide.row(number, step))
+                for number in own
+                for step in range(guide.length(number))
+            ]
+            yield _Sequence(own, [*request.prompt, *guide.tokens_of(own[0])[:-1]], steps)
+
+
+def _grouped(sequences: list[_Sequence]) -> list[list[_Sequence]]:
+    """Short sequences of like length share a pass: each alone would cost a read of all the weights.
+
+    They are padded at their ends, where a causal model never looks.
+    """
+    passes: list[list[_Sequence]] = []
+    for sequence in sorted(sequences, key=lambda each: -len(each.tokens)):
+        width = len(passes[-1][0].tokens) if passes else _TOKENS_AT_ONCE
+        fits = passes and width * (len(passes[-1]) + 1) <= _TOKENS_AT_ONCE
+        if fits and len(sequence.tokens) >= (1 - _MOST_PADDING) * width:
+            passes[-1].append(sequence)
+        else:
+            passes.append([sequence])
+    return passes
+
+
+@contextmanager
+def _decoder_run_once(model: Any) -> Iterator[None]:
+    """Cache the decoder's output, so later calls with the same tokens run only the head and any capping."""
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
+    forward = decoder.forward
+    outputs: list[Any] = []
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    has_head = head is None or any(module is head for module in decoder.modules())
+
+    def remembered(*args: Any, **kwargs: Any) -> Any:
+        if not outputs:
+            outputs.append(forward(*args, **kwargs))
+        return outputs[0]
+
+    with nullcontext() if has_head else mock.patch.object(decoder, "forward", remembered):
+        yield

@@ -1,0 +1,162 @@
+"""Judges a side's choice of experts apart from its numbers: each other choice must be a near tie."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
+
+import numpy as np
+
+from graphparity.base.check import Finding
+from graphparity.base.routes import Routes
+from graphparity.base.trace import Bools, Floats, Ints, Trace, rows_of
+from graphparity.base.workload import Workload
+from graphparity.rule import noise, tolerance
+from graphparity.rule.align import Pairs
+from graphparity.rule.tolerance import PRECISIONS, Measured, RouteNoise, Tolerance
+
+# Below this share of experts in common, the sides may merely number their experts differently.
+_SAME_NUMBERING = 0.8
+Columns = TypeVar("Columns", Trace, Routes)
+_tail = np.vectorize(lambda z: math.erfc(z / math.sqrt(2)) / 2, otypes=[float])
+
+
+@dataclass(frozen=True, eq=False)
+class Routed:
+    pairs: Pairs  # the steps that can still be compared
+    findings: tuple[Finding, ...] = ()
+    pooled: tuple[Finding, ...] = ()  # with an error and a limit, whether broken or not
+    rerouted: int = 0
+
+
+def measure_routing(routes: Routes, reruns: Sequence[Routes]) -> RouteNoise:
+    """The noise of each choice's lead, from the oracle's routes and from runs that followed the same."""
+    assert routes.lead is not None and routes.scale is not None
+    moves = np.array([noise.gap(rerun.lead, routes.lead) for rerun in reruns if rerun.lead is not None])
+    squares = np.square(np.nan_to_num(moves, posinf=0)).mean(axis=0) if len(moves) else routes.scale * 0
+    each = np.sqrt(np.maximum(squares, squares.mean(axis=0))) * noise.widening(len(moves) * len(squares))
+    # The reference's own choices are near ties by definition.
+    least = np.maximum(PRECISIONS["float32"].near_tie * routes.scale, -2 * routes.lead)
+    each = np.maximum(each, np.maximum(least, np.finfo(np.float32).tiny) / tolerance.ROUTE_MULTIPLE)
+    return RouteNoise((routes.lead <= tolerance.ROUTE_MULTIPLE * each).any(axis=2), each)
+
+
+def can_follow(measured: Measured, candidate: Trace) -> bool:
+    ours, theirs = measured.anchor.routes, candidate.routes
+    return bool(measured.routing and ours and theirs and ours.experts.shape[1:] == theirs.experts.shape[1:])
+
+
+def taken(workload: Workload, ours: Routes, theirs: Routes, pairs: Pairs) -> Routes:
+    """The anchor's routes, with the candidate's in their place for every token behind a compared step."""
+    experts = ours.experts.copy()
+    for request, count in enumerate(_tokens_fed(workload, pairs).tolist()):
+        if count:
+            experts[ours.span(request)][:count] = theirs.of_request(request)[:count]
+    return Routes(ours.offsets, experts)
+
+
+def with_followed(measured: Measured, workload: Workload, numbers: Sequence[int], oracle: Trace) -> Measured:
+    """Put the oracle's run of these requests, on a candidate's routes, in place of its first."""
+    anchor, ours, theirs = measured.anchor, measured.anchor.routes, oracle.routes
+    if not (ours and theirs and measured.routing):
+        return measured
+    rerouted = np.zeros(len(anchor.tokens), dtype=bool)
+    for at, number in enumerate(numbers):
+        first = int(np.argwhere(ours.of_request(number) != theirs.of_request(at))[0, 0])
+        rerouted[anchor.span(number)][_step_at(workload, number, first) :] = True
+    routes = _spliced(ours, theirs, rows_of(ours.offsets, numbers))
+    return replace(
+        measured,
+        anchor=replace(_spliced(anchor, oracle, rows_of(anchor.offsets, numbers)), routes=routes),
+        routing=replace(measured.routing, rerouted=rerouted),
+    )
+
+
+def _spliced(whole: Columns, part: Columns, rows: Ints) -> Columns:
+    columns = {}
+    for name, column in vars(part).items():
+        if isinstance(column, np.ndarray) and name != "offsets":
+            columns[name] = getattr(whole, name).copy()
+            columns[name][rows] = column
+    return replace(whole, **columns)
+
+
+def are_renumbered(measured: Tolerance, candidate: Trace) -> bool:
+    """Whether the routes have so little in common that the sides may number their experts differently."""
+    if not (isinstance(measured, Measured) and can_follow(measured, candidate)):
+        return False
+    ours, theirs = cast(Routes, measured.anchor.routes), cast(Routes, candidate.routes)
+    counts = np.minimum(np.diff(ours.offsets)[: len(theirs.offsets) - 1], np.diff(theirs.offsets)).tolist()
+    left, right = (
+        np.concatenate([routes.of_request(at)[:count] for at, count in enumerate(counts)])
+        for routes in (ours, theirs)
+    )
+    shared = (left[..., None] == right[..., None, :]).any(axis=3)
+    return bool(shared.mean(axis=(0, 2)).min() < _SAME_NUMBERING)
+
+
+def judge_routes(workload: Workload, measured: Measured, candidate: Trace, pairs: Pairs) -> Routed:
+    """Judge the choices that the oracle followed. From the first that it did not, nothing is compared."""
+    ours, routing = measured.anchor.routes, measured.routing
+    assert ours and routing and candidate.routes
+    theirs = taken(workload, ours, candidate.routes, pairs)
+    differs = (ours.experts != theirs.experts).any(axis=2)
+    fed = _tokens_fed(workload, pairs)
+    judged, findings, kept = np.zeros(len(differs), dtype=bool), [], np.ones(len(pairs), dtype=bool)
+    for request in np.flatnonzero(fed).tolist():
+        first, count = int(ours.offsets[request]), int(fed[request])
+        for position, layer in np.argwhere(differs[ours.span(request)])[:1].tolist():
+            count = position
+            kept &= (pairs.requests != request) | (pairs.steps < _step_at(workload, request, position))
+            if not routing.tied[first + position, layer]:
+                why = f"the reference's {ours.experts[first + position, layer].tolist()} were no near tie"
+                findings.append(_finding(workload, theirs, first + position, layer, why))
+        judged[first : first + count] = True
+    pooled = _regrets(workload, ours, routing.noise, judged) if routing.noise is not None else ()
+    rerouted = ~kept if routing.rerouted is None else ~kept | routing.rerouted[pairs.reference_rows]
+    return Routed(pairs.only(kept), tuple(findings), pooled, len(np.unique(pairs.requests[rerouted])))
+
+
+def _regrets(workload: Workload, routes: Routes, each: Floats, judged: Bools) -> tuple[Finding, ...]:
+    """The worst choice by the oracle's scores, and whether near ties go wrong more often than they should."""
+    assert routes.lead is not None
+    own_rows = [at in batch.rows for batch in workload.batches for at in range(len(batch.requests))]
+    judged = judged & np.repeat(own_rows, np.diff(routes.offsets))  # a scored prompt counts once
+    leads = np.where(judged[:, None, None], routes.lead / each, np.inf)
+    token, layer, level = np.unravel_index(leads.argmin(), leads.shape)
+    why = f"by the oracle's scores another {('expert', 'group')[level]} leads by more than a near tie"
+    worst = replace(
+        _finding(workload, routes, int(token), int(layer), why),
+        error=max(0.0, -float(routes.lead[token, layer, level])),
+        limit=tolerance.ROUTE_MULTIPLE * float(each[token, layer, level]),
+    )
+    close = leads[np.abs(leads) < 3 * tolerance.ROUTE_MULTIPLE]
+    expected = float((close**2 * _tail(np.abs(close) / tolerance.ROUTE_RMS_MULTIPLE)).sum())
+    message = f"{(leads < 0).sum()} choices of experts go against the oracle's scores: too many for rounding"
+    error, limit = np.sqrt(
+        [np.square(np.minimum(leads, 0)).sum(), 2 * expected + tolerance.ROUTE_MULTIPLE**2]
+    )
+    return worst, Finding(
+        "route-drift", message, place="over all tokens", error=float(error), limit=float(limit)
+    )
+
+
+def _finding(workload: Workload, routes: Routes, token: int, layer: int, why: str) -> Finding:
+    request = int(np.searchsorted(routes.offsets, token, side="right")) - 1
+    position = token - int(routes.offsets[request])
+    message = (
+        f"in expert layer {layer}, the token at position {position} got the experts "
+        f"{routes.experts[token, layer].tolist()}; {why}"
+    )
+    return Finding("route", message, request, _step_at(workload, request, position))
+
+
+def _step_at(workload: Workload, request: int, position: int) -> int:
+    """The first step that sees this position."""
+    return max(0, position - len(workload.requests[request].prompt) + 1)
+
+
+def _tokens_fed(workload: Workload, pairs: Pairs) -> Ints:
+    """For each request, how many of its positions stand behind a compared step."""
+    steps = np.bincount(pairs.requests, minlength=len(workload.requests))
+    return np.where(steps > 0, steps + np.array([len(each.prompt) for each in workload.requests]) - 1, 0)
