@@ -35,8 +35,8 @@ def nudged(model: Any, seed: int) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(model.get_input_embeddings().register_forward_hook(nudge))
         for layer in model.modules():
-            weight = getattr(layer, "weight", None)
-            if type(layer) in (nn.Linear, Conv1D) and type(weight) is nn.Parameter and weight.is_cpu:
+            stock = type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer)
+            if stock and type(layer.weight) is nn.Parameter and layer.weight.is_cpu:
                 undo.enter_context(mock.patch.object(layer, "forward", partial(_through_float32, layer)))
         yield
 
@@ -52,7 +52,7 @@ def _through_float32(layer: Any, values: Tensor) -> Tensor:
 def with_error(model: Any, name: str, dtype: torch.dtype) -> Iterator[bool]:
     """Give the model one likely error. Yields whether it has a place for it. `dtype` is the reference's."""
     with ExitStack() as undo:
-        edits = [undo.enter_context(edit) for edit in _ERRORS[name](model, LIKELY_ERRORS[name].size, dtype)]
+        edits = [undo.enter_context(edit) for edit in MAKERS[name](model, LIKELY_ERRORS[name].size, dtype)]
         yield bool(edits)
 
 
@@ -92,7 +92,7 @@ def _holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
         tensor.data = own
 
 
-_ERRORS: dict[str, Callable[[Any, float, torch.dtype], Edits]] = {
+MAKERS: dict[str, Callable[[Any, float, torch.dtype], Edits]] = {
     "attention scale": _attention_scale,
     "RoPE base": _rope_base,
     "activation slope": _activation_slope,

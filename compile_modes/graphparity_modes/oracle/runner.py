@@ -8,10 +8,9 @@ from graphparity.base.case import FULL_PRECISION
 from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.trace import Guide, OracleTrace, Trace
 from graphparity.base.workload import Workload
-from graphparity.rule.likely_errors import LIKELY_ERRORS
 from graphparity.rule.tolerance import PRECISIONS, RERUNS
 from graphparity_modes.inprocess.host import ModelHost
-from graphparity_modes.oracle.alterations import nudged, with_error
+from graphparity_modes.oracle.alterations import MAKERS, nudged, with_error
 from graphparity_modes.oracle.passes import Passes
 from graphparity_modes.oracle.routing import CannotFollow
 from graphparity_modes.oracle.widen import widen
@@ -54,7 +53,7 @@ class OracleRunner(ModelHost):
                 reruns.append(passes.run(f"nudged run {seed + 1} of {RERUNS}, "))
         self._widen()
         truth = passes.run("", PRECISIONS[self._precision].near_tie if measures else None)
-        for name in LIKELY_ERRORS if coarse else ():
+        for name in MAKERS if coarse else ():
             with with_error(self.model, name, getattr(torch, case.dtype)) as applies:
                 if applies:
                     altered[name] = passes.run(f"the effect of the {name}, ")

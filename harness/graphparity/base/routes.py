@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from graphparity.base.errors import UsageError
+from graphparity.base.packing import FLAGS, SHORTS, pack, unpack
+
 Experts = NDArray[np.int16]  # [tokens, layers, experts a token], each token's in rising order
 
 
@@ -28,3 +31,35 @@ class Routes:
 
     def of_request(self, request: int) -> Experts:
         return self.experts[self.span(request)]
+
+
+@dataclass(frozen=True)
+class StoredRoutes:
+    """Routes in a file: packed arrays, one for each request."""
+
+    layers: int
+    per_token: int
+    experts: tuple[str, ...]
+    near_ties: tuple[str, ...] = ()  # a reference's: [positions, layers]
+
+    @staticmethod
+    def of(routes: Routes, tied: NDArray[np.bool_] | None) -> "StoredRoutes":
+        spans = [routes.span(request) for request in range(len(routes.offsets) - 1)]
+        experts = tuple(pack(routes.experts[span], SHORTS) for span in spans)
+        ties = () if tied is None else tuple(pack(tied[span], FLAGS) for span in spans)
+        return StoredRoutes(routes.experts.shape[1], routes.experts.shape[2], experts, ties)
+
+    def read(self, positions: Sequence[int]) -> tuple[Routes, NDArray[np.bool_] | None]:
+        """The routes of requests that were fed so many positions each, and their near ties."""
+        counts = {len(self.experts), len(self.near_ties) or len(positions), len(positions)}
+        if len(counts) > 1 or min(self.layers, self.per_token) < 1:
+            raise UsageError("its routes are not those of its requests")
+        experts = [
+            np.sort(unpack(text, SHORTS, (count, self.layers, self.per_token), "a request's routes"))
+            for text, count in zip(self.experts, positions, strict=True)
+        ]
+        ties = [
+            unpack(text, FLAGS, (count, self.layers), "a request's near ties")
+            for text, count in zip(self.near_ties, positions, strict=False)
+        ]
+        return Routes.of(experts), np.concatenate(ties) if ties else None

@@ -69,7 +69,8 @@ def _of_rounding(runs: Sequence[tuple[Floats, Floats]], starts: Ints) -> Fit:
     scatter = float(np.sqrt(np.square(products).sum(axis=1).mean() / weights.sum()))
     # An error that only far positions feel rests on a few requests, however many there are.
     samples = len(runs) / np.square(weights / weights.sum()).sum()
-    return Fit(min(bias, 0.0), max(bias, 0.0), max(1.0, scatter) * noise.widening(round(samples)))
+    doubt = float(np.sqrt(1 + tolerance.FIT_SAMPLES / samples))
+    return Fit(min(bias, 0.0), max(bias, 0.0), max(1.0, scatter) * doubt)
 
 
 def fit(measured: Measured, rows: Ints, errors: Floats, seen: Bools) -> list[Fitted]:

@@ -57,6 +57,7 @@ def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs
     rerouted, lookups = np.zeros(len(pairs), dtype=bool), []
     if measured.routing and measured.routing.rerouted is not None:
         rerouted, oracle = measured.routing.rerouted[ours.rows], Compared("the oracle", anchor, ours.rows)
+        between = np.where(rerouted, each, between)
         lookups = _both_ways(oracle, replace(theirs, probed=False), pairs, np.where(rerouted, each, np.inf))
     lookups += _both_ways(ours, theirs, pairs, np.where(rerouted, np.inf, between + 2 * slack))
     ties = flipped & (rerouted | (probed & (apart <= each))) & ~(prefill & measured.strict_prefill)

@@ -39,6 +39,8 @@ CHAOS_POWER = 0.5
 REQUEST_SCATTER = 4.0
 # A fit is a finding this many times its scatter away from what rounding gives.
 FIT_MULTIPLE = 6.0
+# Scatter that is known from n samples counts as sqrt(1 + this / n) times as large.
+FIT_SAMPLES = 12
 
 # Another expert is a near tie if the oracle's scores differ by at most this many times their noise.
 ROUTE_MULTIPLE = 8.0
