@@ -36,7 +36,9 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         _settle_torch(self.device, case.seed)
         free_memory = free_bytes(self.device)
         progress(f"loading {case.model} in {case.dtype}")
-        self.model, self.tokenizer = load_model(case.model, case.dtype, self.device, case.trust_remote_code)
+        self.model, self.tokenizer = load_model(
+            case.model, case.dtype, self.device, case.trust_remote_code, case.round_all_weights
+        )
         if self.exact or self.device.type == "cuda":  # only now, since a model's own code may set them
             settle_precision(self.exact)
         scheme = require_scheme(case.quantization, case.device) if case.quantization else None

@@ -31,7 +31,9 @@ def digest_weights(case: Case) -> Weights | None:
 
 
 def _of_built_model(case: Case) -> Weights:
-    model, _ = load_model(case.model, case.dtype, torch.device("cpu"), case.trust_remote_code)
+    model, _ = load_model(
+        case.model, case.dtype, torch.device("cpu"), case.trust_remote_code, case.round_all_weights
+    )
     digests, squares = [], 0.0
     for weight in model.parameters():
         heartbeat()

@@ -1,7 +1,7 @@
 """Loads a model from a hub id, a folder, `tiny:ARCH` or `package.module:factory`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from json import JSONDecodeError
 from pathlib import Path
@@ -15,6 +15,7 @@ from graphparity.base.dotted import import_failure, is_reference, resolve, resol
 from graphparity.base.errors import Unavailable, UsageError, first_line
 from graphparity_modes.models.byte_tokenizer import ByteTokenizer
 from graphparity_modes.models.hub import load_tokenizer, use_cache_if_offline
+from graphparity_modes.models.kept import kept_in_float32
 from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
 
 _MODEL_FORMS = "give a hub id, a folder, tiny:ARCH or package.module:factory"
@@ -26,7 +27,9 @@ def is_factory(name: str) -> bool:
     return not name.startswith(TINY_PREFIX) and is_reference(name) and not Path(name).exists()
 
 
-def load_model(name: str, dtype_name: str, device: torch.device, trust_remote_code: bool) -> tuple[Any, Any]:
+def load_model(
+    name: str, dtype_name: str, device: torch.device, trust_remote_code: bool, round_all_weights: bool = False
+) -> tuple[Any, Any]:
     dtype = getattr(torch, dtype_name)
     if name.startswith(TINY_PREFIX):
         model, tokenizer = build_tiny(name), None
@@ -35,7 +38,10 @@ def load_model(name: str, dtype_name: str, device: torch.device, trust_remote_co
     else:
         model, tokenizer = _pretrained(name, dtype, trust_remote_code)
         return model.to(device).eval().requires_grad_(False), tokenizer
-    _cast_weights(model, dtype)
+    if round_all_weights or name.startswith(TINY_PREFIX):  # golden files hold a tiny model's rounded values
+        _cast_weights(model, dtype)
+    if not round_all_weights:
+        _cast_weights(model, dtype, kept_in_float32(model, dtype))
     tokenizer = tokenizer or ByteTokenizer(model.config.get_text_config(decoder=True).vocab_size)
     return model.to(device).eval().requires_grad_(False), tokenizer
 
@@ -52,12 +58,12 @@ def load_skeleton(name: str, trust_remote_code: bool) -> Any | None:
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
 
 
-def _cast_weights(model: Any, dtype: torch.dtype) -> None:
+def _cast_weights(model: Any, dtype: torch.dtype, kept: Container[str] = ()) -> None:
     """Cast only what a checkpoint stores. `model.to(dtype)` would also round the rotary frequencies."""
     stored = model.state_dict().keys()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name in stored and tensor.is_floating_point():
-            tensor.data = tensor.data.to(dtype)
+            tensor.data = tensor.data.to(torch.float32 if name in kept else dtype)
 
 
 def _from_factory(name: str) -> tuple[Any, Any]:

@@ -12,6 +12,8 @@ from graphparity.golden.target import G, Outcome, Report, Stale, Target
 from graphparity.workers.worker import Progress, silent
 
 _UNSEALED = "no checksum covers all that sets this file's limits, so an edit could have widened them"
+_UPGRADED = "it matched under an earlier release's rule, and is upgraded to today's"
+_REWRITTEN = "it did not match under an earlier release's rule, and is written anew under today's"
 _OUTCOMES = {
     Verdict.PASS: Outcome.MATCHES,
     Verdict.MISMATCH: Outcome.REGRESSED,
@@ -48,6 +50,8 @@ def check_golden(target: Target[Any], progress: Progress = silent, memo: Memo | 
         lines.append(f"the reference itself has moved; if that is meant, run {update}")
     if outcome is Outcome.MATCHES and not golden.sealed:
         lines.append(f"{_UNSEALED}; to add one, delete the file and run {update}")
+    if outcome is Outcome.MATCHES:
+        lines += target.upgrade_advice(golden)
     return Report(target, outcome, checks, tuple(lines))
 
 
@@ -58,9 +62,10 @@ def update_golden(
     *,
     force: bool = False,
     dry_run: bool = False,
+    upgrade: bool = False,
 ) -> Report:
     try:
-        report, golden = _propose(target, progress, memo or Memo(), force)
+        report, golden = _propose(target, progress, memo or Memo(), force, upgrade)
         if golden is not None and not dry_run:
             target.write(golden)
     except Stale as stale:  # though it was recorded a moment ago
@@ -71,7 +76,9 @@ def update_golden(
     return report
 
 
-def _propose(target: Target[G], progress: Progress, memo: Memo, force: bool) -> tuple[Report, G | None]:
+def _propose(
+    target: Target[G], progress: Progress, memo: Memo, force: bool, upgrade: bool
+) -> tuple[Report, G | None]:
     """The report, and the file's new content if it is to be written."""
     old, before, changes = None, list[Check](), list[str]()
     if target.path.exists():
@@ -81,7 +88,8 @@ def _propose(target: Target[G], progress: Progress, memo: Memo, force: bool) -> 
                 if not check.ok:
                     break
             else:
-                return Report(target, Outcome.UNCHANGED, tuple(before)), None
+                if not (upgrade and target.is_outdated(old)):
+                    return Report(target, Outcome.UNCHANGED, tuple(before)), None
         except (Stale, Damaged) as error:
             changes += error.args
     # Where only the numbers moved, the same inputs keep the diff down to them.
@@ -91,12 +99,15 @@ def _propose(target: Target[G], progress: Progress, memo: Memo, force: bool) -> 
     checks = tuple(
         replace(check, rerun=target.update_command) for check in target.replay(new, progress, memo)
     )
+    if outdated := old is not None and target.is_outdated(old):
+        matched = not changes and all(check.ok for check in before)
+        changes.append(_UPGRADED if matched else _REWRITTEN)
     changes += target.changes(old, new, before[0].findings if before else ())
     if failing := ", ".join(check.mode for check in checks if not check.ok):
         if not force:
             refusal = f"nothing was written, because {failing} did not pass; mend that, or force the update"
             return Report(target, Outcome.REFUSED, checks, (refusal,)), None
-        if before and before[0].ok:
+        if before and before[0].ok and not (upgrade and outdated):
             return Report(target, Outcome.UNCHANGED, checks), None
         changes.append("forced, in spite of this:")
     return Report(

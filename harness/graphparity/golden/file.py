@@ -13,6 +13,7 @@ from graphparity.base import checksum
 from graphparity.base.errors import UsageError
 from graphparity.base.files import LFS_POINTER, read_text, require_readable_size, write_text
 from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_NESTING, require_shallow
+from graphparity.base.rule_number import FIRST_RULE, newer_rule
 from graphparity.base.schema import from_data, to_data
 from graphparity.golden.record import Golden, by_request
 from graphparity.rule.noise import flaw_of
@@ -25,7 +26,7 @@ _HEAD_BYTES = 400
 SCHEMA = 1
 
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
-_ORDER = ("name", "case", "weights", "provenance", "reference", "noise", "workload", "steps")
+_ORDER = ("rule", "name", "case", "weights", "provenance", "reference", "noise", "workload", "steps")
 # How many levels of each field get lines of their own.
 _DEPTHS = {"case": 1, "provenance": 1, "noise": 2, "workload": 4, "steps": 1}
 
@@ -110,6 +111,8 @@ def _fields(path: Path) -> dict[str, Any]:
         raise Unreadable(
             f"{path} has format version {data['schema']}, newer than {SCHEMA}; upgrade graphparity"
         )
+    if problem := newer_rule(data):
+        raise Unreadable(f"{path} {problem}")
     return data
 
 
@@ -145,6 +148,8 @@ def _parse(path: Path, text: str) -> Any:
 
 def _inconsistency(golden: Golden) -> str | None:
     requests, steps = golden.workload.requests, golden.steps
+    if golden.rule < FIRST_RULE:
+        return f"there is no rule {golden.rule}"
     if not steps or any(not 0 <= step.request < len(requests) for step in steps):
         return "its steps are not those of its workload"
     for number, (request, own) in enumerate(zip(requests, by_request(golden), strict=True)):

@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from graphparity.base.case import Case
+from graphparity.base.case import FULL_PRECISION, Case
 from graphparity.base.check import Check, Finding
 from graphparity.base.errors import CouldNotRun, Unavailable
 from graphparity.base.mode import Mode, canonical
 from graphparity.base.part import Traits
+from graphparity.base.rule_number import RULE, under_rule
 from graphparity.base.runner import Facts
 from graphparity.base.schema import to_data
 from graphparity.base.text import plural
@@ -37,6 +38,7 @@ from graphparity.workloads.shapes import aim
 class ModelTarget(Target[Golden]):
     case: Case  # its modes shape the workload
     modes: tuple[Mode, ...]  # those that are compared with the file
+    upgrade_flag: str = "--upgrade"
 
     def read(self) -> Golden:
         return read_golden(self.path)
@@ -75,6 +77,16 @@ class ModelTarget(Target[Golden]):
     def blank(self) -> Check:
         return blank_check(self.case, self.case.reference)
 
+    def is_outdated(self, golden: Golden) -> bool:
+        return golden.rule < RULE
+
+    def upgrade_advice(self, golden: Golden) -> list[str]:
+        coarse = golden.noise is not None and golden.noise.precision != FULL_PRECISION
+        if not (self.is_outdated(golden) and (coarse or any(step.jump for step in golden.steps))):
+            return []
+        fix = f"add {self.upgrade_flag} to `{self.update_command}`"
+        return [f"it keeps an earlier release's rule; to sharpen it, {fix}"]
+
     def _replay_reference(self, golden: Golden, progress: Progress) -> tuple[Check, list[str]]:
         """Replay the reference, and list changes to its tokenizer and weights, which it must first fetch."""
         try:
@@ -82,9 +94,8 @@ class ModelTarget(Target[Golden]):
         except Stale as error:
             check, stale = self.blank(), list(error.args)
         try:
-            return check, stale + (
-                [] if check.unavailable else changed_weights(golden, weigh(self.case, progress))
-            )
+            weights = None if check.unavailable else weigh(under_rule(self.case, golden.rule), progress)
+            return check, stale + changed_weights(golden, weights)
         except CouldNotRun as failure:
             return self.blank().not_run(failure) if check.ok else check, stale
 
@@ -94,7 +105,8 @@ class ModelTarget(Target[Golden]):
         except Unavailable as lack:
             return blank_check(self.case, mode).not_run(lack)
         amend = partial(self._with_same_tokenizer, golden) if mode == self.case.reference else None
-        return run_check(self.case, mode, as_baseline(golden, self.case), progress, amend=amend)
+        case = under_rule(self.case, golden.rule)
+        return run_check(case, mode, as_baseline(golden, case), progress, amend=amend)
 
     def _with_same_tokenizer(self, golden: Golden, plan: Plan) -> Plan:
         def checked(facts: Facts, encode: Encode) -> tuple[Workload, Guide | None]:

@@ -10,6 +10,7 @@ import numpy as np
 from graphparity.base import __version__, registry
 from graphparity.base.case import Case
 from graphparity.base.check import Noise
+from graphparity.base.rule_number import FIRST_RULE, RULE
 from graphparity.base.runner import Facts
 from graphparity.base.schema import to_data
 from graphparity.base.trace import Features, Floats, Step, Trace
@@ -90,6 +91,7 @@ class Golden:
     noise: Noise | None = None  # none under a fixed tolerance
     weights: Weights | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
+    rule: int = FIRST_RULE
     sealed: bool = True  # a checksum covered its limits; found on reading, and not stored
 
 
@@ -138,6 +140,7 @@ def golden_of(name: str, case: Case, side: Side, tolerance: Tolerance, weights: 
         tolerance.noise if isinstance(tolerance, Measured) else None,
         weights,
         {"graphparity": __version__, **facts.provenance},
+        RULE,
     )
 
 

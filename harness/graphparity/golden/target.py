@@ -51,6 +51,14 @@ class Target(ABC, Generic[G]):
     def blank(self) -> Check:
         """An `unverified` check that only names the reference."""
 
+    def is_outdated(self, golden: G) -> bool:
+        """Whether the file was written under an earlier rule than a new one would be."""
+        return False
+
+    def upgrade_advice(self, golden: G) -> list[str]:
+        """A line for an outdated file that today's rule would sharpen."""
+        return []
+
 
 class Outcome(StrEnum):
     # Of a check.

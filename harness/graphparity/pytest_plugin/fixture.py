@@ -85,7 +85,8 @@ class Parity:
         suffixes = [f" against {each}" * bool(case.reference.parts) for each in case.reference.spellings]
         place = self._place(name, suffixes)
         siblings = [mode for mode in map(parse_mode, self.cell.siblings) if mode != case.reference]
-        return self._golden(ModelTarget(*place, replace(case, modes=(*siblings, *case.modes)), case.modes))
+        shared = replace(case, modes=(*siblings, *case.modes))
+        return self._golden(ModelTarget(*place, shared, case.modes, "--parity-upgrade"))
 
     def check_op(
         self, reference: Any, candidate: Any, inputs: Any = (), kwargs: Any = None, **given: Any
@@ -106,7 +107,9 @@ class Parity:
         __tracebackhide__ = True
         if self._options.update:
             with self._memo.alone(str(target.path)):
-                report = update_golden(target, memo=self._memo, force=self._options.force)
+                report = update_golden(
+                    target, memo=self._memo, force=self._options.force, upgrade=self._options.upgrade
+                )
         else:
             report = check_golden(target, memo=self._memo)
         self._note(report.checks, f"  (golden: {report.outcome})")

@@ -15,6 +15,7 @@ MARKER_HELP = (
 _MODE = "check this mode in place of the markers' own; may repeat"
 _DEVICE = "run on this device in place of the markers' own"
 _NO_SKIP = "fail, rather than skip, a check that lacks a device or a package"
+_UPGRADE = "as --parity-update, and give an earlier release's files today's rule"
 _JSON = "write every check here"
 
 
@@ -26,6 +27,7 @@ class Options:
     golden_dir: Path
     update: bool
     force: bool
+    upgrade: bool
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -36,6 +38,7 @@ def declare(parser: pytest.Parser) -> None:
     option("--parity-json", metavar="FILE", help=_JSON)
     option("--parity-update", action="store_true", help="let parity.golden() write its files")
     option("--parity-force", action="store_true", help="with --parity-update: even if a mode does not pass")
+    option("--parity-upgrade", action="store_true", help=_UPGRADE)
     parser.addini("parity_mode", "modes to check in place of the markers' own, one a line", type="linelist")
     parser.addini("parity_device", _DEVICE)
     parser.addini("parity_no_skip", _NO_SKIP, type="bool", default=False)
@@ -50,8 +53,9 @@ def read(config: pytest.Config) -> Options:
         device=config.getoption("parity_device") or config.getini("parity_device") or None,
         no_skip=config.getoption("parity_no_skip") or config.getini("parity_no_skip"),
         golden_dir=config.rootpath / config.getini("parity_golden_dir"),
-        update=config.getoption("parity_update"),
+        update=config.getoption("parity_update") or config.getoption("parity_upgrade"),
         force=config.getoption("parity_force"),
+        upgrade=config.getoption("parity_upgrade"),
     )
 
 

@@ -14,6 +14,7 @@ from graphparity.base.completions import bare_step
 from graphparity.base.errors import UsageError
 from graphparity.base.files import read_json, require_readable_size, write_text
 from graphparity.base.result import json_text
+from graphparity.base.rule_number import RULE, newer_rule
 from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts
 from graphparity.base.schema import from_data, to_data
 from graphparity.base.trace import Ints, Step, Trace
@@ -32,7 +33,7 @@ _SAME_NAME = (
     "logit_scale",
     "jump",
 )
-_HEADER = ("engine", "model", "mode", "dtype", "vocabulary", "waive_evidence", "provenance")
+_HEADER = ("rule", "engine", "model", "mode", "dtype", "vocabulary", "waive_evidence", "provenance")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Recording:
     measured: Measured | None = None  # a reference's own noise
     waive_evidence: bool = False
     provenance: dict[str, Any] = field(default_factory=dict)
+    rule: int = RULE
 
     def side(self, name: str) -> Side:
         """This recording as a side. A file gives no context length, so its checks claim no coverage."""
@@ -126,6 +128,8 @@ def _read(path: str | Path) -> StoredTrace:
         raise UsageError(
             f'{path} is not a trace: it lacks "format": "{FORMAT}"; `graphparity record` writes one'
         )
+    if problem := newer_rule(data):
+        raise UsageError(f"{path} {problem}")
     stored = from_data(StoredTrace, data, str(path), ignore_unknown=True)
     if flaw := next(flaws(stored), None):
         raise UsageError(f"{path}: {flaw}")

@@ -8,6 +8,7 @@ import numpy as np
 from graphparity.base.case import Case
 from graphparity.base.engine import engine_of
 from graphparity.base.part import Traits
+from graphparity.base.rule_number import under_rule
 from graphparity.base.runner import UNKNOWN_VOCABULARY, RunSpec
 from graphparity.base.trace import Features
 from graphparity.flow.baseline import LiveBaseline, aimed_at
@@ -27,13 +28,14 @@ def record_free(case: Case, traits: Traits, progress: Progress) -> Recording:
 
 
 def record_guided(case: Case, recording: Recording, progress: Progress) -> Recording:
-    reference = recording.side("the guide")
+    case, reference = under_rule(case, recording.rule), recording.side("the guide")
     plan = following(reference, admit=partial(require_one_vocabulary, reference.facts))
     side, guide = run_side(RunSpec(case, case.reference), plan, progress), reference.guide()
     counts = np.diff(side.trace.offsets).tolist()
     rows = [guide.row(request, step) for request, count in enumerate(counts) for step in range(count)]
     return replace(
         _recording(case, side),
+        rule=recording.rule,
         fed=guide.tokens[rows] if side.trace.forced else None,
         probe_ids=None if side.trace.probe_logprobs is None else guide.probes[rows],
     )

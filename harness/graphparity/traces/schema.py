@@ -7,6 +7,7 @@ from typing import Any
 
 from graphparity.base.check import Noise
 from graphparity.base.limits import LARGEST_TOKEN_ID
+from graphparity.base.rule_number import FIRST_RULE
 from graphparity.rule.noise import flaw_of
 
 FORMAT = "graphparity-trace"
@@ -48,6 +49,7 @@ class StoredTrace:
     schema: int
     engine: str
     requests: tuple[StoredRequest, ...]
+    rule: int = FIRST_RULE
     model: str = ""
     mode: str = ""
     dtype: str = ""
@@ -65,6 +67,8 @@ class StoredTrace:
 
 def flaws(stored: StoredTrace) -> Iterator[str]:
     """What is wrong with a stored trace. Read only the first: each assumes that none came before it."""
+    if stored.rule < FIRST_RULE:
+        yield f"there is no rule {stored.rule}"
     if not stored.requests:
         yield "it has no requests"
     for number, request in enumerate(stored.requests):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -186,6 +187,15 @@ def test_a_golden_file_is_missing_then_written_then_matches_then_regresses(proje
     regressed = project.runpytest()
     regressed.assert_outcomes(failed=1)
     regressed.stdout.fnmatch_lines(["REGRESSED *"])
+
+
+def test_a_released_golden_file_is_upgraded_as_its_check_advises(project):
+    shutil.copytree(Path(__file__).parents[2] / "release/experts/golden", "golden/pytest")
+    case = 'dtype="bfloat16", prompts=["The sea, the sea, the"], steps=4, top_k=5, name="experts"'
+    write(project, f'def test_it(parity): parity.golden("routed_model:model", "graph", {case})')
+    project.runpytest().stdout.fnmatch_lines(["*add --parity-upgrade to `pytest *"])
+    project.runpytest("--parity-upgrade").assert_outcomes(passed=1)
+    assert json.loads(Path("golden/pytest/experts.json").read_text())["rule"] == 2
 
 
 def test_a_projects_own_parity_fixture_is_left_alone(project):

@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_project_flags(update)
     update.add_argument("--dry-run", action="store_true", help="say what would change, and write nothing")
     update.add_argument("--force", action="store_true", help="write a file even if a mode does not pass")
+    update.add_argument("--upgrade", action="store_true", help="give an earlier release's files today's rule")
     update.add_argument("--prune", action="store_true", help="remove golden files that belong to no case")
 
 
@@ -62,7 +63,9 @@ def _check(project: Project, targets: list[Target[Any]], arguments: argparse.Nam
 def _update(project: Project, targets: list[Target[Any]], arguments: argparse.Namespace) -> list[Report]:
     for target in [] if arguments.dry_run else targets:
         require_writable(project.root / target.path)
-    update = partial(update_golden, force=arguments.force, dry_run=arguments.dry_run)
+    update = partial(
+        update_golden, force=arguments.force, dry_run=arguments.dry_run, upgrade=arguments.upgrade
+    )
     reports = _each(project, targets, update, arguments.quiet)
     if not arguments.prune:
         for note in orphan_notes(project):
