@@ -15,6 +15,7 @@ from graphparity_modes.machine import private
 from graphparity_modes.machine.memory import without_collection
 from graphparity_modes.machine.storage import is_strided, tensors_in
 from graphparity_modes.models.layers import unwrapped
+from graphparity_modes.patch.half_casts import calling_line, half_cast
 from graphparity_modes.triton_kernels.log import LaunchLog
 
 WHOLE_MODEL = ""
@@ -37,6 +38,7 @@ class Work:
     ops: Counter[str] = field(default_factory=Counter)  # its computing ops, with its children's
     used: Counter[str] = field(default_factory=Counter)  # those of them that the step's results depend on
     launches: int = 0  # of Triton kernels, with its children's
+    casts: dict[str, str] = field(default_factory=dict)  # by half-precision dtype: its first line to cast so
 
     def added_to(self, before: "Work") -> bool:
         return bool(self.used - before.ops)
@@ -62,6 +64,7 @@ class Activity(private.DispatchMode):
         self._names = {id(module): name for name, module in unwrapped(model).named_modules()}
         self._stack = [WHOLE_MODEL]
         self._functions: dict[str, set[object]] = defaultdict(set)
+        self._casts: dict[str, dict[str, str]] = defaultdict(dict)
         self._calls: list[_Call] = []
         self._makers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by storage: its last writer
         self._depth = 0  # of calls into this mode
@@ -81,7 +84,7 @@ class Activity(private.DispatchMode):
         work = defaultdict(
             Work,
             {
-                name: Work(functions, launches=self._launched[name])
+                name: Work(functions, launches=self._launched[name], casts=self._casts[name])
                 for name, functions in self._functions.items()
             },
         )
@@ -115,6 +118,8 @@ class Activity(private.DispatchMode):
         outputs = tensors_in(output) or (
             inputs if private.is_operator(op) and private.writes_arguments(op) else []
         )
+        if dtype := half_cast(inputs, outputs):
+            self._casts[self._stack[-1]].setdefault(dtype, calling_line())
         self._calls.append(
             _Call(
                 _computing_names(op, [*args, *kwargs.values()]),

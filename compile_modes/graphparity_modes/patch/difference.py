@@ -3,9 +3,11 @@
 import functools
 from typing import Any
 
+from graphparity.base.case import FULL_PRECISION
 from graphparity.base.part import Part
 from graphparity.base.text import plural
 from graphparity.base.workload import Batch
+from graphparity.flow.twin import HALF_CAST
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.patch.probe import Differences, Probe
 
@@ -49,6 +51,7 @@ class StockSteps:
         for batch in self._stock:
             if not found.everywhere:
                 self._compare_batch(model, batch, found)
+        self._name_cast(found)
         return found
 
     def _compare_batch(self, model: Any, batch: Batch, found: Differences) -> None:
@@ -58,6 +61,12 @@ class StockSteps:
             differ = self._repeatable and after.numbers != before.numbers
             # Some kernels add in another order at every call, though only for large inputs.
             found.add(phase, before, after, differ and again()[phase].numbers == after.numbers)
+
+    def _name_cast(self, found: Differences) -> None:
+        if found.casts and self._site.spec and self._site.spec.case.dtype == FULL_PRECISION:
+            ((module, dtype), line), *others = found.casts.items()
+            more = f", and in {plural(len(others), 'more place')}" * bool(others)
+            self._site.note(f"{HALF_CAST}: to {dtype} in {module or 'the model'} ({line}){more}")
 
     def _name_idle(self, found: Differences) -> None:
         if not (idle := sorted(name for name, differs in found.modules.items() if not differs)):

@@ -50,6 +50,7 @@ class Differences:
     kinds: dict[str, None] = field(default_factory=dict)  # an ordered set
     phases: dict[str, bool] = field(default_factory=dict)  # whether each showed a difference
     modules: dict[str, bool] = field(default_factory=dict)  # the same for each that runs other Python
+    casts: dict[tuple[str, str], str] = field(default_factory=dict)  # new ones: by module and dtype, the line
 
     @property
     def everywhere(self) -> bool:
@@ -70,6 +71,9 @@ class Differences:
         }
         self.kinds |= dict.fromkeys(kind for kind, differs in kinds.items() if differs)
         self.phases[phase] = self.phases.get(phase, False) or any(kinds.values())
+        for name, work in after.work.items():
+            for dtype in sorted(work.casts.keys() - before.work.get(name, Work()).casts.keys()):
+                self.casts.setdefault((name, dtype), work.casts[dtype])
         for name in patched.keys() - {WHOLE_MODEL}:
             self.modules[name] = (
                 self.modules.get(name, False)

@@ -1,10 +1,14 @@
-"""`golden_answers`: the text that each prompt's continuation must begin with."""
+"""`golden_answers`: where a run leaves the text that it must begin with, and which tokens would not."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
+from graphparity.base.case import Case
 from graphparity.base.check import Finding
-from graphparity.base.trace import Trace
+from graphparity.base.runner import Runner
+from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
 
 Decode = Callable[[Sequence[Sequence[int]]], list[str]]
@@ -14,47 +18,137 @@ _CONTEXT_TOKENS = 8
 _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
-def check_answers(
-    answers: Sequence[str], workload: Workload, trace: Trace, decode: Decode
-) -> tuple[Finding, ...]:
-    """A finding for each wrong answer. It compares text, since other tokens may spell the same text."""
-    findings = (
-        _check(number, answer, request.prompt[-_CONTEXT_TOKENS:], trace, decode)
-        for number, (answer, request) in enumerate(zip(answers, workload.requests, strict=True))
-    )
-    return tuple(finding for finding in findings if finding)
+@dataclass(frozen=True)
+class Fork:
+    """A token that would carry an answer on, at a step where the run went another way."""
+
+    step: int
+    chosen: int
+    tokens: tuple[int, ...]  # the answer's, from its start to this one
+    spelt: int  # how many of its characters they spell
 
 
-def _check(
-    number: int, answer: str, context: tuple[int, ...], trace: Trace, decode: Decode
-) -> Finding | None:
-    def texts(continuations: Sequence[Sequence[int]]) -> list[str]:
-        opening, *whole = decode([context, *((*context, *tokens) for tokens in continuations)])
+@dataclass(frozen=True)
+class Departure:
+    request: int
+    prompt: tuple[int, ...]  # without any tokens of the answer
+    answer: str
+    forks: tuple[Fork, ...]  # the one that spells most comes first
+    finding: Finding | None  # if no fork is taken; None if it wrote the answer, but was fed other tokens
+
+
+def find_departures(
+    case: Case, workload: Workload, trace: Trace, guide: Guide | None, runner: Runner
+) -> tuple[Departure, ...]:
+    """Compares text, which other tokens may spell too. Ids past a case's prompt begin its answer."""
+    found = []
+    asked = zip(case.prompts or (), case.golden_answers or (), workload.requests, strict=True)
+    for number, (prompt, answer, request) in enumerate(asked):
+        length = len(prompt) if isinstance(prompt, tuple) else len(request.prompt)
+        run = _Run(number, answer, request.prompt[:length], request.prompt[length:], trace, runner.decode)
+        found.append(_departure(run, guide.tokens_of(number) if guide else run.tokens, runner))
+    return tuple(filter(None, found))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One request's steps, read as text."""
+
+    number: int
+    answer: str
+    prompt: tuple[int, ...]
+    given: tuple[int, ...]  # the answer's first tokens, which it was fed
+    trace: Trace
+    decode: Decode
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return [int(token) for token in self.trace.tokens[self.trace.span(self.number)]]
+
+    @cached_property
+    def growing(self) -> list[str]:
+        """Its text before each step, and after the last."""
+        return self._texts([self.tokens[:count] for count in range(len(self.tokens) + 1)])
+
+    def row(self, step: int) -> int:
+        return int(self.trace.offsets[self.number]) + step
+
+    def rivals(self, step: int) -> list[tuple[int, str]]:
+        """A step's top tokens, best first, each with the text that it would leave."""
+        top = self.trace.top_ids[self.row(step)].tolist()
+        return list(zip(top, self._texts([[*self.tokens[:step], rival] for rival in top]), strict=True))
+
+    def fits(self, text: str) -> bool:
+        return text.startswith(self.answer) or self.answer.startswith(text.rstrip(_PART_OF_A_CHARACTER))
+
+    def spelt(self, text: str) -> int:
+        pairs = enumerate(zip(text, self.answer, strict=False))
+        return next((at for at, (own, wanted) in pairs if own != wanted), min(len(text), len(self.answer)))
+
+    def fork(self, step: int, token: int, text: str) -> Fork:
+        return Fork(step, self.tokens[step], (*self.given, *self.tokens[:step], token), self.spelt(text))
+
+    def _texts(self, continuations: Sequence[Sequence[int]]) -> list[str]:
+        context = self.prompt[-_CONTEXT_TOKENS:]
+        opening, *whole = self.decode([context, *((*context, *self.given, *each) for each in continuations)])
         return [text[len(opening) :] for text in whole]
 
-    def fits(text: str) -> bool:
-        return text.startswith(answer) or answer.startswith(text.rstrip(_PART_OF_A_CHARACTER))
 
-    tokens = trace.tokens[trace.span(number)].tolist()
-    growing = texts([tokens[:count] for count in range(len(tokens) + 1)])
-    if growing[-1].startswith(answer):
+def _departure(run: _Run, guided: Sequence[int], runner: Runner) -> Departure | None:
+    last = len(run.tokens) - 1
+    # The last that fits, since a tokenizer may show part of a character as anything.
+    wrong = max((step for step, text in enumerate(run.growing[:-1]) if run.fits(text)), default=0)
+    # Past the step at which it leaves its guide, either its context or the guide's limits are not its own.
+    pairs = enumerate(zip(run.tokens, guided, strict=False))
+    left = next((step for step, (own, fed) in pairs if own != fed), last)
+    finding = None if run.growing[-1].startswith(run.answer) else _finding(run, wrong)
+    if finding is None and run.growing[left + 1].startswith(run.answer):
         return None
-    step = next((step for step, text in enumerate(growing[1:]) if not fits(text)), len(tokens) - 1)
-    row, settled = trace.span(number).start + step, len(growing[step])
-    rivals = texts([[*tokens[:step], rival] for rival in trace.top_ids[row].tolist()])
+    if finding is None or left < wrong:
+        end, forks = left, [run.fork(left, run.tokens[left], run.growing[left + 1])]
+    else:
+        end, forks = wrong, []
+    forks += _forks(run, end, runner.encode([run.answer])[0])
+    furthest_first = tuple(sorted(forks, key=lambda fork: -fork.spelt))
+    return Departure(run.number, run.prompt, run.answer, furthest_first, finding)
+
+
+def _forks(run: _Run, end: int, answer_tokens: Sequence[int]) -> Iterator[Fork]:
+    """Rivals that get further than the run did. One may come early: " the" also fits " there"."""
+    reached = run.spelt(run.growing[end])
+    for step in range(end + 1):
+        for token, text in run.rivals(step):
+            # Any stray byte reads as part of a character, so only the answer's own count as that.
+            begins_more = text.endswith(_PART_OF_A_CHARACTER) and token in answer_tokens
+            fork = run.fork(step, token, text)
+            goes_further = run.fits(text) and fork.spelt + begins_more > reached
+            is_answers_own = step == end and fork.tokens == tuple(answer_tokens[: len(fork.tokens)])
+            if token != fork.chosen and (goes_further or is_answers_own):
+                yield fork
+
+
+def _finding(run: _Run, step: int) -> Finding:
+    trace, row, settled = run.trace, run.row(step), len(run.growing[step])
+    rivals = [text for _, text in run.rivals(step)]
     behind = trace.token_logprobs[row] - trace.top_logprobs[row]
-    rank = next((rank for rank, text in enumerate(rivals) if len(text) > settled and fits(text)), None)
-    if fits(growing[-1]):
+    rank = next((rank for rank, text in enumerate(rivals) if len(text) > settled and run.fits(text)), None)
+    if run.fits(run.growing[-1]):
         call = "it ran out of steps before the answer ended; give it more"
     elif rank is None:
         call = f"no token in its top {len(rivals)} fits the answer, so any is {behind[-1]:.3g} or more behind"
     else:
         call = f"{_quote(rivals[rank][settled:])} would fit the answer, and was {behind[rank]:.3g} behind"
+    fed = f", fed the answer up to token {len(run.given) - 1}" if run.given else ""
     message = (
-        f"expected {_quote(answer)}, but the reference wrote {_quote(growing[-1])}: "
-        f"it chose {_quote(growing[step + 1][settled:])} at {trace.token_logprobs[row]:.4g}; {call}"
+        f"expected {_quote(run.answer)}, but the reference wrote {_quote(run.growing[-1])}{fed}: "
+        f"it chose {_quote(run.growing[step + 1][settled:])} at {trace.token_logprobs[row]:.4g}; {call}"
     )
-    return Finding("golden-answer", message, number, step, place=f"request {number}, token {step}")
+    at = len(run.given) + step
+    return Finding("golden-answer", message, run.number, at, place=answer_place(run.number, at))
+
+
+def answer_place(request: int, step: int | None) -> str:
+    return f"request {request}, token {step}"
 
 
 def _quote(text: str) -> str:

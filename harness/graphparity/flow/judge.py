@@ -14,6 +14,7 @@ from graphparity.base.engine import engine_of
 from graphparity.base.mode import Mode
 from graphparity.base.rerun import rerun_command
 from graphparity.base.trace import Trace
+from graphparity.flow.answer_ties import with_answers
 from graphparity.flow.baseline import Baseline
 from graphparity.flow.blind_spots import blind_spots
 from graphparity.flow.preflight import require_same_prompts
@@ -59,6 +60,7 @@ def judge(blank: Check, baseline: Baseline, candidate: Side) -> Check:
             ),
             steps=tabulate(reference.trace, trace, pairs, comparison.ratios, reference.prompts),
         )
+    check = with_answers(check, baseline, candidate)
     return replace(check, verdict=Verdict.of(check.findings, check.reasons))
 
 

@@ -8,10 +8,11 @@ from graphparity.base.engine import engine_of
 from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.mode import Mode
 from graphparity.base.part import Stage
+from graphparity.base.rule_number import RULE
 from graphparity.base.runner import Facts, Runner, RunSpec
 from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
-from graphparity.flow.answers import check_answers
+from graphparity.flow.answers import Departure, find_departures
 from graphparity.rule.compare import unfit_reference
 from graphparity.rule.evidence import Waiver
 from graphparity.workers.worker import Progress, worker_for
@@ -38,6 +39,8 @@ class Side:
     fed: Guide | None = None
     prompts: tuple[str, ...] = ()  # the end of each, as text
     waiver: Waiver | None = None  # set where its features must show a fast path that the reference lacks
+    departures: tuple[Departure, ...] = ()  # a reference's, from its golden answers
+    rule: int = RULE  # a golden file's may be an earlier one
 
     def guide(self) -> Guide:
         """The tokens to force on another side, so that it takes the same steps as this one."""
@@ -55,13 +58,13 @@ def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFacto
         trace = runner.run(workload, guide)
         if spec.mode.at(Stage.MODEL):  # these parts apply as the run begins, and may change the precision
             facts = replace(facts, provenance=runner.describe().provenance)
-        if is_reference and case.golden_answers and not unfit_reference(workload, trace):
-            trace = replace(
-                trace, findings=check_answers(case.golden_answers, workload, trace, runner.decode)
-            )
+        has_answers = is_reference and case.golden_answers and not unfit_reference(workload, trace)
+        departures = find_departures(case, workload, trace, guide, runner) if has_answers else ()
         prompts = _prompt_texts(workload, runner) if is_reference else ()
         worker.close()
-    return Side(spec.mode.short_name, facts, workload, trace, spec.mode, guide, prompts, _waiver(spec))
+    return Side(
+        spec.mode.short_name, facts, workload, trace, spec.mode, guide, prompts, _waiver(spec), departures
+    )
 
 
 def following(reference: Side, admit: Callable[[Facts], None] = lambda facts: None) -> Plan:

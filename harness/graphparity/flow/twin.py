@@ -12,6 +12,8 @@ from graphparity.flow.blind_spots import HALF_KERNELS
 from graphparity.workers.worker import Progress
 
 TWIN = f"the {FULL_PRECISION} twin"
+# A side's note begins with this, if it saw such a cast in float32.
+HALF_CAST = "it casts to half precision where the stock model does not"
 _NO_ROOM = "it would not fit"
 # The twin's weights, and as much again for its cache, its activations and its oracle's layer.
 _TWIN_BYTES_PER_WEIGHT = 8
@@ -35,6 +37,7 @@ def with_twin(
             coverage = replace(check.coverage, reached=(*check.coverage.reached, TWIN))
             note = _twin_note(check, twin)
             unseen = tuple(spot for spot in twin.coverage.unseen if spot != HALF_KERNELS)
+            twin = replace(twin, notes=twin.notes + _cast_advice(twin))
             return [
                 replace(check, coverage=coverage, notes=check.notes + note),
                 replace(twin, twin_of=case.dtype, coverage=replace(twin.coverage, unseen=unseen)),
@@ -53,12 +56,19 @@ def twin_had_no_room(check: Check) -> bool:
     return any(gap.startswith(f"{TWIN} ({_NO_ROOM}") for gap in check.coverage.missed)
 
 
+def _cast_advice(twin: Check) -> tuple[str, ...]:
+    """Advice, and never an excuse: a fault in logic may be as small as the cast's rounding."""
+    if twin.numbers_differ and any(note.startswith(HALF_CAST) for note in twin.notes):
+        return ("if it is meant to compute in half precision always, it has no twin; use --no-twin",)
+    return ()
+
+
 def _twin_note(check: Check, twin: Check) -> tuple[str, ...]:
     if check.findings and twin.findings:
         return (f"both this run and {TWIN} found a fault",)
     if twin.findings:
-        return (
-            f"only {TWIN} found a fault: here it hides in {check.dtype}'s noise",
-            "if the mode is meant to round to half precision always, use --no-twin",
+        cause = (
+            "see the cast that it names" if _cast_advice(twin) else f"here it hides in {check.dtype}'s noise"
         )
+        return (f"only {TWIN} found a fault: {cause}",)
     return (f"only this run found a fault; {TWIN} passes",) if check.findings else ()

@@ -163,7 +163,8 @@ def as_baseline(golden: Golden, case: Case) -> StoredBaseline:
     )
     trace = replace(anchor, probe_logprobs=None, features=stored.features)
     measured = Measured(anchor, golden.noise) if golden.noise else None
-    return StoredBaseline(Side("the golden file", facts, golden.workload, trace), measured, case)
+    side = Side("the golden file", facts, golden.workload, trace, rule=golden.rule)
+    return StoredBaseline(side, measured, case)
 
 
 def _as_step(step: StoredStep) -> Step:

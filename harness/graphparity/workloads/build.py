@@ -53,6 +53,10 @@ def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> W
             Request(ids, min(max(case.steps or default_steps, needed), facts.context - len(ids) + 1))
         )
     require_comparable_size(sum(request.steps for request in requests), case.top_k)
+    return in_batches(requests, case)
+
+
+def in_batches(requests: Sequence[Request], case: Case) -> Workload:
     size = case.batch_size or DEFAULT_BATCH_SIZE
     return Workload(tuple(Batch(tuple(requests[i : i + size])) for i in range(0, len(requests), size)))
 

@@ -15,6 +15,7 @@ def test_the_twin_finds_what_half_precision_noise_hides():
     half, twin = small_check(patch("attention_scale"), dtype="bfloat16").checks
     assert (half.verdict, twin.verdict) == ("pass", "mismatch")
     assert "only the float32 twin found a fault" in half.notes[0]
+    assert "--no-twin" not in " ".join(half.notes + twin.notes)  # no cast was seen
 
 
 def test_a_passing_twin_does_not_excuse_a_fault_in_half_precision():
