@@ -63,7 +63,7 @@ def test_an_answer_that_cannot_be_followed_past_a_tie_is_unverified():
 
 def test_a_golden_file_keeps_its_answers_on_another_cpu_unless_a_release_wrote_it(capsys):
     graphparity = command(capsys)
-    configure(case(model=MODEL, modes=[MODE], prompts=["<>", "<>"], golden_answers=["ax", "beg"]))
+    configure(case(model=MODEL, modes=[MODE], prompts=["<>", "<>"], golden_answers=["ax", "beg"], steps=12))
     assert graphparity("golden", "update").code == 0
     Path("another-cpu").touch()
     assert graphparity("golden", "check").code == 0
