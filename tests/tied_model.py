@@ -24,10 +24,10 @@ class WithAWord(ByteTokenizer):
 def model():
     """The first of two tied tokens wins by a hair, or the second if this is `another-cpu`."""
     made = build_tiny("tiny:llama,layers=1")
-    table = -torch.arange(made.config.vocab_size).repeat(made.config.vocab_size, 1) / 64
+    table = 16 - torch.arange(made.config.vocab_size).repeat(made.config.vocab_size, 1) / 64
     for (token,), (best, (behind,)) in FOLLOWERS.items():
-        table[token, list(best)], table[token, behind] = 9.0, 8.0
-        table[token, best[-1 if Path("another-cpu").exists() else 0]] += 2.0**-20  # a last bit
+        table[token, list(best)], table[token, behind] = 25.0, 24.0
+        table[token, best[-1 if Path("another-cpu").exists() else 0]] += 2.0**-19  # a last bit
 
     def script(module, arguments, keywords, output):
         tokens = keywords["input_ids"][:, -output.logits.shape[1] :]

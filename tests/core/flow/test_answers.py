@@ -66,7 +66,7 @@ def test_a_golden_file_keeps_its_answers_on_another_cpu_unless_a_release_wrote_i
     configure(case(model=MODEL, modes=[MODE], prompts=["<>", "<>"], golden_answers=["ax", "beg"], steps=12))
     assert graphparity("golden", "update").code == 0
     Path("another-cpu").touch()
-    assert graphparity("golden", "check").code == 0
+    assert (ran := graphparity("golden", "check")).code == 0, ran.out
     released = json.loads(GOLDEN.read_text())
     del released["rule"]
     GOLDEN.write_text(json.dumps(released | {checksum.KEY: checksum.checksum_of(released)}))
