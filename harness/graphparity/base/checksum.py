@@ -9,7 +9,19 @@ DATA_KEY = "data_checksum"
 ALTERED = "the numbers that set its limits do not fit its checksum"
 
 # By name, wherever they stand: in a model's golden file, an op's, or a trace.
-_WHOLE = ("rule", "noise", "jump", "logit_scale", "coarsest", "format", "exact", "reach", "unwritten")
+_WHOLE = (
+    "rule",
+    "noise",
+    "effects",
+    "routes",
+    "jump",
+    "logit_scale",
+    "coarsest",
+    "format",
+    "exact",
+    "reach",
+    "unwritten",
+)
 _PRESENT = ("vocab_mean", "vocab_nonfinite")  # without one, a clause of the rule is left out
 _HOLDERS = ("steps", "requests", "anchor")
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from graphparity.base.errors import UsageError
 from graphparity.base.packing import FLAGS, SHORTS, pack, unpack
+from graphparity.base.workload import Workload
 
 Experts = NDArray[np.int16]  # [tokens, layers, experts a token], each token's in rising order
 
@@ -49,8 +50,9 @@ class StoredRoutes:
         ties = () if tied is None else tuple(pack(tied[span], FLAGS) for span in spans)
         return StoredRoutes(routes.experts.shape[1], routes.experts.shape[2], experts, ties)
 
-    def read(self, positions: Sequence[int]) -> tuple[Routes, NDArray[np.bool_] | None]:
-        """The routes of requests that were fed so many positions each, and their near ties."""
+    def read(self, workload: Workload, steps: NDArray[np.int64]) -> tuple[Routes, NDArray[np.bool_] | None]:
+        """The routes and their near ties, for a trace with these offsets."""
+        positions = (np.diff(steps) + [len(request.prompt) - 1 for request in workload.requests]).tolist()
         counts = {len(self.experts), len(self.near_ties) or len(positions), len(positions)}
         if len(counts) > 1 or min(self.layers, self.per_token) < 1:
             raise UsageError("its routes are not those of its requests")

@@ -9,6 +9,7 @@ from graphparity.base.check import Check, Verdict
 from graphparity.base.engine import engine_of
 from graphparity.base.runner import Facts
 from graphparity.flow.blind_spots import HALF_KERNELS
+from graphparity.rule.compare import MOSTLY_WIDENED
 from graphparity.workers.worker import Progress
 
 TWIN = f"the {FULL_PRECISION} twin"
@@ -38,6 +39,8 @@ def with_twin(
             note = _twin_note(check, twin)
             unseen = tuple(spot for spot in twin.coverage.unseen if spot != HALF_KERNELS)
             twin = replace(twin, notes=twin.notes + _cast_advice(twin))
+            reasons = tuple(reason for reason in check.reasons if reason != MOSTLY_WIDENED)
+            check = replace(check, reasons=reasons, verdict=Verdict.of(check.findings, reasons))
             return [
                 replace(check, coverage=coverage, notes=check.notes + note),
                 replace(twin, twin_of=case.dtype, coverage=replace(twin.coverage, unseen=unseen)),

@@ -15,7 +15,7 @@ from graphparity.base.files import LFS_POINTER, read_text, require_readable_size
 from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_NESTING, require_shallow
 from graphparity.base.rule_number import FIRST_RULE, newer_rule
 from graphparity.base.schema import from_data, to_data
-from graphparity.golden.record import Golden, by_request
+from graphparity.golden.record import Golden, by_request, numbers_of
 from graphparity.rule.noise import flaw_of
 
 DEFAULT_FOLDER = "golden"
@@ -26,9 +26,20 @@ _HEAD_BYTES = 400
 SCHEMA = 1
 
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
-_ORDER = ("rule", "name", "case", "weights", "provenance", "reference", "noise", "workload", "steps")
+_ORDER = (
+    "rule",
+    "name",
+    "case",
+    "weights",
+    "provenance",
+    "reference",
+    "noise",
+    "workload",
+    "steps",
+    "routes",
+)
 # How many levels of each field get lines of their own.
-_DEPTHS = {"case": 1, "provenance": 1, "noise": 2, "workload": 4, "steps": 1}
+_DEPTHS = {"case": 1, "provenance": 1, "noise": 2, "workload": 4, "steps": 1, "routes": 2}
 
 
 def slug(text: str) -> str:
@@ -74,7 +85,7 @@ def write_golden(path: Path, golden: Golden) -> None:
         {key: value for key, value in step.items() if value is not None and (key != "jump" or value)}
         for step in data["steps"]
     ]
-    write_fields(path, {key: data[key] for key in _ORDER}, _DEPTHS)
+    write_fields(path, {key: data[key] for key in _ORDER if key != "routes" or data[key]}, _DEPTHS)
 
 
 def write_fields(path: Path, fields: dict[str, Any], depths: dict[str, int]) -> None:
@@ -174,7 +185,9 @@ def _inconsistency(golden: Golden) -> str | None:
             return f"a step of request {step.request} has an impossible jump or count"
     if golden.noise is None:
         return None if golden.case.get("tolerance") == "fixed" else "it lacks its noise"
-    return flaw_of(golden.noise)
+    if not (flaw := flaw_of(golden.noise)):
+        numbers_of(golden)
+    return flaw
 
 
 def _laid_out(value: Any, depth: int, indent: int) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from graphparity.base import __version__, registry
 from graphparity.base.case import Case
 from graphparity.base.check import Noise
+from graphparity.base.routes import StoredRoutes
 from graphparity.base.rule_number import FIRST_RULE, RULE
 from graphparity.base.runner import Facts
 from graphparity.base.schema import to_data
@@ -18,6 +19,7 @@ from graphparity.base.workload import Workload
 from graphparity.flow.baseline import StoredBaseline
 from graphparity.flow.side import Side
 from graphparity.rule.noise import probe_values
+from graphparity.rule.stored import read_measured, read_step, store_routes, store_step
 from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
 from graphparity.workers.worker import Progress, worker_for
 
@@ -67,6 +69,8 @@ class StoredStep:
     vocab_nonfinite: int | None = None
     logit_scale: float | None = None
     jump: float = 0.0
+    noise: float | None = None
+    effects: str | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Golden:
     weights: Weights | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
     rule: int = FIRST_RULE
+    routes: StoredRoutes | None = None
     sealed: bool = True  # a checksum covered its limits; found on reading, and not stored
 
 
@@ -126,8 +131,11 @@ def golden_of(name: str, case: Case, side: Side, tolerance: Tolerance, weights: 
             else int(reference.vocab_nonfinite[row]),
             logit_scale=kept(anchor.logit_scale, row),
             jump=kept(anchor.jump, row) or 0.0,
+            noise=noise,
+            effects=effects,
         )
         for row, token in enumerate(reference.tokens.tolist())
+        for noise, effects in [store_step(anchor, row)]
     )
     return Golden(
         name,
@@ -141,6 +149,7 @@ def golden_of(name: str, case: Case, side: Side, tolerance: Tolerance, weights: 
         weights,
         {"graphparity": __version__, **facts.provenance},
         RULE,
+        store_routes(tolerance, reference) if isinstance(tolerance, Measured) else None,
     )
 
 
@@ -151,26 +160,32 @@ def by_request(golden: Golden) -> list[list[StoredStep]]:
     return requests
 
 
-def as_baseline(golden: Golden, case: Case) -> StoredBaseline:
-    """A baseline with the golden file's numbers as the reference, and its noise as the tolerance."""
+def numbers_of(golden: Golden) -> tuple[Trace, Measured | None]:
+    """The file's steps as a trace, and the tolerance around them. Raises UsageError if they do not unpack."""
     anchor = Trace.of(
-        [list(map(_as_step, steps)) for steps in by_request(golden)],
+        [[_as_step(step, golden.noise) for step in steps] for steps in by_request(golden)],
         texts={step.token: step.text for step in golden.steps if step.text is not None},
     )
+    return anchor, golden.noise and read_measured(anchor, golden.noise, golden.routes, golden.workload)
+
+
+def as_baseline(golden: Golden, case: Case) -> StoredBaseline:
+    """A baseline with the golden file's numbers as the reference, and its noise as the tolerance."""
+    anchor, measured = numbers_of(golden)
     stored = golden.reference
     facts = Facts(
         stored.vocabulary, stored.context, stored.windows, engine=stored.engine, spelling=stored.spelling
     )
     trace = replace(anchor, probe_logprobs=None, features=stored.features)
-    measured = Measured(anchor, golden.noise) if golden.noise else None
     side = Side("the golden file", facts, golden.workload, trace, rule=golden.rule)
     return StoredBaseline(side, measured, case)
 
 
-def _as_step(step: StoredStep) -> Step:
+def _as_step(step: StoredStep, noise: Noise | None) -> Step:
     """A stored step as a trace's. Values are capped at the chosen token's, which the oracle may outrank."""
     probes = np.array(step.probes)
     chosen = (probes == step.token) | (step.token not in step.probes)  # left out only if all K tie with it
+    own, effects = read_step(step.noise, step.effects, noise, len(probes))
     return Step(
         token=step.token,
         token_logprob=step.logprob,
@@ -181,4 +196,6 @@ def _as_step(step: StoredStep) -> Step:
         vocab_nonfinite=step.vocab_nonfinite,
         logit_scale=step.logit_scale,
         jump=step.jump,
+        noise=own,
+        effects=effects,
     )

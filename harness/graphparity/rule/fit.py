@@ -8,7 +8,7 @@ import numpy as np
 from graphparity.base.check import Finding, Fit
 from graphparity.base.trace import Bools, Floats, Ints, Trace
 from graphparity.rule import noise, tolerance
-from graphparity.rule.likely_errors import LIKELY_ERRORS, TEMPERATURE
+from graphparity.rule.likely_errors import LIKELY_ERRORS, TEMPERATURE, made
 from graphparity.rule.tolerance import PRECISIONS, Measured
 
 _TINY = 1e-30
@@ -49,14 +49,15 @@ def with_fits(
     """
     anchor, probes = measured.anchor, runs[0].top_ids
     rows = np.arange(len(probes))
-    moves = [noise.probe_errors(anchor, rows, run, rows, probes)[0] for run in altered.values()]
+    names = made(altered)
+    moves = [noise.probe_errors(anchor, rows, altered[name], rows, probes)[0] for name in names]
     stacked = np.nan_to_num(np.reshape(moves, (-1, *probes.shape)).swapaxes(0, 1), posinf=0, neginf=0)
     # As a file keeps them, so that a stored baseline gives the same verdict.
     anchor = replace(anchor, effects=stacked.clip(-1e4, 1e4).astype(np.float16).astype(float))
     errors = [noise.probe_errors(anchor, rows, run, rows, probes) for run in runs]
     fits = {
         name: _of_rounding([_terms(anchor, rows, effect, *each) for each in errors], starts)
-        for name, effect in _effects(anchor, [*altered, TEMPERATURE], rows).items()
+        for name, effect in _effects(anchor, names, rows).items()
     }
     return replace(measured, anchor=anchor, noise=replace(measured.noise, fits=fits))
 
@@ -77,7 +78,7 @@ def fit(measured: Measured, rows: Ints, errors: Floats, seen: Bools) -> list[Fit
     """Fit a side's errors at these steps. The fit that explains most of them comes first."""
     found, pooled = [], measured.noise
     coarseness = 2.0 ** (PRECISIONS["bfloat16"].fraction_bits - PRECISIONS[pooled.precision].fraction_bits)
-    for name, effect in _effects(measured.anchor, list(pooled.fits), rows).items():
+    for name, effect in _effects(measured.anchor, made(pooled.fits), rows).items():
         rounding, error = pooled.fits[name], LIKELY_ERRORS[name]
         x, z = _terms(measured.anchor, rows, effect, errors, seen)
         weight, product = float(np.square(x).sum()) + _TINY, float((x * z).sum())
@@ -98,10 +99,10 @@ def diagnosis(fits: Sequence[Fitted], alone: bool) -> list[Finding]:
 
 
 def _effects(anchor: Trace, names: list[str], rows: Ints) -> dict[str, Floats]:
-    """What each likely error does to the probes. That of the last needs no run: it scales them all."""
+    """What each likely error does to the probes. Scaling the logits scales them all, and needs no run."""
     assert anchor.effects is not None and anchor.probe_logprobs is not None
     scaled = np.nan_to_num(anchor.probe_logprobs[rows], neginf=0) * LIKELY_ERRORS[TEMPERATURE].size
-    return dict(zip(names, [*anchor.effects[rows].swapaxes(0, 1), scaled], strict=True))
+    return dict(zip([*names, TEMPERATURE], [*anchor.effects[rows].swapaxes(0, 1), scaled], strict=True))
 
 
 def _terms(anchor: Trace, rows: Ints, effect: Floats, errors: Floats, seen: Bools) -> tuple[Floats, Floats]:

@@ -1,5 +1,6 @@
 """The errors along which a candidate is fitted. The oracle makes each once, to see what it does."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 
@@ -22,3 +23,8 @@ LIKELY_ERRORS = {
     ),
     TEMPERATURE: LikelyError(0.01, excused=0.006),
 }
+
+
+def made(names: Container[str]) -> list[str]:
+    """Those of these errors whose effects are stored, in the order in which they are."""
+    return [name for name in LIKELY_ERRORS if name in names and name != TEMPERATURE]

@@ -8,7 +8,7 @@ import numpy as np
 from graphparity.base.check import Level, Noise
 from graphparity.base.trace import Bools, Floats, Ints, Trace
 from graphparity.rule import tolerance
-from graphparity.rule.likely_errors import LIKELY_ERRORS
+from graphparity.rule.likely_errors import LIKELY_ERRORS, TEMPERATURE
 from graphparity.rule.tolerance import PRECISIONS, Measured
 
 STATISTICS = {
@@ -109,8 +109,8 @@ def flaw_of(stored: Noise) -> str | None:
     """Why noise that was read from a file cannot set limits."""
     if stored.precision not in PRECISIONS or not {"spread", "largest"} <= stored.levels.keys():
         return "its noise is incomplete"
-    if not stored.fits.keys() <= LIKELY_ERRORS.keys():
-        return "it is fitted along an error that this version does not know"
+    if stored.fits and not {TEMPERATURE} <= stored.fits.keys() <= LIKELY_ERRORS.keys():
+        return "its fits are not along the likely errors"
     sizes = [size for level in stored.levels.values() for size in (level.rms, level.worst)]
     sizes += [size for fit in stored.fits.values() for size in (-fit.low, fit.high, fit.scatter)]
     return None if all(0 <= size < np.inf for size in sizes) else "its noise is negative or not finite"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphparity.base import checksum
+from graphparity.base.check import Noise
 from graphparity.base.completions import bare_step
 from graphparity.base.errors import UsageError
 from graphparity.base.files import read_json, require_readable_size, write_text
@@ -21,6 +22,7 @@ from graphparity.base.trace import Ints, Step, Trace
 from graphparity.base.trace import Path as StepPath
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.flow.side import Side
+from graphparity.rule.stored import read_measured, read_step, store_routes, store_step
 from graphparity.rule.tolerance import Measured
 from graphparity.traces.schema import FORMAT, SCHEMA, StoredStep, StoredTrace, flaws
 
@@ -79,6 +81,7 @@ def write_trace(path: str | Path, recording: Recording) -> None:
         **{name: getattr(trace, name) for name in ("tokens_only", "features", "doubts", "notes", "texts")},
         "evidence": trace.counts,
         "noise": measured and measured.noise,
+        "routes": store_routes(measured, trace),
         "requests": requests,
     }
     if measured:
@@ -89,6 +92,13 @@ def write_trace(path: str | Path, recording: Recording) -> None:
 
 def read_trace(path: str | Path) -> Recording:
     stored = _read(path)
+    try:
+        return _recording(stored)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}; record it again") from None
+
+
+def _recording(stored: StoredTrace) -> Recording:
     steps = [step for request in stored.requests for step in request.steps]
     forced = any(step.fed is not None for step in steps)
     trace = Trace.of(
@@ -98,27 +108,35 @@ def read_trace(path: str | Path) -> Recording:
         texts={int(id_): text for id_, text in stored.texts.items() if id_.isdecimal() and len(id_) < 11},
         **{name: getattr(stored, name) for name in ("tokens_only", "features", "doubts", "notes")},
     )
-    measured = None
+    workload, measured = _workload(stored), None
     if stored.noise:
-        anchor = Trace.of([_steps(request.anchor or (), stored.tokens_only) for request in stored.requests])
-        measured = Measured(anchor, stored.noise)
-    batches = [list(group) for _, group in groupby(stored.requests, lambda request: request.batch)]
+        anchor = Trace.of(
+            [_steps(each.anchor or (), stored.tokens_only, stored.noise) for each in stored.requests]
+        )
+        measured = read_measured(anchor, stored.noise, stored.routes, workload)
+    if stored.routes:
+        trace = replace(trace, routes=stored.routes.read(workload, trace.offsets)[0])
     return Recording(
-        workload=Workload(
-            tuple(
-                Batch(
-                    tuple(Request(r.prompt, r.max_steps or len(r.steps), r.stop_ids) for r in batch),
-                    batch[0].reload_weights,
-                    batch[0].scored,
-                )
-                for batch in batches
-            )
-        ),
+        workload=workload,
         trace=trace,
         fed=np.array([step.fed or 0 for step in steps]) if forced else None,
         probe_ids=None if trace.probe_logprobs is None else np.array([step.probe_ids for step in steps]),
         measured=measured,
         **{name: getattr(stored, name) for name in _HEADER},
+    )
+
+
+def _workload(stored: StoredTrace) -> Workload:
+    batches = [list(group) for _, group in groupby(stored.requests, lambda request: request.batch)]
+    return Workload(
+        tuple(
+            Batch(
+                tuple(Request(r.prompt, r.max_steps or len(r.steps), r.stop_ids) for r in batch),
+                batch[0].reload_weights,
+                batch[0].scored,
+            )
+            for batch in batches
+        )
     )
 
 
@@ -147,18 +165,25 @@ def _rows(trace: Trace, fed: Ints | None, probe_ids: Ints | None) -> list[dict[s
     return [
         {name: values[row] for name, values in lists.items()}
         | {name: value for name in ("rows", "padded_to") if (value := getattr(path, name))}
+        | {
+            name: value
+            for name, value in zip(("noise", "effects"), store_step(trace, row), strict=True)
+            if value
+        }
         for row, path in enumerate(trace.paths)
     ]
 
 
-def _steps(stored: Sequence[StoredStep], tokens_only: bool) -> list[Step]:
-    return [bare_step(step.token, StepPath()) if tokens_only else _step(step) for step in stored]
+def _steps(stored: Sequence[StoredStep], tokens_only: bool, noise: Noise | None = None) -> list[Step]:
+    return [bare_step(step.token, StepPath()) if tokens_only else _step(step, noise) for step in stored]
 
 
-def _step(stored: StoredStep) -> Step:
+def _step(stored: StoredStep, noise: Noise | None) -> Step:
     order = np.argsort(np.negative(stored.top_logprobs), kind="stable")  # best first, however it was written
     columns = {name: getattr(stored, name) for name in _SAME_NAME}
     columns |= {name: np.array(columns[name])[order] for name in ("top_ids", "top_logprobs")}
     columns["probe_logprobs"] = stored.probe_logprobs or None
+    probes = len(stored.probe_logprobs or ())
+    columns["noise"], columns["effects"] = read_step(stored.noise, stored.effects, noise, probes)
     logprob = math.nan if stored.logprob is None else stored.logprob
     return Step(stored.token, logprob, **columns, path=StepPath(rows=stored.rows, padded_to=stored.padded_to))

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphparity.base.check import Noise
 from graphparity.base.limits import LARGEST_TOKEN_ID
+from graphparity.base.routes import StoredRoutes
 from graphparity.base.rule_number import FIRST_RULE
 from graphparity.rule.noise import flaw_of
 
@@ -27,6 +28,8 @@ class StoredStep:
     vocab_nonfinite: int | None = None
     logit_scale: float | None = None
     jump: float | None = None
+    noise: float | None = None
+    effects: str | None = None
     rows: int | None = None
     padded_to: int | None = None
 
@@ -61,6 +64,7 @@ class StoredTrace:
     notes: tuple[str, ...] = ()
     waive_evidence: bool = False
     noise: Noise | None = None
+    routes: StoredRoutes | None = None
     texts: dict[str, str] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
 
