@@ -57,6 +57,16 @@ def half_attention_scale(injection: Injection) -> None:
             module.scaling *= 1 + injection.size
 
 
+@fault(_FUSION, half_only=True, sizes=(0.02, 0.05, 0.1, 0.2, 0.5), size_format="{:.0%}")
+def half_rope_base(injection: Injection) -> None:
+    """The half-precision rotary kernel's base is too large."""
+    for name, frequencies in injection.model.named_buffers():
+        if injection.fire(name.endswith("inv_freq") and injection.dtype is not torch.float32):
+            frequencies /= (1 + injection.size) ** torch.linspace(0, 1, len(frequencies) + 1)[:-1].to(
+                frequencies
+            )
+
+
 @fault(_FUSION, half_only=True, sizes=(1, 2, 3, 4, 5), size_format="{:g} bits")
 def half_matmul_bits(injection: Injection) -> None:
     """Half-precision matmuls lose the last bits of their results, as when they accumulate in half."""

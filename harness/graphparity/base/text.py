@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from graphparity.base.check import Check, Finding
+from graphparity.base.check import Check, Finding, Tally
 
 _SHOWN_FINDINGS = 3
 _SHOWN_GAPS = 4
@@ -128,11 +128,15 @@ def _measurements(check: Check) -> Iterator[str]:
         sizes = (f"{name} {_percent(size)}" for name, size in tally.smallest_fits.items())
         yield f"smallest error that a fit finds: {', '.join(sizes)}"
     if tally.rerouted:
-        cut = f"so {plural(tally.uncompared, 'later step')} could not be compared"
-        then = cut if tally.uncompared else "and the oracle followed"
-        yield f"in {plural(tally.rerouted, 'request')} a token took other experts, {then}"
+        yield rerouted(tally)
     if tally.jumpy:
         yield f"{plural(tally.jumpy, 'step')} had a wider limit, for a near-tied choice of experts"
+
+
+def rerouted(tally: Tally) -> str:
+    cut = f"so {plural(tally.uncompared, 'later step')} could not be compared"
+    then = cut if tally.uncompared else "and the oracle followed"
+    return f"in {plural(tally.rerouted, 'request')} a token took other experts, {then}"
 
 
 def _percent(share: float) -> str:

@@ -166,7 +166,9 @@ def numbers_of(golden: Golden) -> tuple[Trace, Measured | None]:
         [[_as_step(step, golden.noise) for step in steps] for steps in by_request(golden)],
         texts={step.token: step.text for step in golden.steps if step.text is not None},
     )
-    return anchor, golden.noise and read_measured(anchor, golden.noise, golden.routes, golden.workload)
+    if golden.noise is None:
+        return anchor, None
+    return anchor, read_measured(anchor, golden.noise, golden.routes, golden.workload)
 
 
 def as_baseline(golden: Golden, case: Case) -> StoredBaseline:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from graphparity.base.check import USAGE_EXIT_CODE, Check, Finding, Verdict
 from graphparity.base.errors import UsageError
-from graphparity.base.text import cause_lines, printable, render_check
+from graphparity.base.text import cause_lines, printable, render_check, rerouted
 from graphparity.flow.memo import Memo
 from graphparity.workers.worker import Progress
 
@@ -108,6 +108,9 @@ class Report:
             count = f"{tally.steps} steps" if tally.steps else f"{tally.elements} elements"
             margin = max(check.tally.margin for check in self.checks)
             lines.insert(0, f"{modes}: {count} agree; the worst error is {margin:.0%} of its limit")
+            lines += (
+                f"{check.mode}: {rerouted(check.tally)}" for check in self.checks if check.tally.uncompared
+            )
         else:
             for check in self.checks:
                 if not check.ok:

@@ -36,7 +36,7 @@ STEP_MULTIPLE = 8.0
 # A noisy step's noise is itself less sure, so its multiple grows by this power of its noise over the median.
 CHAOS_POWER = 0.5
 # A request's errors, each over its step's noise, may have an rms of `rms_multiple` + this / sqrt(steps).
-REQUEST_SCATTER = 4.0
+REQUEST_SCATTER = 3.0
 # A fit is a finding this many times its scatter away from what rounding gives.
 FIT_MULTIPLE = 6.0
 # Scatter that is known from n samples counts as sqrt(1 + this / n) times as large.

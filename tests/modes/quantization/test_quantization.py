@@ -34,8 +34,7 @@ def test_dynamic_quantization_allows_other_rounding_says_what_it_can_see_and_see
     result = check("tiny:llama", modes, quantization="int8-dynamic", prompts=PROMPTS, steps=24)
     harmless, faulty = result.checks
     assert (harmless.verdict, faulty.verdict) == ("pass", "mismatch")
-    assert "nudge of the embeddings" in harmless.noise.source
-    assert f"an error of {harmless.tally.sensitivity:.3g}" in repr(result)
+    assert f"{harmless.tally.median_limit:.2g} at the median step" in repr(result)
 
 
 def test_an_unknown_scheme_is_a_usage_error():
