@@ -61,6 +61,7 @@ class _Auditor:
             "atol": DEFAULT_ATOL,
             "decode_atol": None,
             "top_k": Case.top_k,
+            "modules": None,
         }
         self._fixed = replace(case, **prompts, **rule)  # type: ignore[arg-type]
 

@@ -35,6 +35,8 @@ SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
 # Each is given its type where it is used.
 ORACLE_RUNNER = Named("graphparity_modes.oracle.runner:OracleRunner")
 FAULT_CATALOGUE = Named("graphparity_modes.faults.library:catalogue")
+MODULE_RECORDER = Named("graphparity_modes.modules.record:record_modules")
+MODULE_EXAMINER = Named("graphparity_modes.modules.examine:examine_modules")
 OBSERVING_RUNNER = Named("graphparity_modes.explain.runner:ObservingRunner")
 PARTLY_COMPILED_RUNNER = Named("graphparity_modes.explain.runner:PartlyCompiledRunner")
 COMPILER_STAGES = Named("graphparity_modes.explain.stages:compiler_stages")
@@ -74,6 +76,7 @@ PRELOAD = (
     "graphparity_modes.oracle.runner",
     "graphparity_modes.compile.function",
     "graphparity_modes.patch.probe",
+    "graphparity_modes.modules.examine",
     "transformers.modeling_utils",
     "transformers.modeling_layers",
     "transformers.models.auto.modeling_auto",

@@ -25,6 +25,8 @@ def rerun_command(case: Case) -> str:
     if case.reference.parts or any(map(engine_of, case.modes)):
         words += ["--reference", str(case.reference)]
     words += changed_flags(case, _FLAGS)
+    if case.modules is not None:
+        words.append("--modules" if case.modules else "--no-modules")
     if case.prompt_file:
         words += ["--prompts", case.prompt_file]
         words += [f"--prompt-field={case.prompt_field}"] * bool(case.prompt_field)

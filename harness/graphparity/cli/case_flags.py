@@ -71,6 +71,11 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     flag("--decode-atol", type=float, metavar="X", help="the same for decode (default: twice --atol)")
     flag("--top-k", type=int, metavar="K", help=f"tokens compared at each step (default: {Case.top_k})")
     flag("--strict-prefill", action="store_true", help="a flipped prefill token fails even in a tie")
+    flag(
+        "--modules",
+        action=argparse.BooleanOptionalAction,
+        help="judge each module of a patched model on its own input (default: in half precision)",
+    )
     add_server_flags(parser)
 
 

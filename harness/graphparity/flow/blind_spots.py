@@ -11,6 +11,9 @@ from graphparity.flow.side import Side
 from graphparity.workloads.shapes import scores_in_step_parts
 
 HALF_KERNELS = "kernels that only half precision uses (--dtype bfloat16)"
+COARSE_ROUNDING = (
+    "errors under its coarse rounding, even 10% in a quantization scale (check it unquantized too)"
+)
 
 
 def blind_spots(check: Check, reference: Side, candidate: Side) -> tuple[str, ...]:
@@ -25,8 +28,8 @@ def blind_spots(check: Check, reference: Side, candidate: Side) -> tuple[str, ..
 def _of_tolerance(check: Check, reference: Side) -> Iterator[str]:
     if check.noise is None:
         yield "errors under the fixed tolerance, or in tokens that neither side chose (drop --atol)"
-    elif reference.facts.variants:
-        yield "errors under its coarse rounding, even 10% in a quantization scale (check it unquantized too)"
+    elif reference.facts.variants or (reference.facts.precision and check.case and check.case.quantization):
+        yield COARSE_ROUNDING
 
 
 def _of_run(case: Case, dtype: str, candidate: Side) -> Iterator[str]:

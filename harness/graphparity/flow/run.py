@@ -16,6 +16,7 @@ from graphparity.base.runner import RunSpec
 from graphparity.flow.baseline import Baseline, LiveBaseline, live_baselines
 from graphparity.flow.judge import blank_check, finds_fault, judge
 from graphparity.flow.memo import Memo
+from graphparity.flow.modules import with_modules
 from graphparity.flow.preflight import preflight, require_comparable
 from graphparity.flow.side import Plan, following, run_side
 from graphparity.flow.twin import with_twin
@@ -42,7 +43,10 @@ def run_check(
         if fail_fast:
             spec = replace(spec, until=finds_fault(baseline))
         plan = following(reference, admit=partial(require_comparable, spec, reference.facts))
-        check = judge(check, baseline, run_side(spec, amend(plan) if amend else plan, progress))
+        candidate = run_side(spec, amend(plan) if amend else plan, progress)
+        check = judge(check, baseline, candidate)
+        if spec.role == "candidate" and check.tally.steps and not (fail_fast and check.findings):
+            check = with_modules(check, case, reference, candidate, progress)
     except CouldNotRun as failure:
         check = check.not_run(failure)
     return replace(check, seconds=round(time.monotonic() - started, 2))
@@ -69,7 +73,7 @@ def run_case(
     for refusal in refusals:
         check, baseline = (refusal, None) if refusal else next(ran)
         if baseline and check.tally.steps and case.dtype != FULL_PRECISION:
-            checks += with_twin(check, baseline.reference.facts, run.alone, progress)
+            checks += with_twin(check, baseline.reference.facts, run.twin, progress)
         else:
             checks.append(check)
     return Result(tuple(checks))
@@ -103,7 +107,8 @@ class _CaseRun:
         timed = (replace(check, seconds=round(check.seconds + shared / len(checks), 2)) for check in checks)
         return list(zip(timed, baselines, strict=True))
 
-    def alone(self, case: Case, progress: Progress) -> Check:
+    def twin(self, case: Case, progress: Progress) -> Check:
+        case = replace(case, modules=None) if case.modules else case  # its logits are sharp enough
         return self.together(case, case.modes, progress)[0][0]
 
     def guarded(self, case: Case, mode: Mode, step: Callable[[], T]) -> T | Check:

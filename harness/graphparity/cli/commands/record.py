@@ -21,7 +21,7 @@ from graphparity.rule.tolerance import DEFAULT_ATOL
 from graphparity.traces.file import Recording, read_trace, write_trace
 from graphparity.traces.record import record_free, record_guided
 
-_TWO_SIDED = ("reference", "atol", "decode_atol", "strict_prefill", "twin", "golden_answers")
+_TWO_SIDED = ("reference", "atol", "decode_atol", "strict_prefill", "twin", "modules", "golden_answers")
 _WORKLOAD = ("prompts", "prompt_json", "steps", "batch_size", "effort", "aim")
 
 

@@ -1,0 +1,94 @@
+"""The few steps of a workload on which modules are judged."""
+
+import math
+from dataclasses import dataclass
+
+from graphparity.base.trace import Guide
+from graphparity.base.workload import Batch, Workload
+
+
+@dataclass(frozen=True)
+class _Budget:
+    rows: int
+    prompt_tokens: int  # of one batch, padding included
+    steps: int
+
+
+_SMALL_MODEL = 20_000_000  # weights; below this, tokens cost next to nothing
+_SMALL, _LARGE = _Budget(rows=65, prompt_tokens=288, steps=4), _Budget(rows=4, prompt_tokens=48, steps=3)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The new tokens of one row."""
+
+    request: int
+    slot: int
+    start: int  # the first one's position
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of the model."""
+
+    batch: int  # of the sample
+    step: int  # 0 is the prefill
+    pieces: tuple[Piece, ...]
+    scored: bool = False
+
+
+Sample = tuple[tuple[Call, ...], ...]  # by batch
+
+
+def sample_of(workload: Workload, guide: Guide, weight_count: int) -> Sample:
+    """The first steps of a batch of one, a padded batch, the widest, the furthest and a scored one.
+
+    A long prompt is cut short, yet its decode steps keep their positions.
+    """
+    budget = _SMALL if weight_count < _SMALL_MODEL else _LARGE
+    generating = [_lengths(*each) for each in workload.numbered() if not each[1].scored]
+    scored = [_lengths(*each) for each in workload.numbered() if each[1].scored]
+    padded = [rows for rows in generating if len(set(rows.values())) > 1]
+    furthest = sorted(generating, key=lambda rows: max(rows.values()))[-1:]
+    chosen = [
+        *[rows for rows in generating if len(rows) == 1][:1],
+        *padded[:1],
+        *sorted(generating, key=len)[-1:] * (budget is _SMALL or not padded),
+        *(_fewer(rows, 1) if max(rows.values()) > budget.prompt_tokens else rows for rows in furthest),
+        *scored[-1:],
+    ]
+    distinct = {tuple(rows): _fewer(rows, budget.rows) for rows in chosen}
+    return tuple(
+        _calls(number, rows, workload, guide, budget) for number, rows in enumerate(distinct.values())
+    )
+
+
+def _lengths(numbers: range, batch: Batch) -> dict[int, int]:
+    """The prompt length of each row, by request."""
+    return {numbers[place]: len(request.prompt) for place, request in batch.rows.items()}
+
+
+def _fewer(rows: dict[int, int], count: int) -> dict[int, int]:
+    """At most `count` rows. The longest and the shortest stay, so that a padded batch stays padded."""
+    ends = [max(rows, key=rows.__getitem__), min(rows, key=rows.__getitem__)]
+    return {request: rows[request] for request in sorted(list(dict.fromkeys([*ends, *rows]))[:count])}
+
+
+def _calls(
+    batch: int, rows: dict[int, int], workload: Workload, guide: Guide, budget: _Budget
+) -> tuple[Call, ...]:
+    share = min(1.0, budget.prompt_tokens / (len(rows) * max(rows.values())))
+    prompts = tuple(
+        Piece(request, slot, 0, workload.requests[request].prompt[: math.ceil(share * length)])
+        for slot, (request, length) in enumerate(rows.items())
+    )
+    calls = [Call(batch, 0, prompts, workload.scored[prompts[0].request])]
+    for step in range(1, budget.steps):
+        fed = tuple(
+            Piece(request, slot, length + step - 1, (guide.tokens_of(request)[step - 1],))
+            for slot, (request, length) in enumerate(rows.items())
+            if step < guide.length(request)
+        )
+        calls += [Call(batch, step, fed)] * bool(fed)
+    return tuple(calls)
