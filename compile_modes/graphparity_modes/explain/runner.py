@@ -21,6 +21,7 @@ from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.runner import ModelRunner
 from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.models.layers import decoder_layers, unwrapped
+from graphparity_modes.quantization.schemes import find_scheme
 from graphparity_modes.quantization.variants import nudge_embeddings
 
 
@@ -75,7 +76,7 @@ class ObservingRunner(ModelRunner):
 
     def _nudge(self) -> None:
         """Perturb the embeddings by their last bit, to measure each module's rounding noise."""
-        if self.facts.variants:
+        if (name := self.spec.case.quantization) and find_scheme(name).dynamic:
             return nudge_embeddings(self.model)
 
         def nudge(module: Any, arguments: Any, embedded: Tensor) -> Tensor:

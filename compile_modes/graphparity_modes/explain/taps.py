@@ -11,6 +11,7 @@ from torch import Tensor
 from graphparity.explain.departure import Point
 from graphparity_modes.inprocess.step import Feed, prepare_step, step_inputs
 from graphparity_modes.machine import private
+from graphparity_modes.modules.boundary import MAIN, after, before, inputs_of, outputs_of
 
 # Primes, so that a dimension of either size can only be the batch or the tokens.
 _ROWS, _TOKENS = 5, 7
@@ -62,18 +63,10 @@ def _survey(model: Any, modules: Mapping[str, Any], device: torch.device) -> lis
 
 
 def _hook(module: torch.nn.Module, point: Point, see: Callable[[Tensor], None]) -> Any:
-    """Hook a module's input or output outside its other hooks, since one of those may be the fault."""
-
-    def see_first(values: Any) -> None:
-        for value in values:
-            if isinstance(value, Tensor):
-                return see(value)
-        return None
+    def see_first(tensor: Tensor | None) -> None:
+        if tensor is not None:
+            see(tensor)
 
     if point.what == "input":
-        return module.register_forward_pre_hook(
-            lambda _, args, kwargs: see_first([*args, *kwargs.values()]), prepend=True, with_kwargs=True
-        )
-    return module.register_forward_hook(
-        lambda _, args, output: see_first(output if isinstance(output, tuple) else [output])
-    )
+        return before(module, lambda arguments: see_first(inputs_of(arguments).get(MAIN)))
+    return after(module, lambda output: see_first(next(iter(outputs_of(output).values()), None)))

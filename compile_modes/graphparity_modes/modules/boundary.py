@@ -94,23 +94,30 @@ class Tokens:
         lengths = torch.tensor([len(piece.tokens) for piece in self.call.pieces])
         return torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]
 
+    @cached_property
+    def _padded(self) -> bool:
+        return not self._real.all()
+
     def places(self, count: int) -> list[tuple[int, int]]:
         """The request and position of each of `count` vectors: every token's, or else each row's last."""
         rows = [[(p.request, p.start + i) for i in range(len(p.tokens))] for p in self.call.pieces]
         return [row[-1] for row in rows] if count == len(rows) else [place for row in rows for place in row]
 
     def read(self, tensor: Tensor) -> Tensor | None:
-        """A copy as [tokens, width], if the tensor has a vector for each token or for each row's last."""
+        """As [tokens, width], if the tensor has a vector for each token or for each row's last."""
         if (view := self._view(tensor)) is None:
             return None
-        vectors = view[self._real[:, -view.shape[1] :]]
+        vectors = view[self._real[:, -view.shape[1] :]] if self._padded else view.flatten(0, 1)
         return vectors.reshape(len(vectors), -1)
 
     def written(self, tensor: Tensor, vectors: Tensor) -> Tensor:
         """A copy of a tensor that `read` can read, with these vectors in it."""
         view = self._view(tensor := tensor.clone())
         assert view is not None
-        view[self._real[:, -view.shape[1] :]] = vectors.to(tensor).view(-1, *view.shape[2:])
+        if self._padded:
+            view[self._real[:, -view.shape[1] :]] = vectors.to(tensor).view(-1, *view.shape[2:])
+        else:
+            view.copy_(vectors.reshape(view.shape))
         return tensor
 
     def _view(self, tensor: Tensor) -> Tensor | None:

@@ -1,7 +1,10 @@
 """The plain modules' outputs on the candidate's inputs, in the case's dtype and at higher precision."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -24,9 +27,10 @@ from graphparity_modes.modules.replay import Output, Replay, Replays
 from graphparity_modes.modules.spool import Kept, Spool
 from graphparity_modes.oracle.widen import widen
 
+_SCALE_STEP = 0.01
 
-@dataclass(frozen=True)
-class Token:
+
+class Token(NamedTuple):
     call: Call
     request: int
     position: int
@@ -50,6 +54,7 @@ class PlainModules:
         settle_precision(True)
         widen(host.model, torch.float64 if spec.case.dtype == FULL_PRECISION else torch.float32, host.device)
         self._wide = self._run_levels("at higher precision")
+        self._rescaled = self._run_rescaled()
 
     def _levels(self, names: Sequence[str]) -> list[list[str]]:
         """The names by depth. Level 0 holds the layers: errors pile up there, so it is never judged."""
@@ -70,6 +75,18 @@ class PlainModules:
                 for call, replayed in self.replay.run(calls, names).items():
                     replays[call] |= replayed
         return replays
+
+    def _run_rescaled(self) -> Replays:
+        """The attention modules, each with a slightly larger scale."""
+        scaled = [name for level in self.levels[1:] for name in level if _has_scale(self._own[name])]
+        names = [name for name in scaled if not any(holds(name, other) for other in scaled)]
+        with ExitStack() as changes:
+            for module in (self._own[name] for name in names):
+                changes.enter_context(
+                    mock.patch.object(module, "scaling", module.scaling * (1 + _SCALE_STEP))
+                )
+            runs = [self.replay.run(calls, names) for calls in self.sample if names]
+        return {call: replayed for run in runs for call, replayed in run.items()}
 
     def outermost(self) -> list[str]:
         """The plain model's layers, and the modules with weights beside them."""
@@ -116,10 +133,14 @@ class PlainModules:
         usable &= ~self._may_swap(calls, name, len(tokens))
         if not (tokens := [token for token, is_usable in zip(tokens, usable, strict=True) if is_usable]):
             return None
-        numbers = np.array([calls.index(token.call) for token in tokens])
+        numbers = np.repeat(np.arange(len(calls)), [kept[call].shape[0] for call in calls])[usable]
         positions = np.array([token.position for token in tokens])
         decoded = np.array([token.call.step > 0 for token in tokens])
-        return tokens, Outputs(candidate[usable], plain[usable], wide[usable], numbers, positions, decoded)
+        outputs = Outputs(candidate[usable], plain[usable], wide[usable], numbers, positions, decoded)
+        if all(name in self._rescaled.get(call, ()) for call in calls):
+            rescaled = torch.cat([self.values(self._rescaled[call][name].outputs[place]) for call in calls])
+            outputs = replace(outputs, by_scale=(rescaled.numpy() - wide)[usable] / _SCALE_STEP)
+        return tokens, outputs
 
     def _may_swap(self, calls: Sequence[Call], name: str, count: int) -> Bools:
         choices = [(self._plain[call][name].choices, self._wide[call][name].choices) for call in calls]
@@ -131,6 +152,10 @@ class PlainModules:
         # Experts that are chosen in a way that cannot be watched may swap for any token.
         inside = (inner for inner, _ in self._own[name].named_modules())
         return np.full(count, any(inner.rpartition(".")[2] == "experts" for inner in inside))
+
+
+def _has_scale(module: torch.nn.Module) -> bool:
+    return isinstance(getattr(module, "scaling", None), float)
 
 
 def _enclosing(name: str) -> list[str]:

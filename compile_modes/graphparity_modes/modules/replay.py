@@ -112,8 +112,8 @@ class Replay:
     def _choose(self, scores: Tensor, count: int) -> None:
         self._chose = True
         if (vectors := self._tokens.read(scores)) is not None and self._running != LOGITS:
-            grouped = vectors.cpu().view(len(vectors), -1, scores.shape[-1])
-            self._replayed[self._running].choices.append(Choice(grouped, count))
+            grouped = vectors.cpu().reshape(len(vectors), -1, scores.shape[-1])
+            self._replayed[self._running].choices.append(Choice(grouped.clone(), count))
 
     def _add(self, place: int, addition: Addition, output: Any) -> Any:
         if (added := addition(self._tokens.call)) is None:

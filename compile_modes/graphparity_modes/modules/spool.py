@@ -22,7 +22,15 @@ class Spool:
         self._offsets: dict[bytes, int] = {}  # by digest: one module's output is often the next one's input
 
     def put(self, tensor: Tensor) -> Kept:
-        content = tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data
+        content = (
+            tensor.detach()
+            .cpu()
+            .flatten()
+            .clone(memory_format=torch.contiguous_format)
+            .view(torch.uint8)
+            .numpy()
+            .data
+        )
         if (digest := hashlib.sha256(content).digest()) not in self._offsets:
             self._offsets[digest] = self._file.seek(0, os.SEEK_END)
             self._file.write(content)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from graphparity.base.check import Check, Verdict
 from graphparity.base.errors import UsageError
+from graphparity.rule.module_report import MODULE_KIND
 
 # These say more than "the numbers differ", so a known mismatch covers them only if it names them.
 _GRAVE_KINDS = frozenset(
@@ -40,6 +41,7 @@ class KnownFailure:
             return f"it is listed as {self.verdict}, and is {verdict}"
         findings = [finding for check in checks for finding in check.findings]
         kinds = {finding.kind for finding in findings}
+        kinds = kinds - {MODULE_KIND} or kinds  # beside other findings, it only names their place
         if others := kinds - set(self.kinds) if self.kinds else kinds & _GRAVE_KINDS:
             return f"it has findings of a kind that is not listed: {', '.join(sorted(others))}"
         texts = [text for finding in findings for text in (finding.place, finding.message)]

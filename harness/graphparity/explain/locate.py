@@ -1,4 +1,4 @@
-"""Locates a fault in the model: first the layer, then the module inside that layer."""
+"""Locates a fault in the model: by each module on its own input, or else by where the sides first part."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from graphparity.base import registry
-from graphparity.base.case import FULL_PRECISION
+from graphparity.base.check import Finding
 from graphparity.base.errors import CouldNotRun
 from graphparity.base.mode import Mode
 from graphparity.base.part import Stage
@@ -25,8 +25,10 @@ from graphparity.explain.departure import (
 from graphparity.explain.explanation import Departure
 from graphparity.explain.rerunner import Rerunner
 from graphparity.flow.judge import finds_fault
+from graphparity.flow.modules import judge_modules, why_not_modules
 from graphparity.flow.side import RunnerFactory, following, run_side
 from graphparity.rule.align import align
+from graphparity.rule.module_report import finding_of
 from graphparity.rule.tolerance import PRECISIONS
 
 _observing_runner: Callable[[str | None, bool, RunSpec], Runner] = registry.OBSERVING_RUNNER
@@ -44,10 +46,27 @@ def locate(rerunner: Rerunner, workload: Workload, mode: Mode) -> Location:
     if any(side.at(Stage.ENGINE) or side.at(Stage.LAUNCH) for side in (mode, rerunner.case.reference)):
         return _unknown("the model runs in other processes, where it cannot be watched")
     try:
-        return _Search(rerunner, workload, mode).run()
+        search = _Search(rerunner, workload, mode)
+        if wrong := _wrong_module(rerunner, workload, mode):
+            return Location(wrong.message, wrong.module, search.chart())
+        return search.run()
     except CouldNotRun as failure:
         rerunner.progress("")
         return _unknown(failure.reason)
+
+
+def _wrong_module(rerunner: Rerunner, workload: Workload, mode: Mode) -> Finding | None:
+    """The worst of the modules that the mode's model-stage parts, run alone, make wrong."""
+    if why_not_modules(rerunner.case, mode):
+        return None
+    try:
+        report, _ = judge_modules(
+            rerunner.case, mode, rerunner.baseline(workload).reference, rerunner.progress
+        )
+    except CouldNotRun:
+        rerunner.progress("")
+        return None
+    return finding_of(report.wrong[0]) if report.wrong else None
 
 
 def _unknown(why: str, layers: tuple[Departure, ...] = ()) -> Location:
@@ -67,7 +86,7 @@ class _Search:
         found = self._watch(None, plain)
         if found is None:
             return self._partly_eager() if self._mode.at(Stage.STEP) else _unknown("watching hides the fault")
-        chart = tuple(d for p, d in found.items() if p.what == "output" and p.module in self._layers)
+        chart = self._by_layer(found)
         if (point := first_to_leave(found)) is None:
             left = any(departure.error > departure.limit for departure in found.values())
             why = "the error grows too gradually" if left else "every module's output stays within the noise"
@@ -84,6 +103,18 @@ class _Search:
                 module = module.rpartition(".")[0]
                 place = f"what {module} hands to {inner.module} is the first to leave the noise"
         return Location(place, module, chart)
+
+    def chart(self) -> tuple[Departure, ...]:
+        """Each layer's error, if the fault shows in the logits and can be watched."""
+        try:
+            plain = self._run(self._candidate)
+            return self._by_layer(self._watch(None, plain) or {}) if self._fails(plain) else ()
+        except CouldNotRun:
+            self._rerunner.progress("")
+            return ()
+
+    def _by_layer(self, found: dict[Point, Departure]) -> tuple[Departure, ...]:
+        return tuple(d for p, d in found.items() if p.what == "output" and p.module in self._layers)
 
     def _watch(self, layer: str | None, plain: Trace) -> dict[Point, Departure] | None:
         """Each point's error, among the layers or inside `layer`. None if recording changes the fault."""
@@ -104,8 +135,7 @@ class _Search:
         nudged = self._observe(trusted, layer, nudge=True)
         compared = np.bincount(pairs.requests, minlength=len(self._workload.requests))
         ends = compared + np.array([len(request.prompt) - 1 for request in self._workload.requests])
-        jumps = self._reference.facts.variants and case.dtype == FULL_PRECISION
-        precision = PRECISIONS["float16" if jumps else case.dtype]
+        precision = PRECISIONS[self._reference.facts.precision or case.dtype]
         return departures(
             reference, nudged, candidate, ends, 2.0**-precision.fraction_bits, precision.worst_multiple
         )

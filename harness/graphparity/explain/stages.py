@@ -70,7 +70,9 @@ def _golden_obstacle(check: Check, result: Result) -> str | None:
 def explain(found: Explanation, reproduction: Path, budget: float, progress: Progress) -> None:
     """Run every stage, filling `found` as it goes, so that an interrupted caller keeps what was learnt."""
     assert found.check.case and found.check.workload, "choose_check picks only checks that can run again"
-    case = replace(found.check.case, golden_answers=None)
+    case = asked = replace(found.check.case, golden_answers=None)
+    if any(finding.module is None for finding in found.check.findings if finding.kind != "golden-answer"):
+        case = replace(case, modules=False)  # the logits show it, so each of many reruns can be spared that
     rerunner, cut_short = Rerunner(case, budget, progress), list[str]()
     with rerunner.stage("rerunning", 0.4, cut_short):
         _steadiness(found, rerunner, found.check.workload)
@@ -90,7 +92,7 @@ def explain(found: Explanation, reproduction: Path, budget: float, progress: Pro
         location = locate(rerunner, found.workload, mode)
         found.module, found.place, found.layers = location.module, location.place, location.layers
     summary = [line for line in (found.trigger, found.place) if line]
-    write_text(reproduction, reproduction_source(case, found.workload, found.shrunk, summary))
+    write_text(reproduction, reproduction_source(asked, found.workload, found.shrunk, summary))
     found.reproduction = str(reproduction)
     with rerunner.stage("confirming the reproduction", 1.0, cut_short):
         rerunner.progress(str(reproduction))

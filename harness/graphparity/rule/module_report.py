@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphparity.base.check import Finding
 from graphparity.rule.modules import Clause
 
-KIND = "module"
+MODULE_KIND = "module"
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,17 @@ class ModuleReport:
 
 def finding_of(judged: Judged) -> Finding:
     when = f"decode step {judged.step}" if judged.step else "prefill"
+    off = f"{abs(judged.value):.2%} too {'large' if judged.value > 0 else 'small'}"
     detail = {
         "token": f", and {judged.value:.3g} times at this token",
         "step": f", and {judged.value:.3g} times in one step",
         "phase": "",
         "column": f", and {judged.value:.3g} times in column {judged.column}",
-        "bias": f", and its output is {abs(judged.value):.2%} too {'large' if judged.value > 0 else 'small'}",
+        "size": f", and its output is {off}",
+        "scale": f", as if its attention scale were {off}",
     }[judged.clause]
     return Finding(
-        KIND,
+        MODULE_KIND,
         f"on its own input, {judged.module} has {judged.ratio:.3g} times the plain module's error{detail}",
         judged.request,
         judged.step,

@@ -32,7 +32,7 @@ _ANGLE_ERROR = 2.0**-24
 # Each limit is its first number for many tokens, plus its second over the root of their count.
 _RATIO = (2.2, 6.0)
 _COLUMN_RATIO = (6.0, 18.0)
-# A constant that is rounded to the dtype may scale a whole output by half a unit.
+# A constant that is rounded to the dtype may be half a unit off, and so scale all that it meets.
 _BIAS_UNITS, _BIAS_NOISES = 0.7, 3.0
 
 # Two scores may swap if they are within this many times the plain module's error in a score,
@@ -46,7 +46,7 @@ _UNDONE = 1.1
 # by this factor on the way.
 _IDLE = 3.0
 
-Clause = Literal["token", "step", "phase", "column", "bias"]
+Clause = Literal["token", "step", "phase", "column", "size", "scale"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +59,7 @@ class Outputs:
     calls: Ints  # [tokens] which call of the model
     positions: Ints  # [tokens]
     decoded: Bools  # [tokens]
+    by_scale: Floats | None = None  # [tokens, width] the slope of `wide` in the log of the attention scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +68,7 @@ class Figure:
 
     clause: Clause
     tokens: Ints
-    value: float  # a ratio to the plain module's error; for a bias, a signed share of the output
+    value: float  # a ratio to the plain module's error; for a size or a scale, a signed share
     limit: float
     column: int | None = None
 
@@ -93,18 +94,18 @@ def weigh(outputs: Outputs, precision: str) -> Weighed:
     own = _norms(plain_error) / size
     floor = np.maximum(_FLOOR_UNITS * rounding.unit, _ANGLE_ERROR * outputs.positions)
     # One token's error may be small by luck, so none is held to less than the median token's.
-    share = np.maximum(np.maximum(own, np.median(own)), floor)
-    noise = share * size
+    noise = size * np.maximum(np.maximum(own, np.median(own)), floor)
     ratios = _norms(error) / noise
-    slopes, plain_slopes = (np.einsum("tw,tw->t", each, wide) / size**2 for each in (error, plain_error))
+    directions: dict[Clause, Floats | None] = {"size": wide, "scale": outputs.by_scale}
     figures: list[Figure] = []
     for phase in (np.flatnonzero(outputs.decoded == decoded) for decoded in np.unique(outputs.decoded)):
         figures += _ratio_figures(ratios, phase, outputs.calls[phase])
         allowed = np.maximum(np.abs(plain_error[phase]), floor[phase, None] * np.abs(wide[phase]))
         figures.append(_column_figure(error[phase], allowed, noise[phase], phase))
-        chance = _BIAS_NOISES * rms(share[phase]) / len(phase) ** 0.5
-        limit = _BIAS_UNITS * rounding.unit + abs(plain_slopes[phase].mean()) + chance
-        figures.append(Figure("bias", phase, float(slopes[phase].mean()), float(limit)))
+        for clause, direction in directions.items():
+            if direction is not None and direction[phase].any():
+                along = (each[phase] / noise[phase, None] for each in (direction, error, plain_error))
+                figures.append(Figure(clause, phase, *_bias(*along, unit=rounding.unit)))
     return Weighed(ratios, noise, tuple(figures))
 
 
@@ -121,6 +122,13 @@ def _column_figure(error: Floats, allowed: Floats, noise: Floats, phase: Ints) -
     return Figure(
         "column", phase, float(ratios.max()), _limit(_COLUMN_RATIO, len(phase)), int(ratios.argmax())
     )
+
+
+def _bias(direction: Floats, error: Floats, plain_error: Floats, *, unit: float) -> tuple[float, float]:
+    """How much of `direction` the error holds, and its limit. A fault has a direction, and rounding has none."""
+    weight = np.square(direction).sum()
+    ours, theirs = ((each * direction).sum() / weight for each in (error, plain_error))
+    return float(ours), float(_BIAS_UNITS * unit + abs(theirs) + _BIAS_NOISES / weight**0.5)
 
 
 def near_ties(gaps: Floats, wobbles: Floats, precision: str) -> Bools:

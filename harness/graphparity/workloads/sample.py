@@ -1,7 +1,7 @@
 """The few steps of a workload on which modules are judged."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphparity.base.trace import Guide
 from graphparity.base.workload import Batch, Workload
@@ -15,7 +15,7 @@ class _Budget:
 
 
 _SMALL_MODEL = 20_000_000  # weights; below this, tokens cost next to nothing
-_SMALL, _LARGE = _Budget(rows=65, prompt_tokens=288, steps=4), _Budget(rows=4, prompt_tokens=48, steps=3)
+_SMALL, _LARGE = _Budget(rows=65, prompt_tokens=200, steps=3), _Budget(rows=4, prompt_tokens=48, steps=3)
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Piece:
 
 @dataclass(frozen=True)
 class Call:
-    """One call of the model."""
+    """One call of the model. Its batch and step identify it."""
 
     batch: int  # of the sample
     step: int  # 0 is the prefill
-    pieces: tuple[Piece, ...]
-    scored: bool = False
+    pieces: tuple[Piece, ...] = field(compare=False)
+    scored: bool = field(default=False, compare=False)
 
 
 Sample = tuple[tuple[Call, ...], ...]  # by batch

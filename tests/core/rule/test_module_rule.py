@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from graphparity.rule.modules import Outputs, weigh
+
+TOKENS, WIDTH, NOISE = 200, 256, 0.005
+
+
+def worst(change):
+    draw = np.random.default_rng(0).standard_normal
+    wide = draw((TOKENS, WIDTH))
+    plain, candidate = (wide + NOISE * draw(wide.shape) for _ in range(2))
+    change(candidate)
+    places = np.arange(TOKENS)
+    outputs = Outputs(candidate, plain, wide, places // 10, places, decoded=places >= TOKENS - 10)
+    return max(weigh(outputs, "bfloat16").figures, key=lambda figure: figure.margin)
+
+
+def scaling(where, factor):
+    return lambda values: np.multiply(values[where], factor, out=values[where])
+
+
+def test_other_rounding_of_the_same_size_is_far_inside_every_limit():
+    assert worst(lambda values: None).margin < 0.5
+
+
+@pytest.mark.parametrize(
+    ("where", "factor", "clause"),
+    [
+        (np.s_[7], 1.06, "token"),
+        (np.s_[:, 3], 1.06, "column"),
+        (np.s_[:], 1.008, "size"),
+        (np.s_[-10:], 1.02, "size"),
+    ],
+)
+def test_an_error_that_pooling_would_hide_is_found(where, factor, clause):
+    figure = worst(scaling(where, factor))
+    assert (figure.clause, figure.margin > 1) == (clause, True)
+
+
+def test_one_value_that_is_not_a_number_is_over_the_limit():
+    assert worst(scaling(np.s_[5, 5:6], np.nan)).margin > 1
