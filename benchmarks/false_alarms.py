@@ -1,23 +1,26 @@
 """Harmless checks over seeds, dtypes, architectures and workloads. Any mismatch is a false alarm.
 
-    python benchmarks/false_alarms.py --first-seed 2000 --seeds 140
+    python benchmarks/false_alarms.py tiny --first-seed 3000 --seeds 100 --log sweep.jsonl
 
-Each seed draws one model, dtype and workload, and tries every harmless change on it. The tolerances were
-set on seeds below 1000.
+Each seed draws one model, dtype and workload. `tiny` tries `graph` and every harmless change on it,
+`inductor` tries real Inductor, and `pretrained` tries three changes on a real model. A seed that is in the
+log is not run again, and the table covers the whole log. The limits were set on seeds below 1000.
 """
 
 import argparse
+import json
 import random
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from architectures import ARCHITECTURES
 
 from graphparity import SHORT_PROMPTS, Verdict
 from graphparity.audit.trials import with_change
-from graphparity.base.case import DTYPES
+from graphparity.base.case import DTYPES, Case
 from graphparity.base.check import Check
 from graphparity.base.mode import Mode, parse_mode
 from graphparity.base.text import render_check
@@ -27,6 +30,8 @@ from graphparity.flow.run import run_case
 from graphparity_modes.faults.library import catalogue
 
 EXPERTS = ("mixtral", "gpt_oss", "deepseek_v3")
+PRETRAINED = ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2")
+HARMLESS = [with_change(Mode(), name) for name, change in catalogue().items() if change.harmless]
 
 
 def is_capturable(architecture: str, dtype: str, device: str) -> bool:
@@ -35,54 +40,85 @@ def is_capturable(architecture: str, dtype: str, device: str) -> bool:
     return not (waits and device.startswith("cuda"))
 
 
-def harmless_checks(seed: int, device: str = "cpu") -> Iterator[Check]:
+def tiny(seed: int, dtype: str, device: str) -> tuple[Case, list[Mode]]:
     draw = random.Random(seed)
-    few = {"prompts": draw.sample(SHORT_PROMPTS, draw.randint(2, 8)), "steps": draw.choice([2, 3, 8, 16])}
-    (workload,) = draw.choices([few, {"effort": "quick"}, {}], weights=[25, 11, 4])
+    (workload,) = draw.choices([few_prompts(draw), {"effort": "quick"}, {}], weights=[25, 11, 4])
     architecture = draw.choice(list(ARCHITECTURES))
-    model = f"tiny:{architecture},seed={seed}"
-    case = make_case(model, "graph", dtype=DTYPES[seed % 3], device=device, seed=seed, **workload)
-    changes = [with_change(Mode(), name) for name, change in catalogue().items() if change.harmless]
+    case = make_case(f"tiny:{architecture},seed={seed}", "graph", dtype=dtype, device=device, **workload)
+    return case, [parse_mode("graph")] * is_capturable(architecture, dtype, device) + HARMLESS
+
+
+def inductor(seed: int, dtype: str, device: str) -> tuple[Case, list[Mode]]:
+    """One batch, so that it needs two graphs. The architectures take turns."""
+    model = f"tiny:{list(ARCHITECTURES)[seed % len(ARCHITECTURES)]},seed={seed}"
+    prompts = random.Random(seed).sample(SHORT_PROMPTS, 3)
+    case = make_case(model, "compile", dtype=dtype, device=device, prompts=prompts, steps=24)
+    return case, list(case.modes)
+
+
+def pretrained(seed: int, dtype: str, device: str) -> tuple[Case, list[Mode]]:
+    draw = random.Random(seed)
+    case = make_case(PRETRAINED[seed // 2 % 2], "graph", dtype=dtype, device=device, **few_prompts(draw))
+    return case, draw.sample(HARMLESS, 3)
+
+
+def few_prompts(draw: random.Random) -> dict[str, object]:
+    return {"prompts": draw.sample(SHORT_PROMPTS, draw.randint(2, 8)), "steps": draw.choice([2, 3, 8, 16])}
+
+
+SWEEPS = {sweep.__name__: sweep for sweep in (tiny, inductor, pretrained)}
+
+
+def harmless_checks(
+    seed: int, device: str = "cpu", dtypes: tuple[str, ...] = DTYPES, sweep: str = "tiny"
+) -> Iterator[Check]:
+    case, modes = SWEEPS[sweep](seed, dtypes[seed % len(dtypes)], device)
     memo = Memo()
-    captured = [parse_mode("graph")] if is_capturable(architecture, case.dtype, device) else []
-    for mode in (*captured, *changes):
-        (check,) = run_case(replace(case, modes=(mode,), twin=False), memo=memo).checks
+    for mode in modes:
+        (check,) = run_case(replace(case, modes=(mode,), twin=False, seed=seed), memo=memo).checks
         if check.evidence.get("inject", {}).get("fired") != 0:
             yield check
 
 
+def summary(check: Check) -> dict[str, object]:
+    named = {"model": check.model, "dtype": check.dtype, "mode": check.mode, "verdict": str(check.verdict)}
+    return named | {"steps": check.tally.steps, "widened": check.tally.jumpy, "margin": check.tally.margin}
+
+
+def read_log(log: Path) -> list[dict]:
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=2000)
-    parser.add_argument("--seeds", type=int, default=140)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sweep", nargs="?", choices=SWEEPS, default="tiny")
+    parser.add_argument("--first-seed", type=int, default=3000)
+    parser.add_argument("--seeds", type=int, default=100)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--log", type=Path, default=Path("false_alarms.jsonl"))
     arguments = parser.parse_args()
-    by_dtype: dict[str, list[Check]] = defaultdict(list)
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
-        for check in harmless_checks(seed, arguments.device):
-            by_dtype[check.dtype].append(check)
-            tally = check.tally
-            print(
-                check.model,
-                check.dtype,
-                check.mode,
-                tally.steps,
-                tally.jumpy,
-                f"{tally.margin:.3f}",
-                file=sys.stderr,
-            )
+        if any((line["sweep"], line["seed"]) == (arguments.sweep, seed) for line in read_log(arguments.log)):
+            continue
+        checks = list(harmless_checks(seed, arguments.device, tuple(arguments.dtypes), arguments.sweep))
+        for check in checks:
             if not check.ok:
                 print(render_check(check), flush=True)
-    print(
-        "| dtype | checks | false alarms | unverified | worst error over its limit |\n|---|---|---|---|---|"
-    )
-    for dtype, checks in sorted(by_dtype.items()):
-        alarms, unverified = (
-            sum(c.verdict is v for c in checks) for v in (Verdict.MISMATCH, Verdict.UNVERIFIED)
-        )
-        worst = max(check.tally.margin for check in checks)
-        print(f"| {dtype} | {len(checks)} | {alarms} | {unverified} | {worst:.2f} |")
-    return Verdict.worst(check.verdict for checks in by_dtype.values() for check in checks).exit_code
+        with arguments.log.open("a") as log:
+            line = {"sweep": arguments.sweep, "seed": seed, "checks": list(map(summary, checks))}
+            print(json.dumps(line), file=log)
+    rows = defaultdict(list)
+    for line in read_log(arguments.log):
+        for check in line["checks"]:
+            rows[line["sweep"], check["dtype"]].append(check)
+    print("| Sweep | dtype | Checks | False alarms | Unverified | Worst margin | Widened steps |")
+    print("|---" * 7 + "|")
+    for (sweep, dtype), checks in sorted(rows.items()):
+        alarms, unverified = (sum(c["verdict"] == v for c in checks) for v in ("mismatch", "unverified"))
+        worst, widened = max(c["margin"] for c in checks), sum(c["widened"] for c in checks)
+        print(f"| {sweep} | {dtype} | {len(checks)} | {alarms} | {unverified} | {worst:.2f} | {widened} |")
+    return Verdict.worst(Verdict(check["verdict"]) for checks in rows.values() for check in checks).exit_code
 
 
 if __name__ == "__main__":

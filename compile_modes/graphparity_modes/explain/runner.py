@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,8 +22,8 @@ from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.runner import ModelRunner
 from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.models.layers import decoder_layers, unwrapped
+from graphparity_modes.oracle.alterations import nudged
 from graphparity_modes.quantization.schemes import find_scheme
-from graphparity_modes.quantization.variants import nudge_embeddings
 
 
 class PartlyCompiledRunner(ModelRunner):
@@ -50,9 +51,11 @@ class ObservingRunner(ModelRunner):
 
     def run(self, workload: Workload, guide: Guide | None) -> Observation:
         self.prepare_model(workload)
+        with self._nudge() if self._nudged else nullcontext():
+            return self._observe(workload, guide)
+
+    def _observe(self, workload: Workload, guide: Guide | None) -> Observation:
         layer, self._layers = self._layer, decoder_layers(unwrapped(self.model))
-        if self._nudged:
-            self._nudge()
         modules = self._outline() if layer is None else dict(self._layers[layer].named_modules(prefix=layer))
         traits = self.spec.mode.traits
         rows = max([*traits.buckets, *(len(batch.rows) for batch in workload.batches)])
@@ -74,17 +77,17 @@ class ObservingRunner(ModelRunner):
         executor.decode = partial(self._watched, executor, executor.decode, decode_width)  # type: ignore[method-assign]
         return executor
 
-    def _nudge(self) -> None:
+    def _nudge(self) -> AbstractContextManager[Any]:
         """Perturb the embeddings by their last bit, to measure each module's rounding noise."""
         if (name := self.spec.case.quantization) and find_scheme(name).dynamic:
-            return nudge_embeddings(self.model)
+            return nudged(self.model, seed=0)
 
         def nudge(module: Any, arguments: Any, embedded: Tensor) -> Tensor:
             directions = (torch.arange(embedded.shape[-1], device=embedded.device) % 2 * 2 - 1).to(embedded)
             return torch.nextafter(embedded, directions * torch.inf)
 
-        self.model.get_input_embeddings().register_forward_hook(nudge)
-        return None
+        hook: AbstractContextManager[Any] = self.model.get_input_embeddings().register_forward_hook(nudge)
+        return hook
 
     def _outline(self) -> dict[str, Any]:
         """The layers, and each module that neither holds them nor lies inside another such module."""

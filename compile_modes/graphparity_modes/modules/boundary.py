@@ -50,7 +50,7 @@ def with_inputs(arguments: Arguments, new: Mapping[Key, Tensor]) -> Arguments:
 
 
 def outputs_of(output: Any) -> dict[int, Tensor]:
-    """The floating-point results, by place. Chosen experts come in any order, so their shares are left out."""
+    """The floating-point results, by place. Experts come in any order, so their shares are left out."""
     items = (
         output.values()
         if isinstance(output, Mapping)

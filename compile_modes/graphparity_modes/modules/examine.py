@@ -4,6 +4,7 @@ A module that differs is a suspect. Its difference is added to the plain model, 
 shows in each enclosing module as that predicts. A scale folded into the next weights does not.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -145,7 +146,7 @@ class _Inquiry:
         if (like := self._plain.difference(suspect.output, call)) is None:
             return None
         sizes = [suspect.noise.get(Token(call, *at), 0.0) for at in Tokens(call).places(len(like))]
-        return torch.randn_like(like) * torch.tensor(sizes)[:, None] / like.shape[1] ** 0.5
+        return torch.randn_like(like) * torch.tensor(sizes)[:, None] / math.sqrt(like.shape[1])
 
     def _at(self, suspect: _Suspect, witness: str, *runs: Replays) -> list[Floats]:
         """The witness's output in the candidate and in each run, at the tokens that carry the difference."""

@@ -11,9 +11,7 @@ from graphparity.flow.side import Side
 from graphparity.workloads.shapes import scores_in_step_parts
 
 HALF_KERNELS = "kernels that only half precision uses (--dtype bfloat16)"
-COARSE_ROUNDING = (
-    "errors under its coarse rounding, even 10% in a quantization scale (check it unquantized too)"
-)
+COARSE_ROUNDING = "small errors under its coarse rounding (check it unquantized too)"
 
 
 def blind_spots(check: Check, reference: Side, candidate: Side) -> tuple[str, ...]:

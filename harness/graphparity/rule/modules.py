@@ -125,7 +125,7 @@ def _column_figure(error: Floats, allowed: Floats, noise: Floats, phase: Ints) -
 
 
 def _bias(direction: Floats, error: Floats, plain_error: Floats, *, unit: float) -> tuple[float, float]:
-    """How much of `direction` the error holds, and its limit. A fault has a direction, and rounding has none."""
+    """How much of `direction` the error holds, and its limit. Rounding has no direction."""
     weight = np.square(direction).sum()
     ours, theirs = ((each * direction).sum() / weight for each in (error, plain_error))
     return float(ours), float(_BIAS_UNITS * unit + abs(theirs) + _BIAS_NOISES / weight**0.5)

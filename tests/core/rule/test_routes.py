@@ -1,6 +1,7 @@
 """A mixture of experts: the oracle follows the routes, and the routes are judged apart."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -61,15 +62,16 @@ def test_a_golden_file_leaves_out_the_steps_after_a_near_tie_and_finds_any_other
     tmp_path, monkeypatch, capsys
 ):
     def check_with(mode):
-        configure({**golden, "modes": [mode]})
+        configure(golden(modes=[mode]))
         ran = graphparity("golden", "check", "--json", "result.json")
         return ran, json.loads(Path("result.json").read_text())["checks"][-1]
 
     monkeypatch.chdir(tmp_path)
     graphparity = command(capsys)
-    golden = case(model=MODEL, dtype="bfloat16", modules=False, effort="quick", modes=["graph"])
-    golden = {key: value for key, value in golden.items() if key not in ("prompts", "steps")}
-    configure(golden)
+    golden = partial(
+        case, model=MODEL, dtype="bfloat16", modules=False, effort="quick", prompts=None, steps=None
+    )
+    configure(golden(modes=["graph"]))
     assert graphparity("golden", "update").code == 0
     ran, check = check_with(REROUNDED)
     assert ran.code == 0 and check["tally"]["uncompared"] and not check["tally"]["jumpy"], ran.out
