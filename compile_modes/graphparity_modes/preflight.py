@@ -11,7 +11,7 @@ from graphparity.base.part import Stage
 from graphparity.base.runner import RunSpec
 from graphparity_modes.machine.devices import require_device, require_versions
 
-_MODES = ("compile", "graph", "export", "export(aot=True)", "ngram", "tp(size=2)")
+_MODES = ("compile", "graph", "export", "export(aot=True)", "ngram", "tp(size=2)", "serve")
 _PACKAGES = {
     "torch": "torch",
     "transformers": "transformers",

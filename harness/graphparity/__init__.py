@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from graphparity.compat.runner_kwargs import compare_logprobs as compare_logprobs
     from graphparity.flow.api import check as check
     from graphparity.flow.api import check_workload as check_workload
+    from graphparity.invariance.run import check_invariance as check_invariance
     from graphparity.ops.api import assert_op as assert_op
     from graphparity.ops.api import check_op as check_op
     from graphparity.scorers.compare import compare_scorers as compare_scorers
@@ -34,6 +35,7 @@ _HOMES = {
     "Verdict": "base.result",
     "assert_op": "ops.api",
     "check": "flow.api",
+    "check_invariance": "invariance.run",
     "check_op": "ops.api",
     "check_workload": "flow.api",
     "compare_logprobs": "compat.runner_kwargs",

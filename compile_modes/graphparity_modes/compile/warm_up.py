@@ -61,7 +61,7 @@ def has_spare_core(site: Site) -> bool:
 
 def _may_fork(spec: RunSpec) -> bool:
     """Whether forking is safe. A fork reruns steps, which could repeat user code or an engine's loop."""
-    stages = (Stage.STEP, Stage.CAPTURE, Stage.LOOP)
+    stages = (Stage.STEP, Stage.CAPTURE, Stage.LOOP, Stage.SCHEDULE)
     own = all(part.name in registry.PARTS and part.stage in stages for part in spec.mode.parts)
     return own and not spec.case.trust_remote_code and not is_factory(spec.case.model)
 

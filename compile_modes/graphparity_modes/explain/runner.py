@@ -19,11 +19,13 @@ from graphparity.base.workload import Workload
 from graphparity.explain.departure import Observation, Point, Seen
 from graphparity_modes.explain.taps import Taps
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
+from graphparity_modes.inprocess.paging import unscheduled
 from graphparity_modes.inprocess.runner import ModelRunner
 from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.models.layers import decoder_layers, unwrapped
 from graphparity_modes.oracle.alterations import nudged
 from graphparity_modes.quantization.schemes import find_scheme
+from graphparity_modes.serve.server import most_tokens
 
 
 class PartlyCompiledRunner(ModelRunner):
@@ -62,10 +64,12 @@ class ObservingRunner(ModelRunner):
         decoded, batches = rows * (traits.draft_length + 1), workload.batches
         scored = max([decoded, *(batch.prefill_tokens for batch in batches if batch.scored)])
         tokens = max(decoded, *(batch.prefill_tokens for batch in batches))
-        self._taps = Taps(self.model, modules, scored, tokens, self.device)
+        if traits.serving:  # a step that verifies beside a chunk has logits for all its tokens
+            tokens = max(tokens, most_tokens(workload, traits.serving))
+            scored = tokens if traits.draft_length else scored
+        self._taps = Taps(self.model, modules, scored, tokens, self.device, unscheduled(traits.serving))
         self._cached_layers = [name for name in self._layers if layer in (None, name)]
         self._seen: dict[Point, dict[tuple[int, int], Tensor]] = defaultdict(dict)
-        self._batches = ([numbers[place] for place in batch.rows] for numbers, batch in workload.numbered())
         trace = super().run(workload, guide)
         points = {point: _gather(self._seen[point]) for point in self._order() if self._seen[point]}
         return Observation(**vars(trace), points=points, layers=tuple(self._layers))
@@ -73,6 +77,7 @@ class ObservingRunner(ModelRunner):
     def make_executor(self, layout: Layout, decode_width: int, *wraps: Wrap) -> Executor:
         executor = super().make_executor(layout, decode_width, *wraps)
         executor.prefill = partial(self._watched, executor, executor.prefill, None)  # type: ignore[method-assign]
+        executor.chunks = partial(self._watched, executor, executor.chunks, None)  # type: ignore[method-assign]
         executor.score = partial(self._watched, executor, executor.score, None)  # type: ignore[method-assign]
         executor.decode = partial(self._watched, executor, executor.decode, decode_width)  # type: ignore[method-assign]
         return executor
@@ -108,11 +113,10 @@ class ObservingRunner(ModelRunner):
     def _watched(
         self, executor: Executor, run: Callable[..., Any], width: int | None, feeds: Sequence[Feed]
     ) -> Any:
-        output, is_prefill = run(feeds), width is None
-        if is_prefill:
-            self._requests = dict(zip((feed.slot for feed in feeds), next(self._batches), strict=True))
+        output = run(feeds)
+        self._requests = executor.requests
         width = width or max(len(feed.tokens) for feed in feeds)
-        scored = output[0].shape[1] if output[0].ndim == 3 else 1  # a prefill gives one token's logits
+        scored = width if output[0].ndim == 3 and output[0].shape[1] > 1 else 1  # logits: all, or the last
         for point, buffer in self._taps.buffers.items():
             each = scored if point in self._taps.scored_only else width
             vectors = buffer[: len(feeds) * each].to("cpu", copy=True).view(len(feeds), each, -1)
@@ -126,8 +130,7 @@ class ObservingRunner(ModelRunner):
         cache = executor.cache
         for name, keys, values in zip(self._layers, cache.keys, cache.values, strict=False):
             for feed in feeds if name in self._cached_layers and keys is not None else ():
-                first = int(cache.starts[feed.slot])
-                cells = slice(first, first + feed.start + len(feed.tokens))
+                cells = cache.cells_of(feed.slot, range(feed.start + len(feed.tokens)))
                 entries = torch.cat([keys[cells].flatten(1), values[cells].flatten(1)], dim=1)
                 self._keep(Point(name, "KV-cache entry"), feed, entries.float().cpu())
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphparity.base.serving import Serving
 from graphparity.explain.departure import Point
 from graphparity_modes.inprocess.step import Feed, prepare_step, step_inputs
 from graphparity_modes.machine import private
@@ -21,12 +22,18 @@ class Taps:
     """Watches each input and output that has one vector a token, or one for each token that gets logits."""
 
     def __init__(
-        self, model: Any, modules: Mapping[str, Any], scored: int, tokens: int, device: torch.device
+        self,
+        model: Any,
+        modules: Mapping[str, Any],
+        scored: int,
+        tokens: int,
+        device: torch.device,
+        serving: Serving | None = None,
     ) -> None:
         """Size the buffers for steps of at most `tokens` tokens, of which at most `scored` get logits."""
         self.buffers: dict[Point, Tensor] = {}  # in the order in which the model fills them
         self.scored_only: set[Point] = set()  # these see only the tokens that get logits
-        for point, shape in _survey(model, modules, device):
+        for point, shape in _survey(model, modules, device, serving):
             if shape[:2] == (_ROWS, _TOKENS) or shape[:1] == (_ROWS * _TOKENS,):
                 size = (tokens, shape.numel() // (_ROWS * _TOKENS))
             elif shape[:2] == (_ROWS, 1) and len(shape) == 3:
@@ -44,14 +51,16 @@ def _store(buffer: Tensor, tensor: Tensor) -> None:
     buffer[: vectors.shape[0]].copy_(vectors)
 
 
-def _survey(model: Any, modules: Mapping[str, Any], device: torch.device) -> list[tuple[Point, torch.Size]]:
+def _survey(
+    model: Any, modules: Mapping[str, Any], device: torch.device, serving: Serving | None
+) -> list[tuple[Point, torch.Size]]:
     """The shape at each point that one eager step passes exactly once."""
     passed: list[tuple[Point, torch.Size]] = []
 
     def note(point: Point, tensor: Tensor) -> None:
         passed.append((point, tensor.shape))
 
-    step, _ = prepare_step(model, [_TOKENS], device)
+    step, _ = prepare_step(model, [_TOKENS], device, serving)
     points = [point for name in modules for point in (Point(name, "input"), Point(name, "output"))]
     handles = [_hook(modules[point.module], point, partial(note, point)) for point in points]
     with torch.compiler.set_stance("force_eager"):

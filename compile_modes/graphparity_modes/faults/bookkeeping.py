@@ -82,7 +82,7 @@ def slots_not_compacted(injection: Injection) -> None:
         slots[:] = [feed.slot for feed in feeds]
 
     def decode(executor: Executor, feeds: Sequence[Feed]) -> Sequence[Feed]:
-        moved = [replace(feed, slot=slot) for feed, slot in zip(feeds, slots, strict=False)]
+        moved = [replace(feed, slot=slot) for feed, slot in zip(feeds, slots, strict=False)] or list(feeds)
         injection.fire(moved != list(feeds))
         return moved
 

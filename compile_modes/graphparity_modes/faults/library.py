@@ -18,10 +18,12 @@ from graphparity_modes import faults
 from graphparity_modes.inprocess import executor as executor_module
 from graphparity_modes.inprocess.cache import SlotCache
 from graphparity_modes.inprocess.executor import Executor
+from graphparity_modes.inprocess.loop import PlainLoop
 from graphparity_modes.inprocess.runner import ModelRunner
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.inprocess.step import Feed, StepFunction
 from graphparity_modes.models.layers import decoder_layers
+from graphparity_modes.speculation.loop import SpeculativeLoop
 
 Injector = Callable[["Injection"], None]
 
@@ -90,7 +92,7 @@ class Injection:
     def with_feeds(
         self, phase: str, change: Callable[[Executor, Sequence[Feed]], Sequence[Feed] | None]
     ) -> None:
-        """Call `change` on the feeds of each "prefill", "decode" or "score". It may return replacements."""
+        """Call `change` on the feeds of each call of this executor method. It may return replacements."""
         self.with_executor(
             lambda executor: around(executor, phase, lambda run, feeds: run(change(executor, feeds) or feeds))
         )
@@ -98,14 +100,20 @@ class Injection:
     def track_prompt_ends(self) -> dict[int, int]:
         """A dict from each slot to its request's prompt length, which every prefill updates."""
         ends: dict[int, int] = {}
-        self.with_feeds("prefill", lambda _, feeds: ends.update({f.slot: len(f.tokens) for f in feeds}))
+
+        def admit(original: Any, loop: Any, executor: Executor, rows: Any) -> None:
+            ends.update({row.slot: len(row.request.prompt) for row in rows})
+            original(loop, executor, rows)
+
+        for kind in (PlainLoop, SpeculativeLoop):
+            around(kind, "admit", admit)
         return ends
 
     def fire_on(self, trigger: Callable[[Sequence[Feed]], object], *phases: str) -> None:
         def watch(executor: Executor, feeds: Sequence[Feed]) -> None:
             self.fire(trigger(feeds))
 
-        for phase in phases or ("prefill", "decode"):
+        for phase in phases or ("prefill", "chunks", "decode"):
             self.with_feeds(phase, watch)
 
     def with_step(self, wrap: Callable[[StepFunction, SlotCache], StepFunction]) -> None:
@@ -150,7 +158,7 @@ def is_linear(module: torch.nn.Module) -> bool:
 
 def lose_values(cache: SlotCache, slot: int, positions: range) -> bool:
     """Zero the cached values at these positions in every layer. False if the model caches none."""
-    first, stores = int(cache.starts[slot]), [store for store in cache.values if store is not None]
+    cells, stores = cache.cells_of(slot, positions), [store for store in cache.values if store is not None]
     for store in stores:
-        store[first + positions.start : first + positions.stop] = 0
+        store[cells] = 0
     return bool(stores)

@@ -20,6 +20,9 @@ from graphparity_modes.machine import private
 # It reads the positions on the host, so only a step that is neither traced nor captured can have it.
 EXACT_SPAN = 0
 
+# The attention implementation whose kernel writes and reads the cache itself.
+PAGED_ATTENTION = "graphparity_paged"
+
 _ATTENTION = ("full_attention", "sliding_attention", "chunked_attention", "moe", "mlp")
 _RECURRENT = ("conv", "linear_attention", "mamba", "hybrid", "hybrid_sliding")
 
@@ -40,20 +43,37 @@ def is_recurrent(config: Any) -> bool:
 
 
 class SlotCache:
+    """Each slot owns one stretch of cells."""
+
+    # Whether a step of several tokens may go on from a recurrent state. Its rows then have no padding.
+    continues_state = False
+
     def __init__(self, config: Any, capacities: Sequence[int], device: torch.device) -> None:
         """One slot for each capacity, and a spare one for padding to write to."""
         self.kinds = layer_kinds(config)
         self.states_per_layer = getattr(config, "number_of_conv_states", 1)
         self.has_attention = not set(self.kinds) <= {"conv", "linear_attention", "mamba"}
-        self.spare_slot = len(capacities)
-        starts = [0, *accumulate(capacities)]
-        self.starts = torch.tensor(starts, device=device)  # [slots + 1] each slot's first cell
-        self.spare_cell = starts[-1]
-        self.blank_cell = starts[-1] + 1  # never written, so what is masked is zero and not stale
+        self.read_by_kernel = config._attn_implementation == PAGED_ATTENTION
+        self.device, self.spare_slot = device, len(capacities)
+        self.spare_cell = self._place(capacities)
+        self.blank_cell = self.spare_cell + 1  # never written, so what is masked is zero and not stale
         self.keys: list[Any] = [None] * len(self.kinds)  # by layer: [cells, heads, head size]
         self.values: list[Any] = [None] * len(self.kinds)
         self.states: list[dict[str, Tensor]] = [{} for _ in self.kinds]  # by layer: [slots + 1, ...]
+
+    def _place(self, capacities: Sequence[int]) -> int:
+        """Give each slot its cells, and return how many there are. The spare slot gets the next one."""
+        self.starts = torch.tensor([0, *accumulate(capacities)], device=self.device)  # [slots + 1]
         private.keep_address(self.starts)
+        return sum(capacities)
+
+    def locate(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """The cells [B, N] of these slots [B] at these positions [B, N]."""
+        return self.starts[slots][:, None] + positions
+
+    def cells_of(self, slot: int, positions: range) -> Tensor:
+        wanted = torch.tensor([list(positions)], dtype=torch.long, device=self.device)
+        return self.locate(torch.tensor([slot], device=self.device), wanted)[0]
 
     def allocate(self, like: Tensor, rows: int) -> Tensor:
         """Allocate a store shaped after a first-pass tensor: no config gives shapes for every model."""
@@ -67,16 +87,23 @@ class SlotCache:
         stores = (*self.keys, *self.values, *(t for states in self.states for t in states.values()))
         return [store for store in stores if store is not None]
 
+    def state_of(self, slot: int) -> list[Tensor]:
+        """A copy of a slot's recurrent state."""
+        return [store[slot].clone() for states in self.states for store in states.values()]
+
+    def restore_state(self, slot: int, state: Sequence[Tensor]) -> None:
+        for store, kept in zip((s for states in self.states for s in states.values()), state, strict=True):
+            store[slot] = kept
+
     def clear(self) -> None:
         for tensor in self.tensors:
             tensor.zero_()
 
     def cells(self, positions: Tensor, slots: Tensor, span: int) -> tuple[Tensor, Tensor, Tensor]:
         """Where this step writes [B, T], where it reads [B, span], and which of those reads are real."""
-        starts = self.starts[slots][:, None]
-        writes = torch.where(positions >= 0, starts + positions, self.spare_cell)
+        writes = torch.where(positions >= 0, self.locate(slots, positions), self.spare_cell)
         history = positions[:, -1:] + torch.arange(1 - span, 1, device=positions.device)
-        reads = torch.where(history >= 0, starts + history, self.blank_cell)
+        reads = torch.where(history >= 0, self.locate(slots, history), self.blank_cell)
         return writes, reads, history >= 0
 
 
@@ -95,6 +122,8 @@ class _AttentionLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
         new = new.transpose(1, 2)  # [B, T, heads, head size]
         if stores[self.index] is None:
             stores[self.index] = self.cache.allocate(new[0], self.cache.blank_cell + 1)
+        if self.cache.read_by_kernel:
+            return new.transpose(1, 2)
         store: Tensor = stores[self.index]
         store[self.writes] = new
         return (
@@ -160,12 +189,23 @@ class StepCache(cache_utils.Cache):  # type: ignore[misc]
         super().__init__(layers=[layer(cache, index, writes, reads) for index, layer in enumerate(classes)])
         for layer in self.layers if exact else ():
             layer.is_compileable = False
-        self._slots = slots
+        self.cache, self.positions, self.slots, self.writes, self.exact = (
+            cache,
+            positions,
+            slots,
+            writes,
+            exact,
+        )
         self._recurrent = [layer for layer in self.layers if isinstance(layer, _RecurrentLayer)]
-        if positions.shape[1] == 1:  # state cannot roll back, so a wider step is always a prefill
-            for layer in self._recurrent:
-                layer.load(slots, begun=positions[:, 0] > 0)
+        for layer in self._recurrent if self._continues() else ():
+            layer.load(slots, begun=positions[:, 0] > 0)
+
+    def _continues(self) -> bool:
+        if self.positions.shape[1] == 1:
+            return True
+        # State cannot roll back, so a wider step is a prefill: whole, or under a scheduler perhaps a chunk.
+        return self.cache.continues_state and (not self.exact or bool((self.positions[:, 0] > 0).any()))
 
     def save(self) -> None:
         for layer in self._recurrent:
-            layer.save(self._slots)
+            layer.save(self.slots)

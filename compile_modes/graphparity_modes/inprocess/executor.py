@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Stage, Traits
+from graphparity.base.serving import Serving
 from graphparity.base.trace import Path
 from graphparity.base.workload import Workload
 from graphparity.rule.tolerance import fixed_tolerance
@@ -34,6 +35,7 @@ class Layout:
     spans: tuple[int, ...]  # by batch
     capacities: tuple[int, ...]  # by slot
     most_tokens: int = 0  # in one prefill
+    serving: Serving | None = None  # for a paged cache
 
     @staticmethod
     def of(workload: Workload, context: int) -> "Layout":
@@ -96,11 +98,12 @@ class Executor:
         self._captures = mode.at(Stage.CAPTURE)
         self._spans = Spans(mode, max(layout.spans))
         self.span = self._spans.longest  # the running batch's
+        self.requests: dict[int, int] = {}  # the running batch's, by slot
         most_rows = max((len(layout.capacities), *mode.traits.buckets))
         # Only a measured tolerance has an oracle to follow them.
         blocks = expert_blocks(model) if site.spec and not fixed_tolerance(site.spec.case) else []
         self.routes = RouteReader(blocks, max(layout.most_tokens, most_rows * decode_width))
-        step, self.cache = prepare_step(model, layout.capacities, site.device)
+        step, self.cache = prepare_step(model, layout.capacities, site.device, layout.serving)
         self.routes.begin()
         decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
         weights = tuple(decoder.parameters()) or tuple(model.parameters())
@@ -122,6 +125,12 @@ class Executor:
         """Logits for each row's last token: [B, vocabulary]."""
         logits, path = self._run(self.prefill_step, feeds, self._spans.prefill(self.span), self._captures)
         return logits[:, 0], path
+
+    def chunks(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
+        """A scheduler's step that is wider than a decode. Its logits are as `decode` gives them."""
+        span = self._spans.prefill(self.span)
+        logits, path = self._run(self.prefill_step, feeds, span, self._captures, self._width > 1)
+        return logits[:, -self._width :], path
 
     def score(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
         """A prefill's logits at every position, left-padded like the tokens: [B, T, vocabulary]."""

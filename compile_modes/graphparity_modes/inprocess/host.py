@@ -20,6 +20,7 @@ from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.machine.precision import precision_now, settle_precision
 from graphparity_modes.models.load import load_model
 from graphparity_modes.models.masks import make_eager_mask_capturable
+from graphparity_modes.models.other_weights import change_weights
 from graphparity_modes.quantization.schemes import quantize, require_scheme
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -35,13 +36,8 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         _settle_torch(self.device, case.seed)
         free_memory = free_bytes(self.device)
         progress(f"loading {case.model} in {case.dtype}")
-        self.model, self.tokenizer = load_model(
-            case.model, case.dtype, self.device, case.trust_remote_code, case.round_all_weights
-        )
-        if self.exact or self.device.type == "cuda":  # only now, since a model's own code may set them
-            settle_precision(self.exact)
-        scheme = require_scheme(case.quantization, case.device) if case.quantization else None
-        self.quantized = quantize(self.model, scheme) if scheme else {}
+        self._scheme = scheme = require_scheme(case.quantization, case.device) if case.quantization else None
+        self.model, self.tokenizer, self.quantized = self.load()
         config = self.model.config.get_text_config(decoder=True)
         self.facts = Facts(
             vocabulary=config.vocab_size,
@@ -57,6 +53,18 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             provenance=_provenance(self.model, self.device, case.dtype)
             | ({"quantization": scheme.name, "torchao": version("torchao")} if scheme else {}),
         )
+
+    def load(self, updated: bool = False) -> tuple[Any, Any, dict[str, Any]]:
+        """A fresh model, its tokenizer, and what was quantized in it. `updated` gives it other weights."""
+        case = self.spec.case
+        model, tokenizer = load_model(
+            case.model, case.dtype, self.device, case.trust_remote_code, case.round_all_weights
+        )
+        if self.exact or self.device.type == "cuda":  # only now, since a model's own code may set them
+            settle_precision(self.exact)
+        if updated:
+            change_weights(model, case.seed)
+        return model, tokenizer, quantize(model, self._scheme) if self._scheme else {}
 
     def __exit__(self, *exception: object) -> None:
         """Does nothing: the process ends with the runner, and that frees everything."""

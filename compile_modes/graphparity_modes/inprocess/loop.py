@@ -52,8 +52,12 @@ class PlainLoop:
     def finish(self) -> None:
         """A hook that is called after the last batch."""
 
+    def admit(self, executor: Executor, rows: Sequence[Row]) -> None:
+        """A hook that is called once these rows' tokens are in the cache, before each gets its next."""
+
     def run_batch(self, executor: Executor, rows: Sequence[Row]) -> None:
         logits, path = executor.prefill([Feed(row.request.prompt, 0, row.slot) for row in rows])
+        self.admit(executor, rows)
         self.emit(rows, logits, readout.sample(logits), path)
         while running := [row for row in rows if not row.ended]:
             self.decode(executor, running)

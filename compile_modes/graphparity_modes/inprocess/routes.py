@@ -57,6 +57,14 @@ class RouteReader:
             own = read[row * width : (row + 1) * width][-len(feed.tokens) :]
             known.update(enumerate(own if whole else np.full_like(own, _UNWRITTEN), feed.start))
 
+    def at(self, slot: int, positions: range) -> dict[int, Experts]:
+        known = self._by_slot.get(slot, {})
+        return {position: known[position] for position in positions if position in known}
+
+    def restore(self, slot: int, routes: dict[int, Experts]) -> None:
+        """Give a slot the routes of positions that it took from a cache."""
+        self._by_slot.setdefault(slot, {}).update(routes)
+
     def of_slot(self, slot: int, positions: int) -> Experts | None:
         known = self._by_slot.get(slot, {})
         if not all(position in known for position in range(positions)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from graphparity.base.runner import RunSpec
 from graphparity.base.trace import Guide, Step, Trace
 from graphparity.base.workload import Workload
 from graphparity.workers.serve import progress
+from graphparity_modes.inprocess.cache import is_recurrent
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.inprocess.schedule import BatchByBatch
 from graphparity_modes.inprocess.site import Site
+from graphparity_modes.inprocess.weights import load_in_place, reload_weights
 
 
 class ModelRunner(ModelHost):
@@ -29,14 +33,27 @@ class ModelRunner(ModelHost):
         config = self.model.config.get_text_config(decoder=True)
         if getattr(config, "attn_logit_softcapping", None) and self.facts.provenance["attention"] == "sdpa":
             self.site.note("sdpa attention drops this model's soft cap on both sides; upgrade transformers")
-        self.facts = replace(self.facts, scores_prompts=True)
+        self.facts = replace(self.facts, scores_prompts=True, recurrent=is_recurrent(config))
+        self._stock = self.model
+        self._weights: dict[bool, dict[str, Any]] = {}  # by `Batch.updated`
 
     def prepare_model(self, workload: Workload) -> None:
         """Apply the parts that change the model. They wait for the workload, on which a patch is proved."""
         self.site = replace(self.site, workload=workload)
         mode = self.spec.mode
+        # Before any patch, which may change how a model is built.
+        switches = (
+            updated for updated, _ in groupby([False, *(batch.updated for batch in workload.batches)])
+        )
+        self._weights = {updated: self._fresh_weights(updated) for updated in sorted(set(list(switches)[1:]))}
         for part in (*mode.at(Stage.MODEL), *mode.at(Stage.LAUNCH)):  # a patch sees whole weights
             self.model = part.apply(self.model, self.site)
+
+    def _fresh_weights(self, updated: bool) -> dict[str, Any]:
+        model = self.load(updated)[0]
+        for part in self.spec.mode.at(Stage.LAUNCH):
+            model = part.apply(model, Site(self.device, self.spec))
+        return {name: weight.cpu() for name, weight in model.state_dict().items()}
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         if self.site.workload is None:
@@ -44,25 +61,30 @@ class ModelRunner(ModelHost):
         loop = PlainLoop(guide, self.spec.case.top_k)
         for part in self.spec.mode.at(Stage.LOOP):
             loop = part.apply(loop, self.site)
+        schedule = BatchByBatch(self.facts)
+        for part in self.spec.mode.at(Stage.SCHEDULE):
+            schedule = part.apply(schedule, self.site)
         layout = Layout.of(workload, self.facts.context)
         loop.begin(self, layout)
+        layout = schedule.lay_out(layout, workload)
         executor = self.make_executor(layout, loop.decode_width)
         requests: list[list[Step]] = []
         routes: list[Experts | None] = []
-        forced, until = guide is not None and loop.forces, self.spec.until
+        forced, until, updated = guide is not None and loop.forces, self.spec.until, False
         for index, (numbers, batch) in enumerate(workload.numbered()):
             if index and until and until(Trace.of(requests, forced=forced, **_so_far(routes, workload))):
                 break
             progress(f"batch {index + 1} of {len(workload.batches)}")
+            if batch.updated != updated:
+                load_in_place(self.model, self._stock, self._weights[updated := batch.updated])
+                schedule.forget()
             if batch.reload_weights:
-                _reload_weights(self.model)
+                reload_weights(self.model)
             executor.span = layout.spans[index]
             slots = dict(zip(batch.rows, layout.slots[index], strict=True))
             rows = list(map(Row, numbers, batch.requests, (slots[place] for place in batch.carriers)))
-            if batch.scored:
-                loop.score_batch(executor, [rows[place] for place in batch.rows], rows)
-            else:
-                loop.run_batch(executor, rows)
+            executor.requests = {slot: numbers[place] for place, slot in slots.items()}
+            schedule.run(executor, loop, batch, rows)
             requests += [row.steps for row in rows]
             routes += [executor.routes.of_slot(row.slot, len(row.tokens) - 1) for row in rows]
         else:
@@ -93,8 +115,3 @@ def _so_far(routes: Sequence[Experts | None], workload: Workload) -> dict[str, A
         "routes": Routes.of(read) if len(read) == len(routes) else None,
         "stopped_early": len(routes) < len(workload.requests),
     }
-
-
-def _reload_weights(model: Any) -> None:
-    """Reload the same weights, as a weight update or a wake-up would. No right answer changes."""
-    model.load_state_dict(model.state_dict(), strict=False)

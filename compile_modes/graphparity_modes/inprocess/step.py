@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphparity.base.serving import Serving
 from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache, StepCache
+from graphparity_modes.inprocess.paging import make_cache
 from graphparity_modes.models.layers import unwrapped
 
 NO_POSITION = -1  # marks left padding
@@ -55,6 +57,8 @@ def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
             inputs["position_ids"] = positions.clamp(min=0)
         if "logits_to_keep" in accepted:
             inputs["logits_to_keep"] = 0 if every_position else 1
+        if cache.read_by_kernel:  # a model hands unknown keywords on to its attention function
+            inputs["paged_step"] = view
         logits: Tensor = model(**inputs, **{cache_name: view}, use_cache=True).logits
         view.save()
         return logits if every_position else logits[:, -1:]
@@ -75,10 +79,10 @@ def step_inputs(feeds: Sequence[Feed], device: torch.device, width: int = 0) -> 
 
 
 def prepare_step(
-    model: Any, capacities: Sequence[int], device: torch.device
+    model: Any, capacities: Sequence[int], device: torch.device, serving: Serving | None = None
 ) -> tuple[StepFunction, SlotCache]:
     """A step function whose cache is allocated, by one pass over the spare slot."""
-    cache = SlotCache(model.config, capacities, device)
+    cache = make_cache(model, capacities, device, serving)
     step = make_step(model, cache, forward_parameters(model))
     with torch.compiler.set_stance("force_eager"):  # a patch may have compiled part of the model
         step(*step_inputs([Feed([0], 0, cache.spare_slot)], device), EXACT_SPAN, False)

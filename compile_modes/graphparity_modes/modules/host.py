@@ -14,6 +14,7 @@ from graphparity.base.workload import Workload
 from graphparity.workers.serve import heartbeat
 from graphparity.workloads.sample import Call
 from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
+from graphparity_modes.inprocess.paging import make_cache, unscheduled
 from graphparity_modes.inprocess.runner import ModelRunner
 from graphparity_modes.inprocess.step import Feed, forward_parameters, make_step, step_inputs
 from graphparity_modes.models.layers import unwrapped
@@ -28,18 +29,19 @@ class ModuleHost(ModelRunner):
         """With `masked`, every step gets an attention mask, as a traced one does."""
         super().__init__(replace(spec, mode=Mode(tuple(map(_unproved, spec.mode.at(Stage.MODEL))))))
         torch.compiler.set_stance("force_eager")
-        self._masked, self._stock = masked, dict(self.model.named_modules())
-        self.prepare_model(workload)
+        self._masked, self._stock_modules = masked, dict(self.model.named_modules())
+        self._serving = unscheduled(spec.mode.traits.serving)
+        self.prepare_model(Workload(tuple(replace(batch, updated=False) for batch in workload.batches)))
 
     def modules(self) -> dict[str, Any]:
         """The modules by name. One that a patch has moved, as into a wrapper, keeps its stock name too."""
-        named = self._stock | dict(unwrapped(self.model).named_modules())
+        named = self._stock_modules | dict(unwrapped(self.model).named_modules())
         return {name: m for name, m in named.items() if name and not isinstance(m, torch.jit.ScriptModule)}
 
     def logits(self, calls: Sequence[Call]) -> Iterator[Tensor]:
         """Make one batch's calls in a fresh cache. Yields each one's logits, less their mean."""
         ends = {piece.slot: piece.start + len(piece.tokens) for call in calls for piece in call.pieces}
-        cache = SlotCache(self.model.config, list(ends.values()), self.device)
+        cache = make_cache(self.model, list(ends.values()), self.device, self._serving)
         step = make_step(self.model, cache, forward_parameters(self.model))
         for call in calls:
             heartbeat()
@@ -59,7 +61,7 @@ def _unproved(part: Part) -> Part:
 
 def _repeat_history(cache: SlotCache, slot: int, filled: int, wanted: int) -> None:
     """Stand in for the rest of a prompt that was cut short. Each side repeats its own keys and values."""
-    first = int(cache.starts[slot])
     for store in (*cache.keys, *cache.values) if wanted > filled else ():
         if store is not None:
-            store[first + filled : first + wanted] = store[first + torch.arange(filled, wanted) % filled]
+            cells = cache.cells_of(slot, range(wanted))
+            store[cells[filled:]] = store[cells[torch.arange(filled, wanted) % filled]]

@@ -1,6 +1,8 @@
 """The oracle: the same weights at higher precision. Where rounding is coarse, it also maps that rounding."""
 
 from dataclasses import replace
+from functools import reduce
+from itertools import groupby
 
 import torch
 
@@ -29,7 +31,7 @@ class OracleRunner(ModelHost):
         if self._dtype is torch.float64 and self.device.type not in ("cpu", "cuda"):
             self.device = torch.device("cpu")  # few other devices have float64
             self.model.to(self.device)
-        self._widened = False
+        self._widened = self._updated = False
 
     def describe(self) -> Facts:
         dtype = str(self._dtype).removeprefix("torch.")
@@ -38,9 +40,20 @@ class OracleRunner(ModelHost):
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         assert guide is not None, "the oracle only ever scores another side's tokens"
         try:
-            return self._run(workload, guide)
+            return self._run_stretches(workload, guide)
         except CannotFollow:
-            return self._run(workload, replace(guide, routes=None))
+            return self._run_stretches(workload, replace(guide, routes=None))
+
+    def _run_stretches(self, workload: Workload, guide: Guide) -> OracleTrace:
+        """Each stretch of batches that share their weights gets a model of its own."""
+        traces = []
+        for updated, stretch in groupby(workload.numbered(), lambda each: each[1].updated):
+            if updated != self._updated:
+                self.model = None  # so that the two are never held at once
+                self.model, self._updated, self._widened = self.load(updated)[0], updated, False
+            numbers = [number for own, _ in stretch for number in own]
+            traces.append(self._run(workload.only(set(numbers)), guide.only(numbers)))
+        return reduce(_joined, traces)
 
     def _run(self, workload: Workload, guide: Guide) -> OracleTrace:
         case, measures = self.spec.case, self.spec.variant is None
@@ -63,3 +76,11 @@ class OracleRunner(ModelHost):
         if not self._widened:
             widen(self.model, self._dtype, self.device)
         self._widened = True
+
+
+def _joined(first: OracleTrace, later: OracleTrace) -> OracleTrace:
+    reruns = tuple(ours.then(theirs) for ours, theirs in zip(first.reruns, later.reruns, strict=False))
+    altered = {
+        name: each.then(later.altered[name]) for name, each in first.altered.items() if name in later.altered
+    }
+    return replace(first.then(later), reruns=reruns, altered=altered)

@@ -65,7 +65,7 @@ class Patch(Part):
             stock.report("compiled graphs")
         else:
             compare = partial(stock.name_idle_modules if self.proof else stock.require_difference, model)
-            if self._changes_model_last(site.spec.mode):
+            if self._changes_model_last(site.spec.mode) and not site.workload.updates_weights:
                 # After the compared steps, so that no probe grows a buffer or fills a cache ahead of them.
                 site.log.closers.append(compare)
             else:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from graphparity.base.part import Stage
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.workers.serve import heartbeat
 from graphparity.workloads.shapes import WHOLE_BLOCKS, scores_in_step_parts
-from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
+from graphparity_modes.inprocess.cache import EXACT_SPAN
 from graphparity_modes.inprocess.executor import Layout, Spans
+from graphparity_modes.inprocess.paging import make_cache, unscheduled
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.inprocess.step import Feed, forward_parameters, make_step, prepare_step, step_inputs
 from graphparity_modes.machine import private
@@ -88,7 +89,7 @@ class Probe:
     def __init__(self, site: Site, workload: Workload, context: int) -> None:
         self._site, self._workload = site, workload
         self._mode = site.spec.mode if site.spec else Mode()
-        self._traced = bool(self._mode.at(Stage.STEP))
+        self._traced, self._serving = bool(self._mode.at(Stage.STEP)), self._mode.traits.serving
         # Prompts that are scored outside the compiler say nothing of what runs inside it.
         self._scores_count = not self._traced or bool(site.spec and scores_in_step_parts(site.spec.case))
         spans = Layout.of(workload, context).spans
@@ -121,7 +122,7 @@ class Probe:
         prompt = self._workload.requests[0].prompt[:_WARM_UP_TOKENS]
         batch = Batch((Request(prompt, min(2, self._workload.requests[0].steps)),))
 
-        cache = SlotCache(model.config, [len(prompt) + 1], self._site.device)
+        cache = make_cache(model, [len(prompt) + 1], self._site.device, unscheduled(self._serving))
         step = make_step(model, cache, forward_parameters(model))
 
         def run() -> Tensor:
@@ -141,11 +142,14 @@ class Probe:
 
     def _watch(self, model: Any, batch: Batch) -> Iterator[tuple[str, Sight]]:
         device, span = self._site.device, self._span_of[batch]
-        step, cache = prepare_step(model, [len(r.prompt) + 1 for r in batch.rows.values()], device)
-        for phase, feeds in _feeds(batch).items():
+        capacities = [len(request.prompt) + 1 for request in batch.rows.values()]
+        step, cache = prepare_step(model, capacities, device, unscheduled(self._serving))
+        for phase, feeds in (
+            _served(batch, self._serving.budget) if self._serving else _feeds(batch)
+        ).items():
             heartbeat()
-            shown = self._spans.prefill(span) if phase == "prefill" else self._spans.decode(span, len(feeds))
-            width = 0 if phase == "prefill" else self._mode.traits.draft_length + 1
+            shown = self._spans.decode(span, len(feeds)) if phase == "decode" else self._spans.prefill(span)
+            width = self._mode.traits.draft_length + 1 if phase == "decode" else 0
             inputs, launches = step_inputs(feeds, device, width), LaunchLog()
             activity = Activity(model, launches)
             with (
@@ -177,6 +181,17 @@ def _feeds(batch: Batch) -> dict[str, Sequence[Feed]]:
         "decode": [Feed(r.prompt[-1:], len(r.prompt), slot) for slot, r in rows if r.steps > 1],
     }
     return {phase: feeds for phase, feeds in steps.items() if feeds}
+
+
+def _served(batch: Batch, budget: int) -> dict[str, Sequence[Feed]]:
+    """Likewise within a scheduler's budget, with a second chunk of each prompt that is cut."""
+    requests = list(batch.rows.values())[:budget]
+    size = budget // len(requests)
+    cut = Batch(tuple(replace(request, prompt=request.prompt[:size]) for request in requests))
+    later = [
+        Feed(r.prompt[size : 2 * size], size, slot) for slot, r in enumerate(requests) if r.prompt[size:]
+    ]
+    return _feeds(cut) | ({"a second chunk": later} if later else {})
 
 
 def _digest(logits: Tensor) -> str:

@@ -22,7 +22,7 @@ class Proposer(ABC):
         """A hook that is called before the first batch."""
 
     def admit(self, rows: Sequence[Row], span: int) -> None:  # noqa: B027 - optional
-        """A hook that is called at the start of each batch."""
+        """A hook that is called once these rows are prefilled."""
 
     @abstractmethod
     def propose(self, rows: Sequence[Row], most: Sequence[int]) -> list[list[int]]:
@@ -44,10 +44,9 @@ class SpeculativeLoop(PlainLoop):
         require_roll_back(host.spec.case.model, host.model)
         self.proposer.begin(host, layout)
 
-    def run_batch(self, executor: Executor, rows: Sequence[Row]) -> None:
-        self.cached = {row.slot: len(row.request.prompt) for row in rows}
+    def admit(self, executor: Executor, rows: Sequence[Row]) -> None:
+        self.cached |= {row.slot: len(row.tokens) for row in rows}
         self.proposer.admit(rows, executor.span)
-        super().run_batch(executor, rows)
 
     def decode(self, executor: Executor, rows: Sequence[Row]) -> None:
         # The last token of a request is never fed, so it is never proposed either.

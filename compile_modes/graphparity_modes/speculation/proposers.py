@@ -74,9 +74,9 @@ class DraftProposer(Proposer):
         if self._executor is None:
             return
         self._executor.span = min(span, self._context)
-        self._cached = {row.slot: len(row.request.prompt) for row in rows}
-        if fitting := [row for row in rows if len(row.request.prompt) < self._context]:
-            self._executor.prefill([Feed(row.request.prompt, 0, row.slot) for row in fitting])
+        self._cached |= {row.slot: len(row.tokens) for row in rows}
+        if fitting := [row for row in rows if len(row.tokens) < self._context]:
+            self._executor.prefill([Feed(row.tokens, 0, row.slot) for row in fitting])
 
     def propose(self, rows: Sequence[Row], most: Sequence[int]) -> list[list[int]]:
         return group.from_first_rank(self._draft(self._executor, rows, most) if self._executor else [])

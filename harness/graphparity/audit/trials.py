@@ -62,6 +62,8 @@ class _Auditor:
             "decode_atol": None,
             "top_k": Case.top_k,
             "modules": None,
+            "exact": False,
+            "update_weights": False,
         }
         self._fixed = replace(case, **prompts, **rule)  # type: ignore[arg-type]
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from graphparity.base.engine import default_reference, require_valid_variables
+from graphparity.base.engine import default_reference, engine_of, require_valid_variables
 from graphparity.base.environment import Variables, without_secrets
 from graphparity.base.errors import UsageError
 from graphparity.base.limits import MAX_BATCH_SIZE, MAX_PROMPTS, MAX_STEPS, MAX_TOP_K, require_comparable_size
@@ -68,9 +68,11 @@ class Case:
     batch_size: int | None = None
     effort: Effort = "default"
     seed: int = 0
+    update_weights: bool = False  # midway, every side's weights change in place
     # The rule. With no atol, the tolerance is measured.
     atol: float | None = None
     decode_atol: float | None = None
+    exact: bool = False  # log-probabilities must agree bit for bit
     top_k: int = 20
     strict_prefill: bool = False
     twin: bool = True
@@ -88,6 +90,7 @@ class Case:
         self._validate_modes()
         self._validate_numbers()
         self._validate_prompts()
+        self._validate_switches()
         require_valid_variables(self.env, "env")
 
     @staticmethod
@@ -135,6 +138,17 @@ class Case:
                 raise UsageError(f"{name} must be a finite number, 0 or more, not {value}")
         if not 0 < self.timeout < math.inf:
             raise UsageError(f"timeout must be a number of seconds above 0, not {self.timeout}")
+
+    def _validate_switches(self) -> None:
+        if self.exact and (self.atol or self.decode_atol):
+            raise UsageError("--exact allows no error, and a tolerance is given too; keep one")
+        if self.update_weights and self.golden_answers:
+            raise UsageError("other weights give other answers; remove golden_answers or --update-weights")
+        for engine in filter(None, map(engine_of, (self.reference, *self.modes))):
+            if self.update_weights:
+                raise UsageError(
+                    f"{engine.name} is an engine, whose weights cannot be updated; use another mode"
+                )
 
     def _validate_prompts(self) -> None:
         _validate_answers(self.prompts or (), self.golden_answers)

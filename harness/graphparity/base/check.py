@@ -52,6 +52,7 @@ class Finding:
     expected: str | None = None  # both values at the index, as text, which holds any integer exactly
     actual: str | None = None
     module: str | None = None  # the dotted name of a module that was judged on its own input
+    schedule: str = ""  # what a scheduler made of its step
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,7 @@ class Check:
     steps: StepTable | None = None
     golden: bool = False  # compared with a golden file, not with a live reference
     likely_cause: str = ""  # of a regression: what changed since that file was written
+    relation: str = ""  # in which one side was compared with itself
 
     @property
     def ok(self) -> bool:

@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import Any, ClassVar
 
 from graphparity.base.environment import without_secrets
+from graphparity.base.serving import Serving
 
 
 class Stage(IntEnum):
@@ -17,8 +18,9 @@ class Stage(IntEnum):
     MODEL = 2  # the module
     STEP = 3  # wraps a tensor function
     CAPTURE = 4  # wraps a tensor function, for decode only
-    LOOP = 5  # who calls the step
+    LOOP = 5  # what a request asks of the next step
     ENGINE = 6  # stands alone
+    SCHEDULE = 7  # which requests share a step, and where their state lives
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Traits:
     draft_length: int = 0  # the most tokens proposed at once
     costly_shapes: bool = False  # every new shape is compiled again
     whole_requests: bool = False  # it answers requests, and gives no scores for a prompt's positions
+    serving: Serving | None = None  # its scheduler's settings
 
     @staticmethod
     def merged(each: Sequence["Traits"]) -> "Traits":
@@ -38,6 +41,7 @@ class Traits:
             draft_length=max((traits.draft_length for traits in each), default=0),
             costly_shapes=any(traits.costly_shapes for traits in each),
             whole_requests=any(traits.whole_requests for traits in each),
+            serving=next((traits.serving for traits in each if traits.serving), None),
         )
 
 

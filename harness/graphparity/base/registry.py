@@ -11,7 +11,7 @@ PLAIN = "eager"  # the mode with no parts
 DEFAULT_MODE = "compile"
 IN_PROCESS_ENGINE = "transformers"
 INJECT = "inject"  # the part through which an audit makes its changes
-CHUNKED_MODE = "generate(prefill_chunk_size=16)"  # one that cuts prompts into chunks
+SCHEDULER = "serve"  # the part that runs requests as a server does
 
 PARTS = {
     "compile": "graphparity_modes.compile.part:Compile",
@@ -22,6 +22,8 @@ PARTS = {
     "ngram": "graphparity_modes.speculation.part:Ngram",
     "draft": "graphparity_modes.speculation.part:Draft",
     "tp": "graphparity_modes.parallel.part:TensorParallel",
+    SCHEDULER: "graphparity_modes.serve.part:Serve",
+    "generate_batch": "graphparity_modes.engines.generate_batch.part:GenerateBatch",
     "generate": "graphparity_modes.engines.generate.part:Generate",
     "vllm": "graphparity_modes.engines.vllm.part:Vllm",
     "server": "graphparity_modes.engines.servers.part:Server",
@@ -37,6 +39,7 @@ ORACLE_RUNNER = Named("graphparity_modes.oracle.runner:OracleRunner")
 FAULT_CATALOGUE = Named("graphparity_modes.faults.library:catalogue")
 MODULE_RECORDER = Named("graphparity_modes.modules.record:record_modules")
 MODULE_EXAMINER = Named("graphparity_modes.modules.examine:examine_modules")
+OP_WATCHING_RUNNER = Named("graphparity_modes.invariance.runner:OpWatchingRunner")
 OBSERVING_RUNNER = Named("graphparity_modes.explain.runner:ObservingRunner")
 PARTLY_COMPILED_RUNNER = Named("graphparity_modes.explain.runner:PartlyCompiledRunner")
 COMPILER_STAGES = Named("graphparity_modes.explain.stages:compiler_stages")

@@ -15,16 +15,20 @@ _SWITCHES = {
     "strict_prefill": "--strict-prefill",
     "trust_remote_code": "--trust-remote-code",
     "twin": "--no-twin",
+    "update_weights": "--update-weights",
+    "exact": "--exact",
 }
 
 
 def rerun_command(case: Case) -> str:
-    words = ["graphparity", "check", case.model]
-    for mode in case.modes:
-        words += ["--mode", str(mode)]
+    sides = [word for mode in case.modes for word in ("--mode", str(mode))]
     if case.reference.parts or any(map(engine_of, case.modes)):
-        words += ["--reference", str(case.reference)]
-    words += changed_flags(case, _FLAGS)
+        sides += ["--reference", str(case.reference)]
+    return command_line("check", case, sides)
+
+
+def command_line(command: str, case: Case, sides: Sequence[str]) -> str:
+    words = ["graphparity", command, case.model, *sides, *changed_flags(case, _FLAGS)]
     if case.modules is not None:
         words.append("--modules" if case.modules else "--no-modules")
     if case.prompt_file:

@@ -33,6 +33,17 @@ class Routes:
     def of_request(self, request: int) -> Experts:
         return self.experts[self.span(request)]
 
+    def only(self, requests: Sequence[int]) -> "Routes":
+        return Routes.of([self.of_request(request) for request in requests])
+
+    def then(self, later: "Routes") -> "Routes":
+        lead, scale = (
+            None if ours is None or theirs is None else np.concatenate([ours, theirs])
+            for ours, theirs in ((self.lead, later.lead), (self.scale, later.scale))
+        )
+        offsets = np.concatenate([self.offsets, self.offsets[-1] + later.offsets[1:]])
+        return Routes(offsets, np.concatenate([self.experts, later.experts]), lead, scale)
+
 
 @dataclass(frozen=True)
 class StoredRoutes:

@@ -55,6 +55,7 @@ class Facts:
     landmarks: tuple[int, ...] = ()  # the positions, besides windows, at which its config changes behaviour
     # From this position on, its own code gives a whole call another rotary table, near rows included.
     table_switch: int | None = None
+    recurrent: bool = False  # some layers keep a state in place of keys and values
 
 
 class Runner(Protocol):

@@ -32,6 +32,10 @@ def headline(check: Check) -> str:
     words = [check.verdict.upper(), check.model, check.mode, check.dtype]
     if check.case and check.case.quantization:
         words.append(check.case.quantization)
+    if check.case and check.case.exact:
+        words.append("exact")
+    if check.relation:
+        words.append(check.relation)
     if check.twin_of:
         words.append(f"(twin of {check.twin_of})")
     if ties := check.tally.ties:
@@ -105,21 +109,19 @@ def cause_lines(check: Check) -> list[str]:
 
 
 def _measurements(check: Check) -> Iterator[str]:
-    tally = check.tally
+    tally, exact = check.tally, check.case and check.case.exact
     if tally.differing:
         padded = ", all in padded batches" if tally.differing_padded == tally.differing else ""
         yield f"{tally.differing} of {tally.steps} steps differ{padded}"
     elif not check.findings:
-        yield (
-            f"{plural(tally.steps, 'step')} of {plural(tally.requests, 'request')} agree; "
-            f"the worst error is {tally.margin:.0%} of its limit"
-        )
+        how = " bit for bit" if exact else f"; the worst error is {tally.margin:.0%} of its limit"
+        yield f"{plural(tally.steps, 'step')} of {plural(tally.requests, 'request')} agree{how}"
     if check.noise:
         yield f"measured noise {check.noise.levels['spread'].rms:.2g} ({check.noise.source})"
     if tally.sensitivity is not None and tally.median_limit is not None:
         limits = f"{tally.median_limit:.2g} at the median step and {tally.sensitivity:.2g} at the worst"
         yield f"measured tolerance: the limit for any top-{tally.top_k} token's log-probability is {limits}"
-    elif tally.sensitivity is not None:
+    elif tally.sensitivity is not None and not exact:
         kind = "measured" if check.noise else "fixed"
         top = f"any top-{tally.top_k} token's" if tally.top_k else "any top token's"
         which = top if check.noise and tally.top_k != 1 else "a chosen token's"

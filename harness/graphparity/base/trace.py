@@ -1,8 +1,8 @@
 """A trace: one side's tokens and log-probabilities at each step, as flat arrays with offsets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,12 @@ class Path:
     excused: tuple[str, ...] = ()  # parts that declared that this step is not theirs
     rows: int | None = None
     padded_to: int | None = None
+    # Under a scheduler: what happened to this request since its last step, and this step in words.
+    events: tuple[str, ...] = ()
+    story: str = ""
+    tick: int | None = None  # which call of the model it was
+    decode_only: bool = False  # that call had the shape of a decode step
+    other_routes: bool = False  # the tokens behind it were computed again later, and took other experts
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,27 @@ class Trace:
     def span(self, request: int) -> slice:
         return slice(int(self.offsets[request]), int(self.offsets[request + 1]))
 
+    def only(self, requests: Sequence[int]) -> "Trace":
+        """These requests' steps, with all that the trace says of the whole run."""
+        rows, offsets = (
+            rows_of(self.offsets, requests),
+            np.cumsum([0, *np.diff(self.offsets)[list(requests)]]),
+        )
+        columns = {name: each[rows] for name in _COLUMNS if (each := getattr(self, name)) is not None}
+        paths, routes = tuple(self.paths[row] for row in rows), self.routes and self.routes.only(requests)
+        return replace(self, offsets=offsets, paths=paths, routes=routes, **columns)
+
+    def then(self, later: "Trace") -> Self:
+        """This trace's requests, and then another's. A column that either lacks is absent."""
+        pairs = {name: (getattr(self, name), getattr(later, name)) for name in _COLUMNS}
+        columns: dict[str, Any] = {
+            name: None if ours is None or theirs is None else np.concatenate([ours, theirs])
+            for name, (ours, theirs) in pairs.items()
+        }
+        offsets = np.concatenate([self.offsets, self.offsets[-1] + later.offsets[1:]])
+        routes = self.routes and later.routes and self.routes.then(later.routes)
+        return replace(self, offsets=offsets, paths=self.paths + later.paths, routes=routes, **columns)
+
     def guide(self) -> "Guide":
         return Guide(self.offsets, self.tokens, self.top_ids, self.routes)
 
@@ -140,8 +167,9 @@ class Guide:
 
     def only(self, requests: Sequence[int]) -> "Guide":
         rows, offsets = rows_of(self.offsets, requests), np.cumsum([0, *map(self.length, requests)])
-        routes = self.routes and Routes.of([self.routes.of_request(request) for request in requests])
-        return Guide(offsets, self.tokens[rows], self.probes[rows], routes)
+        return Guide(
+            offsets, self.tokens[rows], self.probes[rows], self.routes and self.routes.only(requests)
+        )
 
 
 def rows_of(offsets: Ints, requests: Sequence[int]) -> Ints:

@@ -9,16 +9,21 @@ from functools import cached_property
 from graphparity.base.errors import UsageError
 from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_STEPS
 
+BATCH_SWITCHES = ("reload_weights", "scored", "crowded", "updated")
+
 
 @dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
     steps: int  # counts the prefill token
     stop_ids: tuple[int, ...] = ()
+    arrives: int = 0  # under a scheduler: at this step of its batch
 
     def __post_init__(self) -> None:
         if not self.prompt or self.steps < 1:
             raise UsageError("a request needs at least one prompt token and one step")
+        if not 0 <= self.arrives <= MAX_STEPS:
+            raise UsageError(f"a request arrives at a step from 0 to {MAX_STEPS:,}, not {self.arrives}")
         if self.steps > MAX_STEPS:
             raise UsageError(f"a request is over the limit of {MAX_STEPS:,} steps; use fewer")
         if not 0 <= min(self.prompt) <= max(self.prompt) <= LARGEST_TOKEN_ID:
@@ -40,6 +45,8 @@ class Batch:
     # Its requests are positions of prompts, scored in one prefill: a prompt that begins another is read
     # from that one's row. A runner that ignores this, and prefills each, gets the same numbers.
     scored: bool = False
+    crowded: bool = False  # under a scheduler: the cache cannot hold all of its requests at once
+    updated: bool = False  # it runs on other weights, which are loaded in place
 
     def __post_init__(self) -> None:
         if not self.requests:
@@ -84,6 +91,10 @@ class Workload:
         """For each request, whether it is a position of a scored prompt."""
         return tuple(batch.scored for batch in self.batches for _ in batch.requests)
 
+    @property
+    def updates_weights(self) -> bool:
+        return any(batch.updated for batch in self.batches)
+
     @cached_property
     def digest(self) -> str:
         """A hash of the token ids, batches and step counts, and of nothing else."""
@@ -104,6 +115,9 @@ class Workload:
             for numbers, batch in self.numbered()
         )
         return Workload(tuple(replace(batch, requests=own) for batch, own in kept if own))
+
+    def batch_of(self, request: int) -> Batch:
+        return next(batch for numbers, batch in self.numbered() if request in numbers)
 
     def seat(self, request: int) -> tuple[int, int]:
         """A request's row, and the size of its batch."""

@@ -11,7 +11,7 @@ from graphparity.base import registry
 from graphparity.base.case import DTYPES, Case, Effort
 from graphparity.base.dotted import resolve
 from graphparity.base.errors import UsageError
-from graphparity.base.mode import Mode
+from graphparity.base.mode import Mode, parse_mode
 from graphparity.flow.api import make_case
 
 DEFAULT_MODEL = "tiny:llama"
@@ -48,9 +48,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_case_flags(parser: argparse.ArgumentParser) -> None:
+def add_case_flags(parser: argparse.ArgumentParser, one_side: bool = False) -> None:
     flag = parser.add_argument
-    flag("--mode", action="append", metavar="SPEC", help=f"may repeat (default: {registry.DEFAULT_MODE})")
+    modes = (
+        f"the side (default: {registry.PLAIN})"
+        if one_side
+        else f"may repeat (default: {registry.DEFAULT_MODE})"
+    )
+    flag("--mode", action="append", metavar="SPEC", help=modes)
     flag("--reference", metavar="SPEC", help=f"the mode to trust (default: {registry.PLAIN})")
     flag("--quantization", metavar="Q", help="applied to both sides: int8, int8-dynamic, int4, float8...")
     add_model_flags(parser)
@@ -65,10 +70,12 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     flag("--batch-size", type=int, metavar="N", help="the largest batch (default with prompts: 8)")
     flag("--effort", choices=get_args(Effort), help="how far the built workload reaches")
     flag("--seed", type=int, metavar="N", help="the same seed builds the same workload (default: 0)")
+    flag("--update-weights", action="store_true", help="midway, load other weights in place on every side")
 
     flag = parser.add_argument_group("rule").add_argument
     flag("--atol", type=float, metavar="X", help="a fixed tolerance in place of the measured one")
     flag("--decode-atol", type=float, metavar="X", help="the same for decode (default: twice --atol)")
+    flag("--exact", action="store_true", help="log-probabilities must agree bit for bit")
     flag("--top-k", type=int, metavar="K", help=f"tokens compared at each step (default: {Case.top_k})")
     flag("--strict-prefill", action="store_true", help="a flipped prefill token fails even in a tie")
     flag(
@@ -114,6 +121,14 @@ def modes_from(arguments: argparse.Namespace) -> list[str | Mode]:
         return list(specs)
     translate = resolve(registry.KWARGS_TRANSLATORS[registry.IN_PROCESS_ENGINE])
     return [translate({"model": arguments.model, "mode": spec, **kwargs})["modes"][0] for spec in specs]
+
+
+def single_side(arguments: argparse.Namespace, command: str) -> Mode:
+    if len(arguments.mode or ()) > 1:
+        raise UsageError(f"{command} runs one side; give --mode once")
+    # Without --mode the side is eager, and --enforce-eager has nothing to turn off.
+    plain = argparse.Namespace(**vars(arguments) | {"mode": [registry.PLAIN], "enforce_eager": False})
+    return parse_mode(modes_from(arguments if arguments.mode else plain)[0])
 
 
 def _speculative_config(arguments: argparse.Namespace) -> Any:

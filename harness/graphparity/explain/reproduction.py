@@ -11,7 +11,7 @@ from graphparity.base.engine import default_reference
 from graphparity.base.result import ParityError
 from graphparity.base.schema import to_data
 from graphparity.base.text import printable
-from graphparity.base.workload import Batch, Request, Workload
+from graphparity.base.workload import BATCH_SWITCHES, Batch, Request, Workload
 
 _TEST = "test_fast_path_agrees_with_its_reference"
 # The workload replaces the options that built it, and the rest decide nothing.
@@ -25,6 +25,7 @@ _LEFT_OUT = (
     "steps",
     "batch_size",
     "effort",
+    "update_weights",
     "twin",
     "timeout",
 )
@@ -73,7 +74,7 @@ def fails_when_run(path: str | Path) -> bool:
 
 
 def _batch_lines(batch: Batch) -> list[str]:
-    switches = "".join(f', "{name}": True' for name in ("reload_weights", "scored") if getattr(batch, name))
+    switches = "".join(f', "{name}": True' for name in BATCH_SWITCHES if getattr(batch, name))
     return [
         '    {"requests": [',
         *(f"        {_request(request)}," for request in batch.requests),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from graphparity.base.check import Finding
 from graphparity.base.text import plural
@@ -24,6 +24,7 @@ class Shrinker:
         self._fewer_batches()
         self._cap(lambda request: request.steps, _with_steps, guess=(self._finding.step or 0) + 1)
         self._fewer_rows()
+        self._fewer_events()
         self._cap(lambda request: len(request.prompt), _with_tokens, guess=1)
         self._cap(lambda request: request.steps, _with_steps, guess=(self._finding.step or 0) + 1)
 
@@ -49,6 +50,12 @@ class Shrinker:
             self._adopt([*earlier, last])
             _fewest(list(self._workload.batches), lambda few: bool(few) and self._adopt(few))
         self._adopt([replace(batch, reload_weights=False) for batch in self._workload.batches])
+
+    def _fewer_events(self) -> None:
+        for switch in ("updated", "crowded"):
+            off: dict[str, Any] = {switch: False}
+            self._adopt([replace(batch, **off) for batch in self._workload.batches])
+        self._cap(lambda request: request.arrives + 1, _with_arrival, guess=1)
 
     def _fewer_rows(self) -> None:
         for index in reversed(range(len(self._workload.batches))):
@@ -88,6 +95,10 @@ def _with_steps(request: Request, cap: int) -> Request:
     return replace(request, steps=min(request.steps, cap))
 
 
+def _with_arrival(request: Request, cap: int) -> Request:
+    return replace(request, arrives=min(request.arrives, cap - 1))
+
+
 def _with_tokens(request: Request, cap: int) -> Request:
     return replace(request, prompt=request.prompt[:cap])
 
@@ -123,7 +134,12 @@ def trigger_in_words(workload: Workload, finding: Finding) -> str:
         )
         details += ["after the same weights are loaded again"] * batch.reload_weights
         details += ["with the prompt's positions scored"] * batch.scored
+        details += ["on updated weights"] * batch.updated
+        details += ["arriving apart"] * any(request.arrives for request in batch.requests)
+        details += ["in a crowded cache"] * batch.crowded
         batches.append(f"a batch of {len(batch.rows)}" + (f" ({', '.join(details)})" if details else ""))
     when = f"decode step {finding.step}" if finding.step else "prefill"
     when = "a prompt position" if finding.kind.startswith("prompt-") else when
-    return f"needs {', then '.join(batches)}; fails at {when}"
+    return f"needs {', then '.join(batches)}; fails at {when}" + f" ({finding.schedule})" * bool(
+        finding.schedule
+    )

@@ -117,8 +117,9 @@ def live_baselines(case: Case, modes: Sequence[Mode], progress: Progress, memo: 
     made: dict[object, LiveBaseline] = {}
 
     def baseline(traits: Traits) -> LiveBaseline:
-        # The user's prompts leave a mode only the number of steps to decide.
-        key = aim(traits) if case.prompts is None else bool(traits.draft_length and not case.steps)
+        # The user's prompts leave a mode only the number of steps and the arrivals to decide.
+        steps_and_arrivals = bool(traits.draft_length and not case.steps), bool(traits.serving)
+        key = aim(traits) if case.prompts is None else steps_and_arrivals
         return made.setdefault(key, LiveBaseline(case, aimed_at(case, traits), progress, memo, to_data(key)))
 
     return [baseline(mode.traits) for mode in modes]
@@ -126,14 +127,14 @@ def live_baselines(case: Case, modes: Sequence[Mode], progress: Progress, memo: 
 
 def aimed_at(case: Case, traits: Traits) -> Plan:
     """A plan that runs the user's prompts, or else a workload built for a mode with these traits."""
-    return lambda facts, encode: (build_workload(_without_chats(case), aim(traits), facts, encode), None)
+    return lambda facts, encode: (build_workload(without_chats(case), aim(traits), facts, encode), None)
 
 
 def exactly(workload: Workload) -> Plan:
     return lambda facts, encode: (workload, None)
 
 
-def _without_chats(case: Case) -> Case:
+def without_chats(case: Case) -> Case:
     """The case with its chats as token ids: as text, a runner would add a second BOS token."""
     prompts = dict(enumerate(case.prompts or (), 1))
     if not (chats := {number: prompt for number, prompt in prompts.items() if isinstance(prompt, Chat)}):

@@ -24,6 +24,8 @@ def blind_spots(check: Check, reference: Side, candidate: Side) -> tuple[str, ..
 
 
 def _of_tolerance(check: Check, reference: Side) -> Iterator[str]:
+    if check.case and check.case.exact:
+        return
     if check.noise is None:
         yield "errors under the fixed tolerance, or in tokens that neither side chose (drop --atol)"
     elif reference.facts.variants or (reference.facts.precision and check.case and check.case.quantization):
@@ -42,6 +44,11 @@ def _of_run(case: Case, dtype: str, candidate: Side) -> Iterator[str]:
         yield HALF_KERNELS
     if case.device == "cpu" and not engine_of(mode):
         yield "CUDA kernels and graphs (--device cuda)"
-    if not any("chunk" in name.lower() and used for name, used in features.items()):
-        yield f"chunked prefill (an engine, such as --mode '{registry.CHUNKED_MODE}')"
-    yield "weight updates and reused output buffers (no flag yet)"
+    chunked = any("chunk" in name.lower() and used for name, used in features.items())
+    if engine_of(mode):
+        yield from ["chunked prefill (the engine's own option)"] * (not chunked)
+    elif not mode.at(Stage.SCHEDULE):
+        yield f"chunks, prefix hits and preemption (add +{registry.SCHEDULER})"
+    if not candidate.workload.updates_weights:
+        yield "weight updates" + " (--update-weights)" * (not engine_of(mode))
+    yield "reused output buffers"

@@ -133,8 +133,9 @@ def _coverage(reference: Side, candidate: Side, pairs: Pairs) -> Coverage:
     if not candidate.facts.context:  # it ran elsewhere, and nothing shows how it batched
         return Coverage()
     compared = np.bincount(pairs.requests, minlength=len(reference.workload.requests)).tolist()
+    paths = [candidate.trace.paths[row] for row in pairs.candidate_rows]
     return measure_coverage(
-        reference.workload, compared, candidate.mode.traits, reference.facts, candidate.facts
+        reference.workload, compared, candidate.mode.traits, reference.facts, candidate.facts, paths
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from graphparity.base.case import FULL_PRECISION, Case
+from graphparity.base.case import Case
 from graphparity.base.check import Check
 from graphparity.base.errors import CouldNotRun, first_line
 from graphparity.base.mode import Mode
@@ -19,7 +19,7 @@ from graphparity.flow.memo import Memo
 from graphparity.flow.modules import with_modules
 from graphparity.flow.preflight import preflight, require_comparable
 from graphparity.flow.side import Plan, following, run_side
-from graphparity.flow.twin import with_twin
+from graphparity.flow.twin import wants_twin, with_twin
 from graphparity.workers.concurrency import side_by_side, sides_at_once
 from graphparity.workers.worker import Progress, silent
 
@@ -72,7 +72,7 @@ def run_case(
     checks: list[Check] = []
     for refusal in refusals:
         check, baseline = (refusal, None) if refusal else next(ran)
-        if baseline and check.tally.steps and case.dtype != FULL_PRECISION:
+        if baseline and check.tally.steps and wants_twin(case):
             checks += with_twin(check, baseline.reference.facts, run.twin, progress)
         else:
             checks.append(check)

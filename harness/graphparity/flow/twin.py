@@ -20,6 +20,11 @@ _NO_ROOM = "it would not fit"
 _TWIN_BYTES_PER_WEIGHT = 8
 
 
+def wants_twin(case: Case) -> bool:
+    """Under `exact` no noise hides anything."""
+    return case.dtype != FULL_PRECISION and not case.exact
+
+
 def with_twin(
     check: Check, facts: Facts, run: Callable[[Case, Progress], Check], progress: Progress
 ) -> list[Check]:

@@ -101,8 +101,9 @@ class Golden:
 
 
 def inputs_of(case: Case) -> dict[str, Any]:
-    kind = "fixed" if fixed_tolerance(case) else "measured"
-    return {**{name: to_data(getattr(case, name)) for name in _INPUTS}, "tolerance": kind}
+    kind = "exact" if case.exact else "fixed" if fixed_tolerance(case) else "measured"
+    inputs = {name: to_data(getattr(case, name)) for name in _INPUTS}
+    return inputs | {"update_weights": case.update_weights or None, "tolerance": kind}
 
 
 def golden_of(name: str, case: Case, side: Side, tolerance: Tolerance, weights: Weights | None) -> Golden:

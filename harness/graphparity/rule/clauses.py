@@ -8,7 +8,7 @@ import numpy as np
 
 from graphparity.base.trace import Bools, Floats, Ints, Trace
 from graphparity.rule.align import Pairs
-from graphparity.rule.noise import STATISTICS, Limit, allowance, gap, look_up, probe_values
+from graphparity.rule.noise import STATISTICS, Limit, allowance, gap, look_up, probe_errors, probe_values
 from graphparity.rule.tolerance import MASS_ROUNDING, Measured
 
 
@@ -89,6 +89,22 @@ def shape(reference: Compared, candidate: Compared) -> Iterator[Clause]:
             f"{candidate.quote(top[at])} at {candidate.trace.top_logprobs[candidate.rows[at], 0]:.6g}"
         ),
     )
+
+
+def same_bits(reference: Compared, candidate: Compared) -> Clause:
+    """The top tokens' values depend on every logit, through the softmax's sum."""
+    probes, ours = reference.trace.top_ids[reference.rows], reference.trace.top_logprobs[reference.rows]
+    theirs, _ = probe_values(candidate.trace, candidate.rows, probes)
+    apart = np.abs(probe_errors(reference.trace, reference.rows, candidate.trace, candidate.rows, probes)[0])
+
+    def describe(at: int) -> str:
+        worst = apart[at].argmax()
+        return (
+            f"{reference.name} gives {reference.quote(probes[at, worst])} {ours[at, worst]:.10g}; "
+            f"{candidate.name} gives it {theirs[at, worst]:.10g}"
+        )
+
+    return Clause("bits", apart.max(axis=1) > 0, describe, apart.max(axis=1), np.zeros(len(apart)))
 
 
 def oracle_gap(measured: Measured, reference: Compared, candidate: Compared) -> tuple[Floats, Bools]:

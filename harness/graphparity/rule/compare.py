@@ -14,7 +14,7 @@ from graphparity.rule.fit import diagnosis
 from graphparity.rule.place import with_place
 from graphparity.rule.readings import Reading, read
 from graphparity.rule.routes import Routed, can_follow, judge_routes
-from graphparity.rule.tolerance import MIN_FREE_RUN_SHARE, MIN_ROUTED_SHARE, Measured, Tolerance
+from graphparity.rule.tolerance import MIN_FREE_RUN_SHARE, MIN_ROUTED_SHARE, Fixed, Measured, Tolerance
 
 MAX_FINDINGS = 200  # the tally still counts every step that differs
 MOSTLY_WIDENED = (
@@ -88,6 +88,7 @@ def compare(
     doubts = _too_little(reference, candidate, aligned) + _too_few_routed(aligned, pairs)
     if not findings:
         doubts += _unknown_gaps(ours, theirs, reading) + _mostly_widened(tolerance, tally)
+        doubts += _bits_unknown(tolerance, candidate)
     return Comparison(findings, doubts, tally, pairs, ratios)
 
 
@@ -187,6 +188,11 @@ def _mostly_widened(tolerance: Tolerance, tally: Tally) -> tuple[str, ...]:
     """A baseline with one run of the reference is in float32, or is a release's and keeps its verdict."""
     coarse = isinstance(tolerance, Measured) and tolerance.noise.runs > 1
     return (MOSTLY_WIDENED,) if coarse and 2 * tally.jumpy > tally.steps else ()
+
+
+def _bits_unknown(tolerance: Tolerance, candidate: Trace) -> tuple[str, ...]:
+    unknown = isinstance(tolerance, Fixed) and tolerance.exact and candidate.tokens_only
+    return ("the candidate gives no true log-probabilities, so no bits could be compared",) if unknown else ()
 
 
 def _unknown_gaps(ours: Compared, theirs: Compared, reading: Reading) -> tuple[str, ...]:

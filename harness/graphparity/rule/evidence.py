@@ -9,6 +9,7 @@ import numpy as np
 
 from graphparity.base.engine import Setting, Settings
 from graphparity.base.mode import Mode
+from graphparity.base.serving import Event
 from graphparity.base.trace import Features, Ints, Trace
 from graphparity.base.workload import Workload
 from graphparity.rule.align import Pairs
@@ -40,11 +41,19 @@ def weigh_evidence(mode: Mode, trace: Trace, rows: Ints) -> Evidence:
             count for path, count in paths.items() if label in path.excused and label not in path.ran
         )
         by_part[part.name] = {"steps": ran, **by_part.get(part.name, {})}
+        if part.traits.serving:
+            by_part[part.name]["events"] = count_events(trace, rows)
         if ran == 0:
             doubts.append(f"{label} never ran: it produced none of the {len(rows)} compared steps")
         elif (missed := len(rows) - ran - excused) > 0:
             doubts.append(f"{label} fell back to eager for {missed} of the {len(rows)} compared steps")
     return Evidence(by_part, tuple(doubts))
+
+
+def count_events(trace: Trace, rows: Ints) -> dict[str, int]:
+    """How often each of a scheduler's events stands behind one of these steps."""
+    seen = Counter(event for row in rows for event in trace.paths[row].events)
+    return {str(event): seen[event] for event in Event if seen[event]}
 
 
 def reference_doubts(mode: Mode, trace: Trace, rows: Ints) -> tuple[str, ...]:

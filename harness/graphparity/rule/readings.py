@@ -40,6 +40,7 @@ def _fixed(fixed: Fixed, ours: Compared, theirs: Compared, pairs: Pairs) -> Read
     flipped = ours.tokens != theirs.tokens
     rule = [
         clauses.same_token("prefill-token", flipped & pairs.prefill, ours, theirs),
+        *([clauses.same_bits(ours, theirs)] if fixed.exact else []),
         *_both_ways(ours, theirs, pairs, limit),
     ]
     return Reading(rule, limit, ties=np.zeros(len(pairs), dtype=bool))

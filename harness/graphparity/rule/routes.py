@@ -114,6 +114,7 @@ def judge_routes(workload: Workload, measured: Measured, candidate: Trace, pairs
         judged[first : first + count] = True
     pooled = _regrets(workload, ours, routing.noise, judged) if routing.noise is not None else ()
     rerouted = ~kept if routing.rerouted is None else ~kept | routing.rerouted[pairs.reference_rows]
+    kept &= np.array([not candidate.paths[row].other_routes for row in pairs.candidate_rows])
     return Routed(pairs.only(kept), tuple(findings), pooled, len(np.unique(pairs.requests[rerouted])))
 
 

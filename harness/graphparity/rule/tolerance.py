@@ -73,6 +73,7 @@ PRECISIONS = {
 class Fixed:
     atol: float = DEFAULT_ATOL
     decode_atol: float = 2 * DEFAULT_ATOL
+    exact: bool = False  # the top tokens are compared too, and not only the chosen ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +102,8 @@ Tolerance = Fixed | Measured
 
 def fixed_tolerance(case: Case) -> Fixed | None:
     """The fixed tolerance that the case asks for, if it asks for one."""
+    if case.exact:
+        return Fixed(0.0, 0.0, exact=True)
     if case.atol is None and case.decode_atol is None:
         return None
     atol = DEFAULT_ATOL if case.atol is None else case.atol

@@ -20,7 +20,7 @@ from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts
 from graphparity.base.schema import from_data, to_data
 from graphparity.base.trace import Ints, Step, Trace
 from graphparity.base.trace import Path as StepPath
-from graphparity.base.workload import Batch, Request, Workload
+from graphparity.base.workload import BATCH_SWITCHES, Batch, Request, Workload
 from graphparity.flow.side import Side
 from graphparity.rule.stored import read_measured, read_step, store_routes, store_step
 from graphparity.rule.tolerance import Measured
@@ -68,7 +68,8 @@ def write_trace(path: str | Path, recording: Recording) -> None:
     anchor = _rows(measured.anchor, None, trace.top_ids) if measured else None
     requests = [
         {"batch": index, "prompt": request.prompt, "steps": steps[trace.span(number)]}
-        | {name: True for name in ("reload_weights", "scored") if getattr(batch, name)}
+        | {name: True for name in BATCH_SWITCHES if getattr(batch, name)}
+        | ({"arrives": request.arrives} if request.arrives else {})
         | ({"stop_ids": request.stop_ids, "max_steps": request.steps} if request.stop_ids else {})
         | ({"anchor": anchor[trace.span(number)]} if anchor else {})
         for index, (numbers, batch) in enumerate(recording.workload.numbered())
@@ -131,9 +132,8 @@ def _workload(stored: StoredTrace) -> Workload:
     return Workload(
         tuple(
             Batch(
-                tuple(Request(r.prompt, r.max_steps or len(r.steps), r.stop_ids) for r in batch),
-                batch[0].reload_weights,
-                batch[0].scored,
+                tuple(Request(r.prompt, r.max_steps or len(r.steps), r.stop_ids, r.arrives) for r in batch),
+                **{name: getattr(batch[0], name) for name in BATCH_SWITCHES},
             )
             for batch in batches
         )

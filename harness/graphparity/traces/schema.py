@@ -41,6 +41,9 @@ class StoredRequest:
     batch: int = 0
     reload_weights: bool = False
     scored: bool = False
+    crowded: bool = False
+    updated: bool = False
+    arrives: int = 0
     stop_ids: tuple[int, ...] = ()
     max_steps: int | None = None  # how many were asked for, where a stop id ended it sooner
     anchor: tuple[StoredStep, ...] | None = None  # what the noise was measured from

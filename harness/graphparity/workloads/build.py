@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain, cycle, islice
 from typing import cast
 
@@ -11,7 +12,8 @@ from graphparity.base.limits import require_comparable_size
 from graphparity.base.part import Traits
 from graphparity.base.runner import Facts
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.workloads.shapes import Row, Shape, plan
+from graphparity.workloads.rows import Row, Shape
+from graphparity.workloads.shapes import plan
 from graphparity.workloads.text import PASSAGES
 
 Encode = Callable[[Sequence[str]], list[list[int]]]
@@ -21,17 +23,31 @@ DEFAULT_STEPS = 16
 DEFAULT_SPECULATIVE_STEPS = 32
 _STOP_TOKENS = 24
 _MOST_DRAWS = 50
+_REPEATED = 4
 
 
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
     """Build a case's workload. Any chat among its prompts must already be token ids."""
-    if case.prompts is not None:
-        return _from_prompts(case, traits, facts, encode)
+    workload = (_from_shapes if case.prompts is None else _from_prompts)(case, traits, facts, encode)
+    return _with_update(workload) if case.update_weights else workload
+
+
+def _with_update(workload: Workload) -> Workload:
+    """The second half runs on other weights, after the first batches again, which left things behind."""
+    half = (len(workload.batches) + 1) // 2
+    before, after = workload.batches[:half], workload.batches[half:]
+    return Workload((*before, *(replace(batch, updated=True) for batch in (*before[:_REPEATED], *after))))
+
+
+def _from_shapes(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
     if case.steps and case.steps > facts.context:
         raise UsageError(
             f"{case.steps} steps do not fit {case.model}'s context of {facts.context}; use fewer"
         )
-    shapes = plan(case, traits, facts)
+    return filled(plan(case, traits, facts), case, encode)
+
+
+def filled(shapes: Sequence[Shape], case: Case, encode: Encode) -> Workload:
     steps = sum(row.scored or row.steps for shape in shapes for row in shape.rows)
     require_comparable_size(steps, case.top_k)
     text = _Text(encode, case.seed)
@@ -53,7 +69,13 @@ def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> W
             Request(ids, min(max(case.steps or default_steps, needed), facts.context - len(ids) + 1))
         )
     require_comparable_size(sum(request.steps for request in requests), case.top_k)
-    return in_batches(requests, case)
+    workload = in_batches(requests, case)
+    return Workload(tuple(map(_as_traffic, workload.batches))) if traits.serving else workload
+
+
+def _as_traffic(batch: Batch) -> Batch:
+    """One request arrives at each step, and not all fit the cache."""
+    return Batch(tuple(replace(each, arrives=row) for row, each in enumerate(batch.requests)), crowded=True)
 
 
 def in_batches(requests: Sequence[Request], case: Case) -> Workload:
@@ -92,7 +114,7 @@ class _Text:
     def batch(self, shape: Shape) -> Batch:
         requests = self._requests(shape.rows)
         if not any(row.scored for row in shape.rows):
-            return Batch(requests, shape.reload_weights)
+            return Batch(requests, shape.reload_weights, crowded=shape.crowded)
         positions = (
             Request(request.prompt[:length], 1)
             for row, request in zip(shape.rows, requests, strict=True)
@@ -120,14 +142,15 @@ class _Text:
 
     def _request(self, row: Row) -> Request:
         opening = self._opening if row.length > len(self._opening) else []
-        own = cycle(self._cut(next(self._starts), row.period or row.length))
+        start = self._shared_start if row.shared and row.period else next(self._starts)
+        own = cycle(self._cut(start, row.period or row.length))
         words = chain(self._cut(self._shared_start, row.shared), own)
         prompt = (*opening, *islice(words, row.length - len(opening)))
         if row.last_id is not None:
             prompt = (*prompt[:-1], row.last_id)
         # Common tokens, and the prompt's last, which a repeating prompt comes back to in mid-proposal.
         stops = {prompt[-1], *self._cut(next(self._starts), _STOP_TOKENS)} if row.stops else set()
-        return Request(prompt, row.steps, tuple(sorted(stops)))
+        return Request(prompt, row.steps, tuple(sorted(stops)), row.arrives)
 
     def _cut(self, start: int, length: int) -> list[int]:
         return list(islice(cycle(self._stream), start, start + length))

@@ -7,6 +7,8 @@ from itertools import pairwise
 from graphparity.base.check import Coverage
 from graphparity.base.part import Traits
 from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts
+from graphparity.base.serving import MIXED, WINDOW_EDGES, Event
+from graphparity.base.trace import Path
 from graphparity.base.workload import Batch, Workload
 from graphparity.workloads.shapes import LONG_DECODE, WHOLE_BLOCKS, WIDE_BATCHES
 
@@ -34,9 +36,17 @@ class _Ran:
 
 
 def measure_coverage(
-    workload: Workload, compared: Sequence[int], traits: Traits, facts: Facts, ran: Facts
+    workload: Workload,
+    compared: Sequence[int],
+    traits: Traits,
+    facts: Facts,
+    ran: Facts,
+    paths: Sequence[Path] = (),
 ) -> Coverage:
-    """The triggers, weightiest first. `compared` is steps by request; `ran`, the candidate's facts."""
+    """The triggers, weightiest first. `compared` is steps by request; `ran`, the candidate's facts.
+
+    A scheduler forms its own batches, so there only the `paths` of the compared steps say what they were.
+    """
     batches = [
         _Ran(
             [request.prompt for request in batch.rows.values()],
@@ -47,14 +57,21 @@ def measure_coverage(
         for numbers, batch in _as_run(workload, ran).numbered()
     ]
     plain = [batch for batch in batches if not batch.scored] or batches
-    goals = [
-        *_buckets(plain, traits),
-        *_inputs(plain, facts),
-        ("the scores of prompt positions", any(batch.scored for batch in batches)),
-        *_landmarks(plain, facts, ran),
-        *_transitions(plain),
-        *_boundaries(plain, traits, facts),
-    ]
+    scores = ("the scores of prompt positions", any(batch.scored for batch in batches))
+    if traits.serving:
+        calls = {path.tick or 0: path for path in paths if path.decode_only}
+        sizes = [calls[tick].rows or 0 for tick in sorted(calls)]
+        goals = [*_events(paths, traits, ran), *_buckets(sizes, traits), *_widths(sizes), *_ids(plain, facts)]
+        goals += [scores, *_landmarks(plain, facts, ran, together=False), *_decodes(plain, facts)]
+    else:
+        sizes = [size for batch in plain for size in batch.decode_sizes]
+        goals = [*_buckets(sizes, traits), *_padding(plain), *_widths(sizes), *_ids(plain, facts), scores]
+        goals += [*_landmarks(plain, facts, ran), *_transitions(plain), *_prefills(plain, traits, facts)]
+        goals += _decodes(plain, facts)
+    goals.append(("the same weights loaded again", any(batch.reloaded for batch in batches[1:])))
+    if workload.updates_weights:
+        updated = (compared[n] for numbers, batch in workload.numbered() if batch.updated for n in numbers)
+        goals.append(("other weights loaded in place", any(updated)))
     return Coverage(
         reached=tuple(name for name, reached in goals if reached),
         missed=tuple(name for name, reached in goals if not reached),
@@ -77,8 +94,18 @@ def _as_run(workload: Workload, facts: Facts) -> Workload:
     )
 
 
-def _buckets(batches: list[_Ran], traits: Traits) -> Iterator[tuple[str, bool]]:
-    sizes = [size for batch in batches for size in batch.decode_sizes]
+def _events(paths: Sequence[Path], traits: Traits, facts: Facts) -> Iterator[tuple[str, bool]]:
+    seen = {event for path in paths for event in path.events}
+    idle = {Event.LAST_CHUNK_OF_DRAFT} if not traits.draft_length else set()
+    if not facts.windows:
+        idle |= {Event.HIT_PAST_WINDOW, *WINDOW_EDGES.values()}
+    for event in (event for event in Event if event not in idle):
+        cannot = facts.recurrent and event in MIXED and event not in seen
+        yield event + " (recurrent layers take rows of one length)" * cannot, event in seen
+
+
+def _buckets(sizes: list[int], traits: Traits) -> Iterator[tuple[str, bool]]:
+    """`sizes` are the rows of the decode steps, in order."""
     for below, bucket in pairwise((0, *traits.buckets)):
         yield f"bucket {bucket} full", bucket in sizes
         if bucket - below > 1:
@@ -91,20 +118,27 @@ def _buckets(batches: list[_Ran], traits: Traits) -> Iterator[tuple[str, bool]]:
     yield "decode with several rows", any(size > 1 for size in sizes)
 
 
-def _inputs(batches: list[_Ran], facts: Facts) -> Iterator[tuple[str, bool]]:
+def _padding(batches: list[_Ran]) -> Iterator[tuple[str, bool]]:
     lengths = [set(map(len, batch.prompts)) for batch in batches]
     yield "a prefill with no padding", any(len(each) == 1 and min(each) > 1 for each in lengths)
     yield "mixed lengths in one batch", any(len(each) > 1 for each in lengths)
-    widest = max((size for batch in batches for size in batch.decode_sizes), default=0)
+
+
+def _widths(sizes: list[int]) -> Iterator[tuple[str, bool]]:
     for size in WIDE_BATCHES:
-        yield f"a batch of {size} rows", widest >= size
+        yield f"a batch of {size} rows", max(sizes, default=0) >= size
+
+
+def _ids(batches: list[_Ran], facts: Facts) -> Iterator[tuple[str, bool]]:
     ids = {token for batch in batches for prompt in batch.prompts for token in prompt}
     yield "the first token id", 0 in ids
     if facts.vocabulary != UNKNOWN_VOCABULARY:
         yield "the last token id", facts.vocabulary - 1 in ids
 
 
-def _landmarks(batches: list[_Ran], facts: Facts, ran: Facts) -> Iterator[tuple[str, bool]]:
+def _landmarks(
+    batches: list[_Ran], facts: Facts, ran: Facts, together: bool = True
+) -> Iterator[tuple[str, bool]]:
     """The positions that the config names. A stored reference knows only its windows."""
     for position in sorted({*facts.windows, *facts.landmarks, *ran.landmarks}):
         if position < facts.context:
@@ -112,7 +146,8 @@ def _landmarks(batches: list[_Ran], facts: Facts, ran: Facts) -> Iterator[tuple[
             beyond = [{len(prompt) > position for prompt in batch.prompts} for batch in batches]
             yield f"a prompt longer than {name}", any(True in each for each in beyond)
             yield f"decode across {name}", _crossed(batches, position)
-            yield f"rows on both sides of {name}", {True, False} in beyond
+            if together:
+                yield f"rows on both sides of {name}", {True, False} in beyond
 
 
 def _crossed(batches: list[_Ran], position: int) -> bool:
@@ -120,13 +155,16 @@ def _crossed(batches: list[_Ran], position: int) -> bool:
     return any(len(prompt) <= position < len(prompt) + steps - 1 for prompt, steps in rows)
 
 
-def _boundaries(batches: list[_Ran], traits: Traits, facts: Facts) -> Iterator[tuple[str, bool]]:
+def _prefills(batches: list[_Ran], traits: Traits, facts: Facts) -> Iterator[tuple[str, bool]]:
     if facts.context > WHOLE_BLOCKS:
         yield "a prefill of whole blocks", any(batch.shape[1] % WHOLE_BLOCKS == 0 for batch in batches)
-    yield f"a decode of {LONG_DECODE} steps", any(max(batch.steps) >= LONG_DECODE for batch in batches)
     for length in sorted({1, traits.draft_length + 1}):
         reused = any(batch.shape[1] == length for batch in batches[1:])
         yield f"a {length}-token prefill in a used slot", reused
+
+
+def _decodes(batches: list[_Ran], facts: Facts) -> Iterator[tuple[str, bool]]:
+    yield f"a decode of {LONG_DECODE} steps", any(max(batch.steps) >= LONG_DECODE for batch in batches)
     for boundary in _BOUNDARIES:
         if boundary < facts.context:
             yield f"decode across position {boundary}", _crossed(batches, boundary)
@@ -145,4 +183,3 @@ def _transitions(batches: list[_Ran]) -> Iterator[tuple[str, bool]]:
     yield "a prompt repeated after others", any(again)
     openings = {prompt: prompt[:_SHARED_PREFIX] for batch in batches for prompt in batch.prompts}
     yield "a shared prefix", len(set(openings.values())) < len(openings)
-    yield "the same weights loaded again", any(batch.reloaded for batch in batches[1:])

@@ -5,11 +5,14 @@ and only short batches shrink to one row: the whole plan then needs few graphs.
 """
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graphparity.base.case import Case
 from graphparity.base.part import Traits
 from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts
+from graphparity.workloads.rows import Row, Shape
+from graphparity.workloads.schedules import Schedules
 
 # Engines pad to powers of two, so a mode without buckets is tried at the same sizes.
 USUAL_BUCKETS = (1, 2, 4, 8)
@@ -18,23 +21,6 @@ WHOLE_BLOCKS = 256
 WIDE_BATCHES = (33, 65)  # one row more than the tiles that kernels cut a batch into
 _SCORED_LENGTHS = ((140,), (37, 19))  # a batch with no padding, and one with some
 _SMALL_MODEL = 20_000_000  # weights; below this, twice the furthest position costs next to nothing
-
-
-@dataclass(frozen=True)
-class Row:
-    length: int
-    steps: int
-    shared: int = 0  # every row with such an opening begins with the same tokens
-    period: int = 0  # the prompt repeats after this many tokens
-    stops: bool = False  # it has stop ids, and so may end at any step
-    last_id: int | None = None  # the prompt ends with this token
-    scored: int = 0  # this many of the prompt's positions are requests, and it decodes nothing
-
-
-@dataclass(frozen=True)
-class Shape:
-    rows: tuple[Row, ...]
-    reload_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,8 +64,22 @@ def scores_in_step_parts(case: Case) -> bool:
 def plan(case: Case, traits: Traits, facts: Facts) -> list[Shape]:
     planner = _Planner(case, aim(traits), facts)
     shapes = planner.few_shapes() if traits.costly_shapes else planner.all_triggers()
-    size = case.batch_size or max(len(shape.rows) for shape in shapes)
-    return [replace(shape, rows=tuple(map(planner.fit, shape.rows[:size]))) for shape in shapes]
+    if traits.serving:
+        windows = [window for window in facts.windows if window <= REACH[case.effort].widest_window]
+        shapes[-1:-1] = Schedules(traits.serving, traits.draft_length, windows, case.seed).all_triggers()
+    return fitted(shapes, case, traits, facts)
+
+
+def fitted(shapes: Sequence[Shape], case: Case, traits: Traits, facts: Facts) -> list[Shape]:
+    """Keep each batch within its size, and each row inside the context and the pool."""
+    serving, size = traits.serving, case.batch_size or max(len(shape.rows) for shape in shapes)
+    room = min(facts.context, serving.blocks * serving.block if serving and serving.blocks else facts.context)
+
+    def fit(row: Row) -> Row:
+        steps = min(row.steps, room)
+        return replace(row, length=min(row.length, room - steps + 1), steps=steps)
+
+    return [replace(shape, rows=tuple(map(fit, shape.rows[:size]))) for shape in shapes]
 
 
 class _Planner:
@@ -124,11 +124,6 @@ class _Planner:
         fours = [Shape(four), Shape(self._with_edge_ids(*four[::-1])), Shape(long_decode)]
         return [first, *fours, *pair, *self._scored(), replace(first, reload_weights=True)]
 
-    def fit(self, row: Row) -> Row:
-        """Keep a row inside the context; one that would pass its end stops exactly there."""
-        steps = min(row.steps, self._facts.context)
-        return replace(row, length=min(row.length, self._facts.context - steps + 1), steps=steps)
-
     def _sizes(self) -> list[int]:
         """Batch sizes just over, at and just under each bucket, largest first."""
         buckets = list(self._traits.buckets)
@@ -168,6 +163,9 @@ class _Planner:
     def _wide(self) -> list[Shape]:
         """Many rows of a few tokens. The first batch has no padding, so the model gets no mask for it."""
         steps = min(self._steps, 3 if self._traits.draft_length else 2)
+        if serving := self._traits.serving:  # only one-token prompts let so many rows into a step
+            fitting = [size for size in self._reach.wide_batches if size <= serving.budget]
+            return [Shape((Row(1, steps),) * size) for size in fitting]
         return [
             Shape(tuple(Row(3 + row % 2 * padded, steps) for row in range(size)))
             for padded, size in enumerate(self._reach.wide_batches)

@@ -17,13 +17,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag("candidate", metavar="CANDIDATE", help="the trace of the fast path")
     flag("--atol", type=float, metavar="X", help="a fixed tolerance in place of the reference's measured one")
     flag("--decode-atol", type=float, metavar="X", help="the same for decode (default: twice --atol)")
+    flag("--exact", action="store_true", help="log-probabilities must agree bit for bit")
     flag("--strict-prefill", action="store_true", help="a flipped prefill token fails even in a tie")
     flag("--waive-evidence", action="store_true", help="pass without proof that the fast path ran")
     add_outputs(parser, html=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    rule = {name: getattr(arguments, name) for name in ("atol", "decode_atol", "strict_prefill")}
+    rule = {name: getattr(arguments, name) for name in ("atol", "decode_atol", "exact", "strict_prefill")}
     options = Case.build(model="traces", modes=[], **rule)
     traces = {Path(name).resolve() for name in (arguments.reference, arguments.candidate)}
     if len(traces) == 1:

@@ -12,7 +12,7 @@ from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.files import require_writable
 from graphparity.base.mode import Mode, parse_mode
 from graphparity.base.text import plural, printable
-from graphparity.cli.case_flags import add_case_flags, case_options, modes_from
+from graphparity.cli.case_flags import add_case_flags, case_options, single_side
 from graphparity.cli.outputs import add_quiet, show_progress
 from graphparity.flow.api import read_case
 from graphparity.flow.preflight import preflight
@@ -21,12 +21,21 @@ from graphparity.rule.tolerance import DEFAULT_ATOL
 from graphparity.traces.file import Recording, read_trace, write_trace
 from graphparity.traces.record import record_free, record_guided
 
-_TWO_SIDED = ("reference", "atol", "decode_atol", "strict_prefill", "twin", "modules", "golden_answers")
-_WORKLOAD = ("prompts", "prompt_json", "steps", "batch_size", "effort", "aim")
+_TWO_SIDED = (
+    "reference",
+    "atol",
+    "decode_atol",
+    "exact",
+    "strict_prefill",
+    "twin",
+    "modules",
+    "golden_answers",
+)
+_WORKLOAD = ("prompts", "prompt_json", "steps", "batch_size", "effort", "update_weights", "aim")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_case_flags(parser)
+    add_case_flags(parser, one_side=True)
     for action in parser._actions:
         if action.dest in _TWO_SIDED:
             action.help = argparse.SUPPRESS
@@ -72,18 +81,14 @@ def case_of(arguments: argparse.Namespace) -> Case:
 def _side(arguments: argparse.Namespace) -> Mode:
     for name in _TWO_SIDED:
         value = getattr(arguments, name)
-        if value is not None and value is not {"twin": True, "strict_prefill": False}.get(name):
+        if value is not None and value is not getattr(Case, name, None):
             raise UsageError(f"{name.replace('_', '-')} concerns two sides; give it to compare or check")
-    if len(arguments.mode or ()) > 1:
-        raise UsageError("record runs one side; give --mode once")
-    # Without --mode the side is eager, and --enforce-eager has nothing to turn off.
-    plain = argparse.Namespace(**vars(arguments) | {"mode": [registry.PLAIN], "enforce_eager": False})
-    return parse_mode(modes_from(arguments if arguments.mode else plain)[0])
+    return single_side(arguments, "record")
 
 
 def _read_guide(arguments: argparse.Namespace) -> Recording:
     for name in _WORKLOAD:
-        if getattr(arguments, name) is not None:
+        if (value := getattr(arguments, name)) is not None and value is not False:
             raise UsageError(f"--guide brings its own workload; remove --{name.replace('_', '-')}")
     if Path(arguments.guide).resolve() == Path(arguments.out).resolve():
         raise UsageError("--out would overwrite the guide; name another file")

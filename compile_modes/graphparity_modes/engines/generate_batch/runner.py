@@ -1,0 +1,144 @@
+"""Drives transformers' batching manager. It gives one log-probability a token, so a hook reads the logits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from graphparity.base.check import Finding
+from graphparity.base.errors import CouldNotRun
+from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.serving import Event
+from graphparity.base.trace import Guide, Path, Trace
+from graphparity.base.workload import Workload
+from graphparity.workers.serve import heartbeat, progress
+from graphparity_modes.engines.generate_batch.part import GenerateBatch
+from graphparity_modes.inprocess import readout
+from graphparity_modes.inprocess.cache import layer_kinds
+from graphparity_modes.inprocess.host import ModelHost
+from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.serve.scheduler import Seat
+from graphparity_modes.serve.story import Narrator
+
+_NO_END_TOKEN = -1
+_FEATURES = {"chunked prefill": Event.LATER_CHUNK, "prefix cache": Event.HIT}
+
+
+class GenerateBatchRunner(ModelHost):
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        (part,) = spec.mode.parts
+        assert isinstance(part, GenerateBatch)
+        self._part, self._passes = part, 0
+        self._narrator = Narrator(part.page_size, self.facts.windows, decode_width=1)
+        self._seats: dict[str, Seat] = {}  # of the running batch, by the id that transformers knows
+        self._coming: list[Seat] = []
+
+    def describe(self) -> Facts:
+        provenance = {self._part.name: f"(transformers {transformers.__version__})"}
+        facts = super().describe()
+        return replace(facts, provenance=facts.provenance | provenance, reloads_weights=False)
+
+    def run(self, workload: Workload, guide: Guide | None) -> Trace:
+        self._loop, rows, findings = PlainLoop(guide, self.spec.case.top_k), [], []
+        needs = [
+            [self._part.serving.blocks_for(r.positions + 1) for r in b.requests] for b in workload.batches
+        ]
+        room = max(map(sum, needs)) * len(set(layer_kinds(self.model.config))) * 2
+        greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=_NO_END_TOKEN)
+        manager = self.model.continuous_batching_context_manager(
+            generation_config=greedy, continuous_batching_config=self._part.config(room), timeout=5
+        )
+        with manager as self._manager, self.model.register_forward_hook(self._after_pass):
+            for index, (numbers, batch) in enumerate(workload.numbered()):
+                progress(f"batch {index + 1} of {len(workload.batches)}")
+                own = [
+                    Row(number, request, slot=0)
+                    for number, request in zip(numbers, batch.requests, strict=True)
+                ]
+                findings += self._serve(own)
+                rows += own
+        seen = {event for row in rows for step in row.steps for event in step.path.events}
+        features = {name: event in seen for name, event in _FEATURES.items()}
+        return Trace.of(
+            requests := [row.steps for row in rows],
+            forced=guide is not None,
+            features={"continuous batching": self._passes > 0, **features},
+            counts={self._part.name: {"passes": self._passes}},
+            findings=tuple(findings),
+            texts=self.texts(requests),
+        )
+
+    def _serve(self, rows: Sequence[Row]) -> list[Finding]:
+        """Run a batch to its end. A failure is only logged there, so each answer is looked at."""
+        self._coming, self._seats, self._began = sorted(map(Seat, rows), key=_arrival), {}, self._passes
+        self._require_running()
+        with self._manager.pause():  # or the thread would batch them as they happen to come
+            self._admit()
+        findings = []
+        for _ in rows:
+            while not (answer := self._manager.get_result(timeout=1)):
+                self._require_running()
+            if answer.error:
+                raise CouldNotRun(f"generate_batch failed a request: {answer.error}")
+            row = self._seats[answer.request_id].row
+            if list(answer.generated_tokens) != row.generated:
+                told = f"its answer is {answer.generated_tokens}, though its logits chose {row.generated}"
+                findings.append(Finding("emitted-token", told, row.number, place=f"request {row.number}"))
+        return findings
+
+    def _require_running(self) -> None:
+        if not self._manager.is_running():
+            raise CouldNotRun(f"generate_batch stopped: {self._manager.background_thread_status.fatal_error}")
+
+    def _admit(self) -> None:
+        running = any(not seat.row.ended for seat in self._seats.values())
+        due = self._passes - self._began if running or not self._coming else _arrival(self._coming[0])
+        while self._coming and _arrival(self._coming[0]) <= due:
+            seat = self._coming.pop(0)
+            seat.events += [Event.LATE_ARRIVAL] * running
+            self._seats[name := f"request {seat.row.number}"], request = seat, seat.row.request
+            ends = list(request.stop_ids) or _NO_END_TOKEN
+            self._manager.add_request(list(request.prompt), name, request.steps, eos_token_id=ends)
+
+    def _after_pass(self, module: Any, inputs: Any, output: Any) -> None:
+        """Record each request's logits, and replace them with ones that choose the token to be fed."""
+        heartbeat()
+        scheduled = self._manager.batch_processor.inputs_and_outputs.requests_in_batch
+        plan = {self._seats[each.state.request_id]: each.query_length for each in scheduled}
+        for seat, each in zip(plan, scheduled, strict=True):
+            _catch_up(seat, each.state.position_offset - each.query_length)
+        path = Path(
+            (str(self._part),), rows=len(plan), tick=self._passes, decode_only=max(plan.values()) == 1
+        )
+        stories = [self._narrator.story(seat, plan) for seat in plan]
+        logits = iter(output.logits[0])
+        for seat, each, story in zip(plan, scheduled, stories, strict=True):
+            seat.events += self._narrator.events(seat, plan)
+            seat.computed, seat.chunks = each.state.position_offset, seat.chunks + (not seat.decoding)
+            if each.has_new_token:
+                own, events = next(logits)[None], tuple(map(str, seat.events))
+                self._loop.emit(
+                    [seat.row], own, readout.sample(own), replace(path, events=events, story=story)
+                )
+                seat.events, seat.decoding = [], True
+                own.fill_(torch.finfo(own.dtype).min)[0, seat.row.generated[-1]] = 0
+        self._passes += 1
+        self._admit()
+
+
+def _arrival(seat: Seat) -> int:
+    return seat.row.request.arrives
+
+
+def _catch_up(seat: Seat, start: int) -> None:
+    """Infer what the scheduler did from where a request's tokens start."""
+    if seat.chunks and start == seat.computed:
+        return
+    if seat.chunks:
+        seat.events.append(Event.PREEMPTED_IN_DECODE if seat.decoding else Event.PREEMPTED_IN_PREFILL)
+    seat.events += [Event.HIT] * (start > 0) + [Event.HIT_GENERATED] * (start > len(seat.row.request.prompt))
+    seat.preempted, seat.decoding, seat.chunks = bool(seat.chunks), False, 0
+    seat.hit = seat.computed = start

@@ -1,0 +1,1 @@
+"""One side against itself: its numbers should not depend on how its requests are arranged."""

@@ -1,0 +1,162 @@
+"""Runs one side alone, whole, decoding and cold, and judges each other arrangement of it against that."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, cast
+
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.check import Check, Coverage, Verdict
+from graphparity.base.errors import CouldNotRun, UsageError, unknown
+from graphparity.base.mode import Mode
+from graphparity.base.part import Stage
+from graphparity.base.rerun import command_line
+from graphparity.base.result import Result
+from graphparity.base.runner import Facts, Runner, RunSpec
+from graphparity.base.trace import Trace
+from graphparity.base.workload import Workload
+from graphparity.flow.api import read_case
+from graphparity.flow.baseline import LiveBaseline, without_chats
+from graphparity.flow.judge import blank_check, judge
+from graphparity.flow.preflight import preflight
+from graphparity.flow.side import RunnerFactory, Side, run_side
+from graphparity.flow.twin import wants_twin, with_twin
+from graphparity.invariance.first_op import OpTrace, first_op
+from graphparity.invariance.relations import RELATIONS, Arranged, Relation, alone, one_at_a_time
+from graphparity.invariance.sides import baseline_mode, batched_workload, related_mode
+from graphparity.rule.align import align
+from graphparity.rule.tolerance import Tolerance
+from graphparity.workers.worker import Progress, silent
+from graphparity.workloads.build import Encode
+
+_NOT_HERE = ("reference", "golden_answers", "update_weights", "modules")
+_UNSEEN = "a fault that both runs share (`graphparity check`)"
+_op_watcher: Callable[[tuple[int, ...], int, RunSpec], Runner] = registry.OP_WATCHING_RUNNER
+
+
+def check_invariance(
+    model: str | os.PathLike[str],
+    mode: str | Mode = registry.PLAIN,
+    *,
+    relations: Sequence[str] = tuple(RELATIONS),
+    progress: Progress = silent,
+    **options: Any,
+) -> Result:
+    """One check for each relation. `options` are those of `check` that concern one side, and the rule's."""
+    for name in (name for name in _NOT_HERE if options.get(name)):
+        raise UsageError(f"invariance compares one side with itself; remove {name.replace('_', '-')}")
+    if isinstance(relations, str) or not relations:
+        raise UsageError(f"relations must list one or more of {', '.join(RELATIONS)}")
+    for name in set(relations) - RELATIONS.keys():
+        raise unknown("relation", name, RELATIONS)
+    case = read_case(model, modes=[], **options | {"reference": mode})
+    run_in, checks = cache(lambda dtype: _Run(replace(case, dtype=dtype), progress)), []
+    for relation in map(RELATIONS.__getitem__, dict.fromkeys(relations)):
+        check = run_in(case.dtype).check(relation)
+        if check.tally.steps and wants_twin(case):
+            facts = run_in(case.dtype).baseline.reference.facts
+            twin = partial(lambda each, wide, _: run_in(wide.dtype).check(each), relation)
+            checks += with_twin(check, facts, twin, progress)
+        else:
+            checks.append(check)
+    return Result(tuple(checks))
+
+
+@dataclass(frozen=True)
+class _Renamed:
+    """The baseline, as one relation calls it."""
+
+    baseline: LiveBaseline
+    name: str
+
+    @property
+    def reference(self) -> Side:
+        return replace(self.baseline.reference, name=self.name)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.baseline.tolerance
+
+    def following(self, candidate: Trace) -> Tolerance:
+        return self.baseline.following(candidate)
+
+
+class _Run:
+    def __init__(self, case: Case, progress: Progress) -> None:
+        self._case, self._mode, self._progress = case, case.reference, progress
+        self._asked = cache(partial(preflight, case, self._mode))
+        self.baseline = LiveBaseline(replace(case, reference=baseline_mode(self._mode)), self._plan, progress)
+
+    def _plan(self, facts: Facts, encode: Encode) -> tuple[Workload, None]:
+        self._batched = batched_workload(without_chats(self._case), facts, encode)
+        return one_at_a_time(self._batched), None
+
+    def check(self, relation: Relation) -> Check:
+        started, sides = time.monotonic(), ["--mode", str(self._mode), "--relation", relation.key]
+        rerun = command_line("invariance", self._case, sides)
+        check = replace(blank_check(self._case, self._mode), relation=relation.name, rerun=rerun)
+        try:
+            self._asked()
+            check = self._judged(check, relation)
+        except CouldNotRun as failure:
+            check = check.not_run(failure)
+        return replace(check, seconds=round(time.monotonic() - started, 2))
+
+    def _judged(self, blank: Check, relation: Relation) -> Check:
+        reference = self.baseline.reference
+        try:
+            mode = related_mode(self._mode, relation, self._batched)
+        except UsageError as refusal:
+            raise CouldNotRun(f"this relation needs {registry.SCHEDULER}: {refusal}") from None
+        arranged = relation.arrange(self._batched, reference.guide())
+        side = self._side(mode, arranged)
+        trace = arranged.restore(side.trace)
+        side = replace(side, name=relation.sides[1], workload=reference.workload, trace=trace, waiver=None)
+        check = judge(blank, _Renamed(self.baseline, relation.sides[0]), side)
+        pairs = align(reference.trace, trace)
+        seen = sum(map(relation.shows, (trace.paths[row] for row in pairs.candidate_rows), pairs.steps))
+        reasons = check.reasons + (relation.fix,) * (not seen)
+        check = replace(
+            check,
+            verdict=Verdict.of(check.findings, reasons),
+            reasons=reasons,
+            evidence={relation.name: {"steps": int(seen)}, **check.evidence},
+            coverage=Coverage(unseen=(_UNSEEN,)),
+        )
+        return self._with_first_op(check, relation, mode) if self._case.exact and check.findings else check
+
+    def _side(self, mode: Mode, arranged: Arranged, factory: RunnerFactory | None = None) -> Side:
+        # At this effort, prompts are scored through a compiler too.
+        spec = RunSpec(replace(self._case, effort="thorough"), mode)
+        return run_side(
+            spec, lambda facts, encode: (arranged.workload, arranged.guide), self._progress, factory
+        )
+
+    def _with_first_op(self, check: Check, relation: Relation, mode: Mode) -> Check:
+        request, reference = check.findings[0].request or 0, self.baseline.reference
+        if mode.at(Stage.ENGINE) or mode.at(Stage.LAUNCH):
+            return replace(
+                check, notes=(*check.notes, "its ops run in other processes, so none can be named")
+            )
+        numbers = next(numbers for numbers, _ in self._batched.numbered() if request in numbers)
+        prompt, guide = self._batched.requests[request].prompt, reference.guide()
+        watcher = partial(_op_watcher, (*prompt, *guide.tokens_of(request)), len(prompt))
+        own, others = [request], numbers if relation.arrange is Arranged else [request]
+        runs = (
+            (reference.mode, alone(self._batched.only(own), guide.only(own))),
+            (mode, relation.arrange(self._batched.only(others), guide.only(others))),
+        )
+        try:
+            ours, theirs = (cast(OpTrace, self._side(_eager(m), each, watcher).trace) for m, each in runs)
+        except CouldNotRun as failure:
+            return replace(check, notes=(*check.notes, f"no op could be named: {failure.reason}"))
+        if found := first_op(ours, theirs, request, relation.sides):
+            return replace(check, findings=(found, *check.findings))
+        return replace(check, notes=(*check.notes, f"run as {_eager(mode).short_name} alone, no op differs"))
+
+
+def _eager(mode: Mode) -> Mode:
+    return Mode((*mode.at(Stage.MODEL), *mode.at(Stage.SCHEDULE)))

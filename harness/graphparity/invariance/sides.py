@@ -1,0 +1,63 @@
+"""The workload of an invariance check, and the mode that each of its runs gets."""
+
+from dataclasses import replace
+
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.errors import UsageError
+from graphparity.base.mode import Mode, parse_mode
+from graphparity.base.part import Stage, Traits
+from graphparity.base.runner import Facts
+from graphparity.base.serving import Serving
+from graphparity.base.workload import Workload
+from graphparity.invariance.relations import Relation
+from graphparity.workloads.build import DEFAULT_SPECULATIVE_STEPS, Encode, build_workload, filled
+from graphparity.workloads.rows import Row, Shape
+from graphparity.workloads.shapes import REACH, WIDE_BATCHES, fitted
+
+_WHOLE = 2**20  # a budget that cuts nothing
+_LONG = 300  # keys enough for an attention kernel to split them
+
+
+def batched_workload(case: Case, facts: Facts, encode: Encode) -> Workload:
+    """It is small, since the baseline runs each request alone."""
+    draft, serving = case.reference.traits.draft_length, case.reference.traits.serving or Serving()
+    traits = Traits(draft_length=draft)
+    if case.prompts is not None:
+        return build_workload(case, traits, facts, encode)
+    steps = case.steps or (DEFAULT_SPECULATIVE_STEPS if draft else REACH[case.effort].steps)
+    lengths = (3, serving.block + 1, 2 * serving.block + 5, serving.budget + 1, 2 * serving.budget + 7)
+    shapes = [
+        Shape(tuple(Row(length, steps, period=5 * bool(draft)) for length in lengths)),
+        Shape(tuple(Row(2 + row, steps, arrives=row // 3) for row in range(9))),
+    ]
+    if case.effort != "quick":
+        shapes.append(Shape((Row(3, min(2, steps)),) * WIDE_BATCHES[0]))
+        shapes.append(Shape((Row(_LONG, steps), Row(_LONG // 2, steps))))
+    return filled(fitted(shapes, case, traits, facts), case, encode)
+
+
+def baseline_mode(mode: Mode) -> Mode:
+    """The mode under a scheduler that cuts and caches nothing, if it can run under one."""
+    try:
+        return _scheduled(mode, Serving((mode.traits.serving or Serving()).block, _WHOLE, prefix_cache=False))
+    except UsageError:
+        return mode
+
+
+def related_mode(mode: Mode, relation: Relation, workload: Workload) -> Mode:
+    """Raises UsageError if the mode cannot be run in that way."""
+    if not (relation.chunked or relation.prefix_cache):
+        idle = () if relation.decodes else (Stage.CAPTURE, Stage.LOOP)
+        return Mode(tuple(part for part in baseline_mode(mode).parts if part.stage not in idle))
+    half = max(1, max(len(request.prompt) for request in workload.requests) // 2)
+    budget = max(min(Serving.budget, half), mode.traits.draft_length + 1)
+    own = mode.traits.serving or Serving(min(Serving.block, half), budget)
+    settings = replace(own, blocks=None, prefix_cache=relation.prefix_cache)
+    return _scheduled(mode, settings if relation.chunked else replace(settings, budget=_WHOLE))
+
+
+def _scheduled(mode: Mode, serving: Serving) -> Mode:
+    settings = ", ".join(f"{name}={value}" for name, value in vars(serving).items())
+    others = (part for part in mode.parts if part.stage is not Stage.SCHEDULE)
+    return Mode((*others, *parse_mode(f"{registry.SCHEDULER}({settings})").parts))
