@@ -77,6 +77,10 @@ def wider_head(injection: Injection) -> None:
     """The logits stay in a wider dtype, so the result is nearer the truth than the reference's."""
     head = injection.model.get_output_embeddings()
     wide = torch.float64 if injection.dtype is torch.float32 else torch.float32
+
+    def forward(values: Tensor) -> Tensor:
+        bias = None if head.bias is None else head.bias.to(wide)
+        return functional.linear(values.to(wide), head.weight.to(wide), bias).float()
+
     if injection.fire(type(head) is torch.nn.Linear and type(head.weight) is torch.nn.Parameter):
-        weight, bias = head.weight.to(wide), None if head.bias is None else head.bias.to(wide)
-        head.forward = lambda values: functional.linear(values.to(wide), weight, bias).float()
+        head.forward = forward

@@ -11,7 +11,6 @@ from torch import Tensor
 from graphparity.base.part import Stage
 from graphparity_modes.faults.library import Injection, around, fault, lose_values
 from graphparity_modes.inprocess.cache import is_recurrent
-from graphparity_modes.inprocess.executor import Executor
 from graphparity_modes.inprocess.paging import PagedCache
 from graphparity_modes.inprocess.positions import windows
 from graphparity_modes.inprocess.step import Feed
@@ -185,10 +184,7 @@ def blocks_taken_in_order(injection: Injection) -> None:
         following = [(blocks[0] + index) % cache.blocks for index in range(len(blocks))]
         original(cache, slot, following)
 
-    def change(executor: Executor) -> None:
-        around(PagedCache, "assign", assign)
-
-    injection.with_executor(change)
+    injection.with_executor(lambda executor: around(PagedCache, "assign", assign))
     _before_step(lambda server, seat: injection.fire(len(seat.blocks) > 1 and server.cache.has_attention))
 
 

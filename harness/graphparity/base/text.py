@@ -154,14 +154,15 @@ def _op_measurements(check: Check) -> Iterator[str]:
         yield f"{plural(tally.elements, 'element')} of {plural(tally.tensors, 'tensor')} agree{how}"
 
 
-def _first_few(items: Sequence[object], shown: int) -> str:
-    more = f"; and {len(items) - shown} more" if len(items) > shown else ""
-    return "; ".join(map(str, items[:shown])) + more
+def _first_few(items: Sequence[object], shown: int, separator: str = "; ") -> str:
+    more = f"{separator}and {len(items) - shown} more" if len(items) > shown else ""
+    return separator.join(map(str, items[:shown])) + more
 
 
 def _count(key: str, value: Any) -> str:
     if isinstance(value, dict):
-        value = "{" + ", ".join(f"{name}: {count}" for name, count in value.items()) + "}"
+        counts = [f"{name}: {count}" for name, count in value.items()]
+        value = "{" + _first_few(counts, _SHOWN_ITEMS, ", ") + "}"
     elif isinstance(value, list | tuple):
         value = _first_few(value, _SHOWN_ITEMS)
     return f"{key.replace('_', ' ')} {value}"

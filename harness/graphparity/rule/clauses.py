@@ -100,8 +100,8 @@ def same_bits(reference: Compared, candidate: Compared) -> Clause:
     def describe(at: int) -> str:
         worst = apart[at].argmax()
         return (
-            f"{reference.name} gives {reference.quote(probes[at, worst])} {ours[at, worst]:.10g}; "
-            f"{candidate.name} gives it {theirs[at, worst]:.10g}"
+            f"{reference.name} gives {reference.quote(probes[at, worst])} a log-probability of "
+            f"{ours[at, worst]:.10g}; {candidate.name} gives it {theirs[at, worst]:.10g}"
         )
 
     return Clause("bits", apart.max(axis=1) > 0, describe, apart.max(axis=1), np.zeros(len(apart)))

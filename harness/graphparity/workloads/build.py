@@ -29,14 +29,19 @@ _REPEATED = 4
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
     """Build a case's workload. Any chat among its prompts must already be token ids."""
     workload = (_from_shapes if case.prompts is None else _from_prompts)(case, traits, facts, encode)
-    return _with_update(workload) if case.update_weights else workload
+    return _with_update(workload, traits) if case.update_weights else workload
 
 
-def _with_update(workload: Workload) -> Workload:
+def _with_update(workload: Workload, traits: Traits) -> Workload:
     """The second half runs on other weights, after the first batches again, which left things behind."""
     half = (len(workload.batches) + 1) // 2
     before, after = workload.batches[:half], workload.batches[half:]
-    return Workload((*before, *(replace(batch, updated=True) for batch in (*before[:_REPEATED], *after))))
+    after = (*before[:_REPEATED], *after)
+    if traits.serving:  # the same prompts on both sides of the update, so that their blocks are still cached
+        cached = [b for b in workload.batches if not b.scored and b.width > traits.serving.block]
+        again = sorted(cached, key=lambda batch: batch.prefill_tokens)[:1]
+        before, after = (*before, *again), (*again, *after)
+    return Workload((*before, *(replace(batch, updated=True) for batch in after)))
 
 
 def _from_shapes(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
