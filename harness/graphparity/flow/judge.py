@@ -12,6 +12,7 @@ from graphparity.base.case import Case
 from graphparity.base.check import Check, Coverage, Verdict
 from graphparity.base.engine import engine_of
 from graphparity.base.mode import Mode
+from graphparity.base.part import Stage
 from graphparity.base.rerun import rerun_command
 from graphparity.base.trace import Trace
 from graphparity.flow.answer_ties import with_answers
@@ -24,6 +25,7 @@ from graphparity.rule.compare import Comparison, compare, has_finding
 from graphparity.rule.evidence import (
     changed_settings,
     contrast,
+    idle_scheduler,
     moved_numbers,
     reference_doubts,
     weigh_evidence,
@@ -102,6 +104,8 @@ def _compare(baseline: Baseline, candidate: Side) -> Comparison:
 def _with_evidence(check: Check, reference: Side, candidate: Side, pairs: Pairs) -> Check:
     evidence = weigh_evidence(candidate.mode, candidate.trace, pairs.candidate_rows)
     doubts = evidence.doubts + reference_doubts(reference.mode, reference.trace, pairs.reference_rows)
+    if candidate.mode.at(Stage.SCHEDULE) and not check.relation:  # a relation has evidence of its own
+        doubts += idle_scheduler(candidate.trace, pairs.candidate_rows)
     check = replace(check, reasons=check.reasons + doubts, evidence=evidence.by_part)
     if candidate.waiver is None:
         return check

@@ -30,6 +30,7 @@ _UNSEEN = "small errors inside one module"
 # The first returns a recording, which only the second reads, and notes.
 _record: Callable[[RunSpec, Workload, Sample, Path], tuple[Any, tuple[str, ...]]] = registry.MODULE_RECORDER
 _examine: Callable[[RunSpec, Workload, Sample, Any], ModuleReport] = registry.MODULE_EXAMINER
+_FAR = 1024  # a position at which a small error in an angle has grown large
 
 
 def with_modules(check: Check, case: Case, reference: Side, candidate: Side, progress: Progress) -> Check:
@@ -71,7 +72,9 @@ def judge_modules(
 
     The plain modules get a worker of their own, since a patch may change classes and torch itself.
     """
-    sample = sample_of(reference.workload, reference.guide(), reference.facts.weight_count)
+    quick = case.effort == "quick" and case.prompts is None  # a far decode costs no far prefill here
+    reach = min(_FAR, reference.facts.context) * quick
+    sample = sample_of(reference.workload, reference.guide(), reference.facts.weight_count, reach)
     try:
         with TemporaryDirectory(prefix="graphparity-") as folder:
             with worker_for(case, "the candidate's modules", progress) as worker:

@@ -69,13 +69,14 @@ def compare(
     findings = (*diagnosis(fits, alone=not (stepwise or drifts)), *stepwise, *drifts)
     ratios = _step_ratios(reading.clauses, broken, pairs, drifted)
     paths = [candidate.paths[row] for row in pairs.candidate_rows[differing]]
+    ties = reading.ties & ~broken.any(axis=0)
     tally = Tally(
         requests=len(np.unique(pairs.requests)),
         steps=len(pairs),
         differing=len(differing),
         differing_padded=sum((path.padded_to or 0) > (path.rows or 0) for path in paths),
-        ties=int(reading.ties.sum()),
-        prefill_ties=int((reading.ties & pairs.prefill).sum()),
+        ties=int(ties.sum()),
+        prefill_ties=int((ties & pairs.prefill).sum()),
         jumpy=reading.jumpy,
         margin=max([float(ratios.max()), *pooled.values(), *(each.excess / each.limit for each in fits)]),
         sensitivity=None if candidate.tokens_only else float(reading.limit.max()),

@@ -56,6 +56,12 @@ def count_events(trace: Trace, rows: Ints) -> dict[str, int]:
     return {str(event): seen[event] for event in Event if seen[event]}
 
 
+def idle_scheduler(trace: Trace, rows: Ints) -> tuple[str, ...]:
+    if count_events(trace, rows):
+        return ()
+    return ("the scheduler cut, mixed and shared nothing, and no row left its first block; give more tokens",)
+
+
 def reference_doubts(mode: Mode, trace: Trace, rows: Ints) -> tuple[str, ...]:
     """Reasons to doubt that the reference ran its own mode and nothing else."""
     strays = {label for row in rows for label in trace.paths[row].ran} - set(map(str, mode.parts))

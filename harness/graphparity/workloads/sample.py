@@ -41,24 +41,28 @@ class Call:
 Sample = tuple[tuple[Call, ...], ...]  # by batch
 
 
-def sample_of(workload: Workload, guide: Guide, weight_count: int) -> Sample:
+def sample_of(workload: Workload, guide: Guide, weight_count: int, reach: int = 0) -> Sample:
     """The first steps of a batch of one, a padded batch, the widest, the furthest and a scored one.
 
-    A long prompt is cut short, yet its decode steps keep their positions.
+    A long prompt is cut short, yet its decode steps keep their positions. If none comes as far as `reach`,
+    the longest stands for one that does.
     """
     budget = _SMALL if weight_count < _SMALL_MODEL else _LARGE
     generating = [_lengths(*each) for each in workload.numbered() if not each[1].scored]
     scored = [_lengths(*each) for each in workload.numbered() if each[1].scored]
     padded = [rows for rows in generating if len(set(rows.values())) > 1]
     furthest = sorted(generating, key=lambda rows: max(rows.values()))[-1:]
+    far = reach - budget.steps
+    moved = [dict.fromkeys(_fewer(rows, 1), far) for rows in furthest if 2 * max(rows.values()) < far]
     chosen = [
         *[rows for rows in generating if len(rows) == 1][:1],
         *padded[:1],
         *sorted(generating, key=len)[-1:] * (budget is _SMALL or not padded),
         *(_fewer(rows, 1) if max(rows.values()) > budget.prompt_tokens else rows for rows in furthest),
+        *moved,
         *scored[-1:],
     ]
-    distinct = {tuple(rows): _fewer(rows, budget.rows) for rows in chosen}
+    distinct = {tuple(rows.items()): _fewer(rows, budget.rows) for rows in chosen}
     return tuple(
         _calls(number, rows, workload, guide, budget) for number, rows in enumerate(distinct.values())
     )

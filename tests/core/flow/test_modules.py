@@ -57,6 +57,12 @@ def test_a_prompt_that_is_cut_short_still_decodes_at_its_far_position(fault, mod
     assert module in blamed(result.checks[0])
 
 
+def test_a_quick_check_has_no_far_prompt_and_still_judges_modules_at_a_far_position():
+    check = checked("rotary_frequencies_rounded", "tiny:llama,layers=1", prompts=None, effort="quick")
+    assert max(len(request.prompt) for request in check.workload.requests) < 256
+    assert "model.rotary_emb" in blamed(check)
+
+
 @pytest.mark.parametrize(
     "rewrite", ["rotary_interleaved", "add_and_norm_fused", "logits_shifted", "all_wrapped"]
 )
