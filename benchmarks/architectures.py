@@ -1,9 +1,9 @@
-"""Tiny models of many architectures, under `graph` and under real Inductor.
+"""Tiny models of many architectures, under `graph`, `serve` and real Inductor.
 
     python benchmarks/architectures.py [ARCH...]
 
-`graph` gets the default workload. `compile` gets one batch that crosses the sliding window, so that it
-needs two graphs; it runs for each seed, and those runs are the false-alarm sweep's Inductor checks.
+`graph` and `serve` get the default workload. `compile` gets one batch that crosses the sliding window, so
+that it needs two graphs.
 """
 
 import argparse
@@ -29,18 +29,18 @@ ARCHITECTURES = {
     "lfm2": "convolution hybrid",
     "bamba": "state-space hybrid",
 }
-PROMPTS = ["The tide goes out twice a day", "def count_words(text):", "Seven times"]
+ONE_BATCH = {
+    "prompts": ["The tide goes out twice a day", "def count_words(text):", "Seven times"],
+    "steps": 32,
+}
 
 
-def cell(checks: list[Check]) -> str:
-    failed = next((one for one in checks if not one.ok), None)
-    if failed:
-        print(Result((failed,)), file=sys.stderr)
-        return str(failed.verdict)
-    breaks = max(one.evidence.get("compile", {}).get("graph_breaks", 0) for one in checks)
-    return f"pass, {max(one.tally.margin for one in checks):.2f}" + (
-        f" ({breaks} graph breaks)" if breaks else ""
-    )
+def cell(one: Check) -> str:
+    if not one.ok:
+        print(Result((one,)), file=sys.stderr)
+        return str(one.verdict)
+    breaks = one.evidence.get("compile", {}).get("graph_breaks", 0)
+    return f"pass, {one.tally.margin:.2f}" + f" ({breaks} graph breaks)" * bool(breaks)
 
 
 def main() -> None:
@@ -48,20 +48,20 @@ def main() -> None:
     parser.add_argument("architectures", nargs="*", default=list(ARCHITECTURES))
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1000, 1001])
+    parser.add_argument("--modes", nargs="+", default=["graph", "serve", "compile"])
     arguments = parser.parse_args()
     common = {"dtype": arguments.dtype, "device": arguments.device, "twin": False}
-    print("| `tiny:` | What it has | `graph` | `compile` |\n|---|---|---|---|")
+    print("| `tiny:` | What it has |", *(f"`{mode}` |" for mode in arguments.modes))
+    print("|---" * (2 + len(arguments.modes)) + "|")
     for name in arguments.architectures:
-        captured = check(f"tiny:{name}", "graph", **common).checks
-        models = (f"tiny:{name},seed={seed}" for seed in arguments.seeds)
-        compiled = [
-            check(model, "compile", prompts=PROMPTS, steps=32, **common).checks[0] for model in models
+        checks = [
+            check(f"tiny:{name}", mode, **common, **ONE_BATCH if mode == "compile" else {}).checks[0]
+            for mode in arguments.modes
         ]
         print(
-            f"| {name} | {ARCHITECTURES.get(name, '')} | {cell(list(captured))} | {cell(compiled)} |",
-            flush=True,
+            f"| {name} | {ARCHITECTURES.get(name, '')} |", *(f"{cell(one)} |" for one in checks), flush=True
         )
+        print(*(f"{one.mode}: {one.seconds:.1f} s" for one in checks), file=sys.stderr)
 
 
 if __name__ == "__main__":

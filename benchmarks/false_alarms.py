@@ -3,8 +3,9 @@
     python benchmarks/false_alarms.py tiny --first-seed 3000 --seeds 100 --log sweep.jsonl
 
 Each seed draws one model, dtype and workload. `tiny` tries `graph` and every harmless change on it,
-`inductor` tries real Inductor, and `pretrained` tries three changes on a real model. A seed that is in the
-log is not run again, and the table covers the whole log. The limits were set on seeds below 1000.
+`inductor` tries real Inductor, `pretrained` tries three changes on a real model, and `serve` tries six
+schedulers on the workload that was built for the first. A seed that is in the log is not run again, and the
+table covers the whole log. The limits were set on seeds below 1000.
 """
 
 import argparse
@@ -62,22 +63,33 @@ def pretrained(seed: int, dtype: str, device: str) -> tuple[Case, list[Mode]]:
     return case, draw.sample(HARMLESS, 3)
 
 
+def serve(seed: int, dtype: str, device: str) -> tuple[Case, list[Mode]]:
+    draw = random.Random(seed)
+    architecture = draw.choice([*ARCHITECTURES, "qwen3_5_text"])
+    specs = [
+        f"serve(block={draw.choice([4, 7, 16, 32])}, budget={draw.choice([17, 32, 48, 100])}, "
+        f"prefix_cache={draw.random() < 0.8})"
+        for _ in range(6)
+    ]
+    case = make_case(f"tiny:{architecture},seed={seed}", specs[0], dtype=dtype, device=device, effort="quick")
+    return case, list(map(parse_mode, dict.fromkeys(specs)))
+
+
 def few_prompts(draw: random.Random) -> dict[str, object]:
     return {"prompts": draw.sample(SHORT_PROMPTS, draw.randint(2, 8)), "steps": draw.choice([2, 3, 8, 16])}
 
 
-SWEEPS = {sweep.__name__: sweep for sweep in (tiny, inductor, pretrained)}
+SWEEPS = {sweep.__name__: sweep for sweep in (tiny, inductor, pretrained, serve)}
 
 
 def harmless_checks(
     seed: int, device: str = "cpu", dtypes: tuple[str, ...] = DTYPES, sweep: str = "tiny"
 ) -> Iterator[Check]:
     case, modes = SWEEPS[sweep](seed, dtypes[seed % len(dtypes)], device)
-    memo = Memo()
-    for mode in modes:
-        (check,) = run_case(replace(case, modes=(mode,), twin=False, seed=seed), memo=memo).checks
-        if check.evidence.get("inject", {}).get("fired") != 0:
-            yield check
+    case, memo = replace(case, twin=False, seed=seed), Memo()
+    for together in [modes] if sweep == "serve" else [[mode] for mode in modes]:
+        checks = run_case(replace(case, modes=tuple(together)), memo=memo).checks
+        yield from (check for check in checks if check.evidence.get("inject", {}).get("fired") != 0)
 
 
 def summary(check: Check) -> dict[str, object]:

@@ -7,9 +7,11 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2000, 2009))
-def test_no_harmless_change_raises_an_alarm(seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("sweep", "seed"), [*(("tiny", seed) for seed in range(2000, 2009)), ("serve", 2002)]
+)
+def test_no_harmless_change_raises_an_alarm(sweep, seed, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
-    checks = list(runpy.run_path(str(BENCHMARKS / "false_alarms.py"))["harmless_checks"](seed))
+    checks = list(runpy.run_path(str(BENCHMARKS / "false_alarms.py"))["harmless_checks"](seed, sweep=sweep))
     assert len(checks) >= 4
     assert [check for check in checks if not check.ok] == []

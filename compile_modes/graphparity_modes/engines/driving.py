@@ -83,7 +83,8 @@ def drive(engine: Driven, spec: RunSpec, workload: Workload, guide: Guide | None
 def _ask(request: Request, guide: Guide | None, number: int) -> Ask:
     if guide is None:
         return Ask(request.prompt, request.steps)
-    return Ask(request.prompt, guide.length(number), tuple(guide.tokens_of(number)))
+    forced = tuple(guide.tokens_of(number))[: request.steps]
+    return Ask(request.prompt, len(forced), forced)
 
 
 def _run_batch(engine: Driven, asks: list[Ask], top_k: int, variant: str | None) -> list[Completion]:

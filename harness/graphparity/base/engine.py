@@ -8,6 +8,7 @@ from graphparity.base.environment import Variables, is_secret
 from graphparity.base.errors import UsageError
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Stage
+from graphparity.base.serving import Serving
 
 # These say where an engine runs, or what it logs and keeps, and choose no fast path.
 _PLAIN_VARIABLE = re.compile(
@@ -61,6 +62,10 @@ class Engine(Part):
     def own_reference(self) -> Mode:
         """The reference mode to use when the user names none."""
         return Mode()
+
+    def scheduled(self, serving: Serving) -> "Engine":
+        """This engine with that token budget and prefix cache, for `invariance`."""
+        raise UsageError(f"{self.name} has no scheduler that can be set")
 
     def compared_settings(self) -> Settings | None:
         """All in which this side may differ from another. None if it was started elsewhere."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+WHOLE = 2**20  # a budget that cuts nothing
+
 
 @dataclass(frozen=True)
 class Serving:

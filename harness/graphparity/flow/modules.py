@@ -25,12 +25,12 @@ from graphparity.workloads.sample import Sample, sample_of
 
 _MOST_FINDINGS = 8
 _SHOWN_NAMES = 3
+_FAR = 1024  # a position at which a small error in an angle has grown large
 _UNSEEN = "small errors inside one module"
 
 # The first returns a recording, which only the second reads, and notes.
 _record: Callable[[RunSpec, Workload, Sample, Path], tuple[Any, tuple[str, ...]]] = registry.MODULE_RECORDER
 _examine: Callable[[RunSpec, Workload, Sample, Any], ModuleReport] = registry.MODULE_EXAMINER
-_FAR = 1024  # a position at which a small error in an angle has grown large
 
 
 def with_modules(check: Check, case: Case, reference: Side, candidate: Side, progress: Progress) -> Check:

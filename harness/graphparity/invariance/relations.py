@@ -42,8 +42,8 @@ def alone(workload: Workload, guide: Guide) -> Arranged:
 
 
 def _twice(workload: Workload, guide: Guide) -> Arranged:
-    """Each prompt is prefilled once to fill the cache, and then run."""
-    both = (each for request in workload.requests for each in (replace(request, steps=1), request))
+    """Each prompt first fills the cache, for two steps: transformers caches nothing of a shorter request."""
+    both = (each for own in workload.requests for each in (replace(own, steps=min(2, own.steps)), own))
     numbers = [number for number in range(len(workload.requests)) for _ in range(2)]
     return Arranged(
         one_at_a_time(Workload((Batch(tuple(both)),))),

@@ -110,7 +110,7 @@ class _Run:
         try:
             mode = related_mode(self._mode, relation, self._batched)
         except UsageError as refusal:
-            raise CouldNotRun(f"this relation needs {registry.SCHEDULER}: {refusal}") from None
+            raise CouldNotRun(f"this relation needs a scheduler: {refusal}") from None
         arranged = relation.arrange(self._batched, reference.guide())
         side = self._side(mode, arranged)
         trace = arranged.restore(side.trace)

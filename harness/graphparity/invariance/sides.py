@@ -1,21 +1,19 @@
 """The workload of an invariance check, and the mode that each of its runs gets."""
 
-from dataclasses import replace
-
 from graphparity.base import registry
 from graphparity.base.case import Case
+from graphparity.base.engine import engine_of
 from graphparity.base.errors import UsageError
 from graphparity.base.mode import Mode, parse_mode
 from graphparity.base.part import Stage, Traits
 from graphparity.base.runner import Facts
-from graphparity.base.serving import Serving
+from graphparity.base.serving import WHOLE, Serving
 from graphparity.base.workload import Workload
 from graphparity.invariance.relations import Relation
 from graphparity.workloads.build import DEFAULT_SPECULATIVE_STEPS, Encode, build_workload, filled
 from graphparity.workloads.rows import Row, Shape
 from graphparity.workloads.shapes import REACH, WIDE_BATCHES, fitted
 
-_WHOLE = 2**20  # a budget that cuts nothing
 _LONG = 300  # keys enough for an attention kernel to split them
 
 
@@ -40,7 +38,7 @@ def batched_workload(case: Case, facts: Facts, encode: Encode) -> Workload:
 def baseline_mode(mode: Mode) -> Mode:
     """The mode under a scheduler that cuts and caches nothing, if it can run under one."""
     try:
-        return _scheduled(mode, Serving((mode.traits.serving or Serving()).block, _WHOLE, prefix_cache=False))
+        return _scheduled(mode, Serving((mode.traits.serving or Serving()).block, WHOLE, prefix_cache=False))
     except UsageError:
         return mode
 
@@ -51,13 +49,17 @@ def related_mode(mode: Mode, relation: Relation, workload: Workload) -> Mode:
         idle = () if relation.decodes else (Stage.CAPTURE, Stage.LOOP)
         return Mode(tuple(part for part in baseline_mode(mode).parts if part.stage not in idle))
     half = max(1, max(len(request.prompt) for request in workload.requests) // 2)
-    budget = max(min(Serving.budget, half), mode.traits.draft_length + 1)
-    own = mode.traits.serving or Serving(min(Serving.block, half), budget)
-    settings = replace(own, blocks=None, prefix_cache=relation.prefix_cache)
-    return _scheduled(mode, settings if relation.chunked else replace(settings, budget=_WHOLE))
+    own = mode.traits.serving or Serving(min(Serving.block, half))
+    # A block and a half puts chunk edges both on and off the blocks.
+    budget = max(min(own.budget, 3 * own.block // 2, half), mode.traits.draft_length + 1)
+    return _scheduled(
+        mode, Serving(own.block, budget if relation.chunked else WHOLE, None, relation.prefix_cache)
+    )
 
 
 def _scheduled(mode: Mode, serving: Serving) -> Mode:
+    if engine := engine_of(mode):
+        return Mode((engine.scheduled(serving),))
     settings = ", ".join(f"{name}={value}" for name, value in vars(serving).items())
     others = (part for part in mode.parts if part.stage is not Stage.SCHEDULE)
     return Mode((*others, *parse_mode(f"{registry.SCHEDULER}({settings})").parts))

@@ -194,3 +194,26 @@ def test_an_engine_can_be_the_reference_and_its_candidate_must_still_show_a_fast
     assert ran.code == 3
     assert "generate agrees" in ran.out
     assert "no evidence that the candidate took a fast path" in ran.out
+
+
+def test_a_file_with_a_schedule_and_a_weight_update_is_replayed_and_finds_a_stale_copy(graphparity):
+    served = {
+        "model": "tiny:llama",
+        "prompts": None,
+        "steps": None,
+        "effort": "quick",
+        "update_weights": True,
+    }
+    configure(case(**served, modes=["serve"]))
+    assert graphparity("golden", "update").code == 0
+    configure(case(**served, modes=['patch("serving_patches:merges_once")']))
+    assert graphparity("golden", "check").code == 1
+    configure(case(**served | {"update_weights": False}, modes=["serve"]))
+    assert "STALE" in graphparity("golden", "check").out
+
+
+def test_an_exact_file_keeps_every_bit(graphparity):
+    configure(case(exact=True))
+    assert [graphparity("golden", action).code for action in ("update", "check")] == [0, 0]
+    configure(case(exact=True, modes=['inject("unfused-attention")']))
+    assert graphparity("golden", "check").code == 1

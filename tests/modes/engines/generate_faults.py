@@ -28,3 +28,19 @@ def crops_badly():
 
     transformers.DynamicCache.crop = faulty
     return build_tiny("tiny:llama")
+
+
+def pages_badly():
+    """A model whose paged cache hands back values that are 5% too large."""
+    from transformers.generation.continuous_batching.cache import PagedAttentionCache
+
+    from graphparity_modes.models.tiny import build_tiny
+
+    update = PagedAttentionCache.update
+
+    def faulty(*given, **named):
+        keys, values = update(*given, **named)
+        return keys, values * 1.05
+
+    PagedAttentionCache.update = faulty
+    return build_tiny("tiny:llama")

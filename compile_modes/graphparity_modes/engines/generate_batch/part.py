@@ -1,4 +1,4 @@
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from graphparity.base import registry
@@ -11,6 +11,7 @@ from graphparity_modes.machine.devices import require_device, require_versions
 
 # Logits are read on the host after each step, which a graph or a second stream would hide.
 _WATCHABLE = {"use_cuda_graph": False, "use_async_batching": False}
+_LARGEST_BUDGET = 2048  # it allocates buffers for all of it
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class GenerateBatch(Engine):
     # Fields of its ContinuousBatchingConfig. The first two are small here, so that short prompts are cut.
     page_size: int = Serving.block
     max_batch_tokens: int = Serving.budget
-    num_blocks: int | None = None  # by default, room for the largest batch
+    num_blocks: int | None = None  # by default, room for the whole workload
     max_requests_per_batch: int | None = None
     allow_block_sharing: bool = True
     scheduler_type: Literal["fifo", "prefill_first"] = "fifo"
@@ -50,6 +51,12 @@ class GenerateBatch(Engine):
     @property
     def traits(self) -> Traits:
         return Traits(serving=self.serving)
+
+    def scheduled(self, serving: Serving) -> "GenerateBatch":
+        budget = min(serving.budget, _LARGEST_BUDGET)
+        return replace(
+            self, max_batch_tokens=budget, allow_block_sharing=serving.prefix_cache, num_blocks=None
+        )
 
     def config(self, blocks: int) -> Any:
         import transformers

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from graphparity.base.check import Finding
-from graphparity.base.errors import CouldNotRun
+from graphparity.base.errors import CouldNotRun, Unavailable
 from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.serving import Event
 from graphparity.base.trace import Guide, Path, Trace
@@ -16,7 +16,7 @@ from graphparity.base.workload import Workload
 from graphparity.workers.serve import heartbeat, progress
 from graphparity_modes.engines.generate_batch.part import GenerateBatch
 from graphparity_modes.inprocess import readout
-from graphparity_modes.inprocess.cache import layer_kinds
+from graphparity_modes.inprocess.cache import is_recurrent, layer_kinds
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.loop import PlainLoop, Row
 from graphparity_modes.serve.scheduler import Seat
@@ -31,6 +31,8 @@ class GenerateBatchRunner(ModelHost):
         super().__init__(spec)
         (part,) = spec.mode.parts
         assert isinstance(part, GenerateBatch)
+        if is_recurrent(self.model.config):
+            raise Unavailable("generate_batch keeps no recurrent state; check this model with serve")
         self._part, self._passes = part, 0
         self._narrator = Narrator(part.page_size, self.facts.windows, decode_width=1)
         self._seats: dict[str, Seat] = {}  # of the running batch, by the id that transformers knows
@@ -43,10 +45,9 @@ class GenerateBatchRunner(ModelHost):
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         self._loop, rows, findings = PlainLoop(guide, self.spec.case.top_k), [], []
-        needs = [
-            [self._part.serving.blocks_for(r.positions + 1) for r in b.requests] for b in workload.batches
-        ]
-        room = max(map(sum, needs)) * len(set(layer_kinds(self.model.config))) * 2
+        # Short of room it evicts every cached block, so by default the whole workload fits.
+        needs = (self._part.serving.blocks_for(request.positions + 1) for request in workload.requests)
+        room = sum(needs) * len(set(layer_kinds(self.model.config))) * 2
         greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=_NO_END_TOKEN)
         manager = self.model.continuous_batching_context_manager(
             generation_config=greedy, continuous_batching_config=self._part.config(room), timeout=5
