@@ -31,13 +31,13 @@ jobs:
         run: pip install -r requirements.txt # it lists graphparity, and pins torch and transformers
 
       # Models are cached. Inductor's output is not, so that each run tests today's compiler.
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: ~/.cache/huggingface/hub
           key: graphparity-models-${{ hashFiles('graphparity.toml', 'golden/*.json') }}
 
       - name: Restore the last result from main
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: parity/gate.json
           key: graphparity-result-${{ github.sha }}
@@ -55,12 +55,12 @@ jobs:
 
       - name: Keep the result for later runs
         if: github.event_name == 'push'
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: parity/gate.json
           key: graphparity-result-${{ github.sha }}
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: graphparity

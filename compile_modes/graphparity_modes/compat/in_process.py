@@ -33,7 +33,9 @@ _FAST_KEYS = (
 )
 _ENGINE_KEYS = [
     "async_scheduling",
+    "baseline",
     "block_size",
+    "candidate_only",
     "cpu_offload_gb",
     "data_parallel_size",
     "disable_custom_all_reduce",
@@ -49,7 +51,9 @@ _ENGINE_KEYS = [
     "max_model_len",
     "max_num_batched_tokens",
     "pipeline_parallel_size",
+    "proof",
     "swap_space",
+    "waive_evidence",
 ]
 
 _COMPILE_MODES = ("NONE", "STOCK_TORCH_COMPILE", "DYNAMO_TRACE_ONCE", "VLLM_COMPILE")
@@ -76,7 +80,8 @@ def translate_runner_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
         if key in _ENGINE_KEYS:
             raise _engine_only(key)
         if key not in (*_CASE_KEYS, *_FAST_KEYS, "enforce_eager"):
-            raise unknown("runner_kwargs key", key, [*_CASE_KEYS, *_FAST_KEYS, "enforce_eager"])
+            error = unknown("runner_kwargs key", key, [*_CASE_KEYS, *_FAST_KEYS, "enforce_eager"])
+            raise UsageError(f'{error} (if it is a key of vLLM, add engine="vllm")')
     if ("model" in kwargs) == ("model_name" in kwargs):
         raise UsageError("runner_kwargs needs exactly one of 'model' and 'model_name'")
     parts = [*parse_mode(kwargs.get("mode") or Mode()).parts, *_engine_parts(kwargs), *_stacked_parts(kwargs)]
@@ -157,7 +162,7 @@ def _choice(key: str, value: Any, names: tuple[str, ...]) -> str:
 
 
 def _engine_only(what: str) -> UsageError:
-    return UsageError(f"only a serving engine can honour {what}, and it is never ignored; remove it")
+    return UsageError(f'only a serving engine can honour {what}; to test the engine, add engine="vllm"')
 
 
 def speculative_part(config: Any) -> Part:
@@ -175,7 +180,8 @@ def speculative_part(config: Any) -> Part:
         return _build(Draft, given, _DRAFT_KEYS)
     if method not in _NGRAM_NAMES:
         raise UsageError(
-            f"only a serving engine has the speculative method {method!r}; use ngram or draft_model"
+            f"only a serving engine has the speculative method {method!r}; "
+            'add engine="vllm", or use ngram or draft_model'
         )
     if given.get("model") in _NGRAM_NAMES:
         del given["model"]

@@ -1,15 +1,16 @@
 """Takes any serving engine through a workload, batch by batch."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from graphparity.base.completions import Completion, trace_of
+from graphparity.base.completions import Completion, best_of, trace_of
 from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.runner import RunSpec
+from graphparity.base.serving import CHUNKED_PREFILL, IDLE, PREFIX_CACHE, Event
 from graphparity.base.trace import Features, Guide, Path, Trace
-from graphparity.base.workload import Request, Workload
+from graphparity.base.workload import Batch, Request, Workload
 from graphparity.workers.serve import heartbeat, progress
 
 # Harmless changes to a reference, to measure its noise by. The first needs an engine that can be forced.
@@ -22,6 +23,9 @@ class Ask:
     prompt: tuple[int, ...]
     steps: int
     forced: tuple[int, ...] = ()  # a token for each step, which the engine feeds if it can
+    arrives: int = 0  # after about this many steps of its batch
+    cold: bool = False  # no cached prefix may serve it
+    scored: int = 0  # its answer begins with the scores of this many prompt positions before the last
 
 
 @dataclass
@@ -34,6 +38,9 @@ class Account:
     counts: dict[str, Any] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Its scheduler's settings, where it shows them:
+    caches_prefixes: bool | None = None
+    budget: int | None = None  # 0 if it cuts no prompt
 
     def speculation(self, configured: bool, drafted: int, accepted: int | None) -> None:
         self.speculates = configured or drafted > 0
@@ -55,13 +62,19 @@ class Driven(Protocol):
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]: ...
 
 
-def drive(engine: Driven, spec: RunSpec, workload: Workload, guide: Guide | None, top_k: int) -> Trace:
+def drive(
+    engine: Driven, spec: RunSpec, workload: Workload, guide: Guide | None, top_k: int, scores: bool = False
+) -> Trace:
+    """`scores` says that the engine gives the log-probabilities of a prompt's positions."""
     completions: list[Completion] = []
     for index, (numbers, batch) in enumerate(workload.numbered()):
         progress(f"batch {index + 1} of {len(workload.batches)}")
         asks = [_ask(request, guide, number) for number, request in zip(numbers, batch.requests, strict=True)]
         # With a second entry, a token that is truly certain can be told from a placeholder.
-        completions += _run_batch(engine, asks, max(top_k, 2), spec.variant)
+        if batch.scored and scores:
+            completions += _score(engine, batch, max(top_k, 2))
+        else:
+            completions += _run_batch(engine, asks, max(top_k, 2), spec.variant)
     account = engine.account()
     forced = guide is not None and (account.forced or spec.variant == PREFILLED)
     if not forced:
@@ -72,7 +85,7 @@ def drive(engine: Driven, spec: RunSpec, workload: Workload, guide: Guide | None
     return replace(
         trace,
         forced=forced,
-        features=account.features,
+        features=account.features | _scheduling(account, workload, completions),
         counts={spec.mode.engine: account.counts},
         doubts=tuple(account.doubts),
         notes=(*notes, *trace.notes, *account.notes),
@@ -82,9 +95,9 @@ def drive(engine: Driven, spec: RunSpec, workload: Workload, guide: Guide | None
 
 def _ask(request: Request, guide: Guide | None, number: int) -> Ask:
     if guide is None:
-        return Ask(request.prompt, request.steps)
+        return Ask(request.prompt, request.steps, arrives=request.arrives)
     forced = tuple(guide.tokens_of(number))[: request.steps]
-    return Ask(request.prompt, len(forced), forced)
+    return Ask(request.prompt, len(forced), forced, request.arrives)
 
 
 def _run_batch(engine: Driven, asks: list[Ask], top_k: int, variant: str | None) -> list[Completion]:
@@ -95,7 +108,7 @@ def _run_batch(engine: Driven, asks: list[Ask], top_k: int, variant: str | None)
     pieces: list[list[Completion]] = [[] for _ in asks]
     for step in range(max(ask.steps for ask in asks)):
         rows = [row for row, ask in enumerate(asks) if step < ask.steps]
-        longer = [Ask(asks[row].prompt + asks[row].forced[:step], 1) for row in rows]
+        longer = [Ask(asks[row].prompt + asks[row].forced[:step], 1, cold=True) for row in rows]
         for row, piece in zip(rows, engine.complete(longer, top_k), strict=True):
             pieces[row].append(piece)
         heartbeat()
@@ -103,6 +116,41 @@ def _run_batch(engine: Driven, asks: list[Ask], top_k: int, variant: str | None)
         Completion([t for piece in row for t in piece.tokens], [top for piece in row for top in piece.tops])
         for row in pieces
     ]
+
+
+def _score(engine: Driven, batch: Batch, top_k: int) -> list[Completion]:
+    """Send each prompt that carries others once, and read all of their positions from it."""
+    lengths = [len(request.prompt) for request in batch.requests]
+    pairs = list(zip(batch.carriers, lengths, strict=True))
+    earlier = {place: lengths[place] - min(n for each, n in pairs if each == place) for place in batch.rows}
+    asks = [Ask(request.prompt, 1, cold=True, scored=earlier[place]) for place, request in batch.rows.items()]
+    answers = dict(zip(batch.rows, engine.complete(asks, top_k), strict=True))
+    for place, answer in answers.items():
+        if len(answer.tops) != earlier[place] + 1:
+            raise CouldNotRun(f"it scored {len(answer.tops)} of {earlier[place] + 1} positions of a prompt")
+    tops = (answers[place].tops[length - lengths[place] - 1] for place, length in pairs)
+    return [Completion([best_of(top)], [top]) for top in tops]
+
+
+def _scheduling(account: Account, workload: Workload, completions: Sequence[Completion]) -> Features:
+    """Only a prompt over the budget counts as chunked: whether a shorter one is cut hangs on timing."""
+
+    def seen(event: Event, among: Iterable[Completion]) -> bool:
+        return any(event in path.events for each in among for path in each.paths)
+
+    features = Features()
+    if (hit := seen(Event.HIT, completions)) or account.caches_prefixes is not None:
+        features[PREFIX_CACHE] = hit or (IDLE if account.caches_prefixes else False)
+    if budget := account.budget:
+        long = (
+            each
+            for each, request in zip(completions, workload.requests, strict=True)
+            if len(request.prompt) > budget
+        )
+        features[CHUNKED_PREFILL] = f"by {budget}" if seen(Event.LATER_CHUNK, long) else IDLE
+    elif budget == 0:
+        features[CHUNKED_PREFILL] = False
+    return features
 
 
 def _until_stop(completion: Completion, request: Request) -> Completion:

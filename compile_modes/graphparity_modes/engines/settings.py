@@ -10,12 +10,20 @@ from typing import Any
 
 from graphparity.base.engine import Setting, Settings, variable_settings
 from graphparity.base.environment import Variables
+from graphparity.base.serving import CHUNKED_PREFILL, PREFIX_CACHE
 
-_GRAPHS = ("graph replay", "graph replay in decode", "graph replay in prefill")
+_GRAPHS = (
+    "graph replay",
+    "graph replay in decode",
+    "graph replay in prefill",
+    "full graph replay",
+    "piecewise graph replay",
+)
 _COMPILING = r"\.(mode|level|backend|use_inductor|use_cudagraph|full_cuda_graph|compile_sizes|cache_dir)"
 # By key: a name in lower case, with _ for - and no leading dashes. The first that matches counts.
 _SHOWN_BY = {
-    r"((compilation_config|cc)\.)?(max_|disable_)?cuda_?graph(_mode|\w*_sizes?|\w*_bs)?": _GRAPHS,
+    r"((compilation_config|cc)\.)?(max_|disable_(prefill_|decode_)?)?"
+    r"cuda_?graph(_mode|_backend_\w+|\w*_sizes?|\w*_bs)?": _GRAPHS,
     # Compiling shows none of the config's other keys, such as a fusion pass or a custom op.
     rf"enforce_eager|o\d?|optimization_level|(compilation_config|cc)({_COMPILING})?": (
         "compilation",
@@ -29,6 +37,9 @@ _SHOWN_BY = {
     r"fa|flash_attn": ("flash attention",),
     r"ngl|(n_)?gpu_layers": ("layers on the GPU",),
     r"graph_reuse_disable": ("graph reuse",),
+    r"chunked_prefill_size|(no_)?enable_chunked_prefill|u?b|u?batch_size": (CHUNKED_PREFILL,),
+    r"disable_radix_cache|(no_)?enable_prefix_caching|prefix_cache": (PREFIX_CACHE,),
+    r"(cpu_)?offload_\w+": ("weight offloading",),
 }
 # These choose no fast path: which model, where it listens, what it logs, and how much room it has.
 _PLAIN = re.compile(
@@ -38,12 +49,12 @@ _PLAIN = re.compile(
     r"|(\w+_)?(log|logging|metrics)(_(?!softmax|sum|sigmoid|probs?)\w+)?|v|lv|verbose|verbosity|max_logprobs|return_tokens_as_token_ids"
     r"|gpu_memory_utilization|kv_cache_memory_bytes|swap_space|mem_fraction_static|max_total_tokens"
     r"|max_model_len|context_length|c|ctx_size|max_num_seqs|max_num_batched_tokens|max_running_requests"
-    r"|np|parallel|t|tb|threads\w*|base_gpu_id"
+    r"|num_gpu_blocks_override|sleep_on_idle|np|parallel|t|tb|threads\w*|base_gpu_id"
 )
 _FLAG = re.compile(r"--?[A-Za-z]")
 _VARIABLE_PREFIX = re.compile(r"\$(VLLM|SGLANG|LLAMA_ARG|LLAMA)_")
-_NEGATIVE = re.compile(r"enforce_eager|disable")
-_OFF = ("0", "false", "none", "off")
+_NEGATIVE = re.compile(r"enforce_eager|disable|^no_")
+_OFF = ("0", "-1", "false", "none", "off", "disabled")
 
 
 def option_settings(options: Mapping[str, Any], within: str = "") -> Settings:
@@ -58,22 +69,29 @@ def option_settings(options: Mapping[str, Any], within: str = "") -> Settings:
     return settings
 
 
-def command_settings(words: Sequence[str]) -> Settings:
-    """A command line's flags. The words before them name the program and the model."""
+def split_command(words: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """The words that name the program and the model, and each flag's own words, as they were written."""
     start = 1
     while Path(words[0]).name.startswith("python") and "".join(words[start : start + 1]).startswith("-"):
         start += 1  # the interpreter's own
-    program = list(words[:start])
     flags: dict[str, list[str]] = {}
-    values = program
+    current = program = list(words[:start])
     for word in words[start:]:
         if _FLAG.match(word):
-            flag, *given = word.split("=", 1)
-            values = flags.setdefault(flag, [])
-            values += given
-        else:
-            values.append(word)
-    settings = option_settings({flag: _parsed(" ".join(given)) for flag, given in flags.items()})
+            current = flags.setdefault(word.partition("=")[0], [])
+        current.append(word)
+    return program, flags
+
+
+def flag_value(written: Sequence[str]) -> str:
+    """The values in one flag's words."""
+    values = (word.partition("=")[2] if _FLAG.match(word) else word for word in written)
+    return " ".join(filter(None, values))
+
+
+def command_settings(words: Sequence[str]) -> Settings:
+    program, flags = split_command(words)
+    settings = option_settings({flag: _parsed(flag_value(written)) for flag, written in flags.items()})
     return settings | {"": Setting("the program", " ".join(program), needs_proof=False)}
 
 

@@ -20,8 +20,8 @@ from graphparity.explain.departure import Observation, Point, Seen
 from graphparity_modes.explain.taps import Taps
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.paging import unscheduled
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.runner import ModelRunner
-from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.models.layers import decoder_layers, unwrapped
 from graphparity_modes.oracle.alterations import nudged
 from graphparity_modes.quantization.schemes import find_scheme

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from graphparity.base.serving import Serving
 from graphparity.explain.departure import Point
-from graphparity_modes.inprocess.step import Feed, prepare_step, step_inputs
+from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.inprocess.step import prepare_step, step_inputs
 from graphparity_modes.machine import private
 from graphparity_modes.modules.boundary import MAIN, after, before, inputs_of, outputs_of
 

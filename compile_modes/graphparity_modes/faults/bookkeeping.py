@@ -10,7 +10,7 @@ from torch import Tensor
 from graphparity_modes.faults.library import Injection, around, fault, lose_values
 from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor
-from graphparity_modes.inprocess.step import Feed
+from graphparity_modes.inprocess.row import Feed
 
 _SHORTEST_CACHED_PREFIX = 8
 _OLD_TOKENS_KEPT = 4

@@ -9,7 +9,8 @@ from torch import Tensor
 from graphparity_modes.faults.library import Injection, fault, lose_values
 from graphparity_modes.inprocess.executor import Executor
 from graphparity_modes.inprocess.positions import landmarks, windows
-from graphparity_modes.inprocess.step import Feed, forward_parameters
+from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.inprocess.step import forward_parameters
 
 _FAMILY = "window or table boundary"
 _BLOCK = 128

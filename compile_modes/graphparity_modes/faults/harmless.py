@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from graphparity_modes.faults.library import Injection, around, harmless
 from graphparity_modes.inprocess.executor import Executor
-from graphparity_modes.inprocess.step import Feed
+from graphparity_modes.inprocess.row import Feed
 
 
 @harmless("batch shape")

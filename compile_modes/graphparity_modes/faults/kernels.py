@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphparity_modes.faults.library import Injection, fault, is_linear
-from graphparity_modes.inprocess.step import Feed
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.quantization.schemes import quantized_layers
 
 _FUSION = "wrong or imprecise fusion"

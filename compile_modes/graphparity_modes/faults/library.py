@@ -19,9 +19,10 @@ from graphparity_modes.inprocess import executor as executor_module
 from graphparity_modes.inprocess.cache import SlotCache
 from graphparity_modes.inprocess.executor import Executor
 from graphparity_modes.inprocess.loop import PlainLoop
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.runner import ModelRunner
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.inprocess.step import Feed, StepFunction
+from graphparity_modes.inprocess.step import StepFunction
 from graphparity_modes.models.layers import decoder_layers
 from graphparity_modes.speculation.loop import SpeculativeLoop
 

@@ -14,7 +14,8 @@ from graphparity_modes.graph.buckets import BucketedGraphs, Captured
 from graphparity_modes.graph.part import Graph
 from graphparity_modes.inprocess.cache import SlotCache
 from graphparity_modes.inprocess.executor import Executor
-from graphparity_modes.inprocess.step import Feed, StepFunction
+from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.inprocess.step import StepFunction
 
 _LENGTH_AT_CAPTURE = 200
 _STEPS_BEFORE_GROWTH = 100

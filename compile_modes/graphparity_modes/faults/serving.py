@@ -13,7 +13,7 @@ from graphparity_modes.faults.library import Injection, around, fault, lose_valu
 from graphparity_modes.inprocess.cache import is_recurrent
 from graphparity_modes.inprocess.paging import PagedCache
 from graphparity_modes.inprocess.positions import windows
-from graphparity_modes.inprocess.step import Feed
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.serve.pool import BlockPool
 from graphparity_modes.serve.scheduler import Scheduler, Seat
 from graphparity_modes.serve.server import Server

@@ -10,7 +10,7 @@ from graphparity.base.part import Stage
 from graphparity_modes.faults.library import Injection, around, fault
 from graphparity_modes.inprocess.cache import SlotCache
 from graphparity_modes.inprocess.host import context_of
-from graphparity_modes.inprocess.loop import Row
+from graphparity_modes.inprocess.row import Row
 from graphparity_modes.inprocess.step import StepFunction
 from graphparity_modes.speculation.loop import SpeculativeLoop
 

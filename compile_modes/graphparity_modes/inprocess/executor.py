@@ -17,8 +17,9 @@ from graphparity.workers.serve import heartbeat
 from graphparity.workloads.shapes import scores_in_step_parts
 from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
 from graphparity_modes.inprocess.routes import RouteReader
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
-from graphparity_modes.inprocess.step import Feed, prepare_step, step_inputs
+from graphparity_modes.inprocess.step import prepare_step, step_inputs
 from graphparity_modes.models.experts import expert_blocks
 
 Wrap = Callable[[TensorFunction], TensorFunction]

@@ -1,42 +1,15 @@
 """The plain loop: one prefill for a batch, then one token a row until every row has ended."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from graphparity.base.trace import Guide, Path, Step
-from graphparity.base.workload import Request
+from graphparity.base.trace import Guide, Path
 from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor, Layout
 from graphparity_modes.inprocess.host import ModelHost
-from graphparity_modes.inprocess.step import Feed
-
-
-@dataclass
-class Row:
-    """A request while it runs."""
-
-    number: int
-    request: Request
-    slot: int
-    generated: list[int] = field(default_factory=list)  # what follows the prompt: emitted, or forced
-    steps: list[Step] = field(default_factory=list)
-
-    @property
-    def ended(self) -> bool:
-        return self.request.ends_with(self.generated)
-
-    @property
-    def tokens(self) -> list[int]:
-        return [*self.request.prompt, *self.generated]
-
-    def feed(self, *proposed: int) -> Feed:
-        """The newest token, which is not in the cache yet, and any proposed after it."""
-        return Feed(
-            [self.generated[-1], *proposed], len(self.request.prompt) + len(self.generated) - 1, self.slot
-        )
+from graphparity_modes.inprocess.row import Feed, Row
 
 
 class PlainLoop:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphparity.base.routes import Experts
-from graphparity_modes.inprocess.step import Feed
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.machine import private
 from graphparity_modes.models.experts import watch_choice
 

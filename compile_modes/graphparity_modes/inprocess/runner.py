@@ -16,7 +16,8 @@ from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.cache import is_recurrent
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.host import ModelHost
-from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.inprocess.loop import PlainLoop
+from graphparity_modes.inprocess.row import Row
 from graphparity_modes.inprocess.schedule import BatchByBatch
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.inprocess.weights import load_in_place, reload_weights

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from graphparity.base.runner import Facts
 from graphparity.base.workload import Batch, Workload
 from graphparity_modes.inprocess.executor import Executor, Layout
-from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.inprocess.loop import PlainLoop
+from graphparity_modes.inprocess.row import Row
 
 
 class BatchByBatch:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,20 +11,12 @@ from torch import Tensor
 from graphparity.base.serving import Serving
 from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache, StepCache
 from graphparity_modes.inprocess.paging import make_cache
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.models.layers import unwrapped
 
 NO_POSITION = -1  # marks left padding
 
 StepFunction = Callable[[Tensor, Tensor, Tensor, int, bool], Tensor]
-
-
-@dataclass(frozen=True)
-class Feed:
-    """New tokens for one row."""
-
-    tokens: Sequence[int]
-    start: int  # the first one's position
-    slot: int
 
 
 def forward_parameters(model: Any) -> set[str]:

@@ -17,8 +17,8 @@ from graphparity.base.workload import Workload
 from graphparity.invariance.first_op import Digests, Op, OpTrace
 from graphparity.workloads.sample import Call, Piece
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.runner import ModelRunner
-from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.machine.storage import is_strided, tensors_in
 from graphparity_modes.models.layers import unwrapped
 from graphparity_modes.modules.boundary import Tokens, after, before

@@ -37,6 +37,15 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
         raise CouldNotRun(f"the tokenizer of {name} does not load ({first_line(error)[:160]})") from None
 
 
+def read_config(name: str) -> dict[str, Any]:
+    """The model's config.json, with none of its code run. Raises CouldNotRun."""
+    use_cache_if_offline(name)
+    try:
+        return dict(transformers.PretrainedConfig.get_config_dict(name)[0])
+    except (OSError, ValueError) as error:
+        raise CouldNotRun(f"the config of {name} does not load ({first_line(error)[:160]})") from None
+
+
 @cache
 def _is_cut_off() -> bool:
     """Whether connecting to the hub fails. A slow answer is no failure; HF_HUB_OFFLINE sends nothing."""

@@ -15,8 +15,9 @@ from graphparity.workers.serve import heartbeat
 from graphparity.workloads.sample import Call
 from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
 from graphparity_modes.inprocess.paging import make_cache, unscheduled
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.runner import ModelRunner
-from graphparity_modes.inprocess.step import Feed, forward_parameters, make_step, step_inputs
+from graphparity_modes.inprocess.step import forward_parameters, make_step, step_inputs
 from graphparity_modes.models.layers import unwrapped
 from graphparity_modes.patch.part import Patch
 

@@ -17,8 +17,9 @@ from graphparity.workloads.shapes import WHOLE_BLOCKS, scores_in_step_parts
 from graphparity_modes.inprocess.cache import EXACT_SPAN
 from graphparity_modes.inprocess.executor import Layout, Spans
 from graphparity_modes.inprocess.paging import make_cache, unscheduled
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.inprocess.step import Feed, forward_parameters, make_step, prepare_step, step_inputs
+from graphparity_modes.inprocess.step import forward_parameters, make_step, prepare_step, step_inputs
 from graphparity_modes.machine import private
 from graphparity_modes.patch.activity import WHOLE_MODEL, Activity, Work
 from graphparity_modes.triton_kernels.launches import intercept_launches

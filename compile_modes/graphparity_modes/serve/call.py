@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphparity.base.trace import Path
 from graphparity_modes.inprocess.executor import Executor
-from graphparity_modes.inprocess.step import Feed
+from graphparity_modes.inprocess.row import Feed
 
 
 class SharedCall:

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from graphparity.base.serving import Event, Serving
-from graphparity_modes.inprocess.loop import Row
+from graphparity_modes.inprocess.row import Row
 from graphparity_modes.serve.pool import BlockPool, Cached
 
 

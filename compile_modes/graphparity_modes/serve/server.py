@@ -16,11 +16,11 @@ from graphparity.base.serving import Event, Serving
 from graphparity.base.workload import Batch, Workload
 from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor, Layout
-from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.inprocess.loop import PlainLoop
 from graphparity_modes.inprocess.paging import PagedCache
+from graphparity_modes.inprocess.row import Feed, Row
 from graphparity_modes.inprocess.schedule import BatchByBatch
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.serve.call import SharedCall
 from graphparity_modes.serve.pool import BlockPool, Cached
 from graphparity_modes.serve.scheduler import Scheduler, Seat

@@ -11,9 +11,9 @@ from graphparity.base.trace import Path
 from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor, Layout
 from graphparity_modes.inprocess.host import ModelHost
-from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.inprocess.loop import PlainLoop
+from graphparity_modes.inprocess.row import Feed, Row
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.speculation.fitness import require_roll_back
 
 

@@ -12,9 +12,8 @@ from graphparity.workers.serve import progress
 from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor, Layout
 from graphparity_modes.inprocess.host import ModelHost, context_of
-from graphparity_modes.inprocess.loop import Row
+from graphparity_modes.inprocess.row import Feed, Row
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.inprocess.step import Feed
 from graphparity_modes.machine import group
 from graphparity_modes.models.load import load_model
 from graphparity_modes.parallel.shard import shard

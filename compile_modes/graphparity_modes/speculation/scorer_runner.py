@@ -20,7 +20,8 @@ from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.executor import Layout
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.readout import read_steps
-from graphparity_modes.inprocess.step import Feed, prepare_step, step_inputs
+from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.inprocess.step import prepare_step, step_inputs
 from graphparity_modes.models.load import load_skeleton
 from graphparity_modes.speculation.fitness import require_roll_back
 from graphparity_modes.speculation.scorers import SCORERS, Proposal, Scorer, Scores, Target

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity_modes.inprocess.step import Feed, StepFunction, step_inputs
+from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.inprocess.step import StepFunction, step_inputs
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphparity.base.errors import CouldNotRun
 from graphparity.base.trace import Path, Step, Trace
@@ -16,9 +16,13 @@ TOKENS_ONLY = "the engine's log-probabilities are false under speculation, so on
 class Completion:
     tokens: Sequence[int]  # what the engine emitted, or would have emitted
     tops: Sequence[Top]  # for each step, by token id: the top K and the emitted token
+    paths: Sequence[Path] = ()  # how its first steps ran, as far as the engine showed
 
     def cut(self, steps: int) -> "Completion":
-        return Completion(self.tokens[:steps], self.tops[:steps])
+        return Completion(self.tokens[:steps], self.tops[:steps], self.paths[:steps])
+
+    def path_of(self, step: int, ran: tuple[str, ...] = ()) -> Path:
+        return replace(self.paths[step] if step < len(self.paths) else Path(), ran=ran)
 
 
 def best_of(top: Top) -> int:
@@ -37,7 +41,10 @@ def trace_of(completions: Sequence[Completion], top_k: int, speculates: bool, pa
     if not (problem := next(filter(None, problems), None)):
         return Trace.of(
             [
-                [_step(token, top, top_k, path) for token, top in zip(each.tokens, each.tops, strict=True)]
+                [
+                    _step(token, each.tops[at], top_k, each.path_of(at, path.ran))
+                    for at, token in enumerate(each.tokens)
+                ]
                 for each in completions
             ]
         )
@@ -45,7 +52,10 @@ def trace_of(completions: Sequence[Completion], top_k: int, speculates: bool, pa
         raise CouldNotRun(problem)
     if any(math.isnan(value) for each in completions for top in each.tops for value in top.values()):
         raise CouldNotRun(f"{problem}, and others are NaN, which comparing tokens alone would hide")
-    requests = [[bare_step(token, path) for token in each.tokens] for each in completions]
+    requests = [
+        [bare_step(token, each.path_of(at, path.ran)) for at, token in enumerate(each.tokens)]
+        for each in completions
+    ]
     return Trace.of(requests, tokens_only=True, notes=(TOKENS_ONLY,))
 
 

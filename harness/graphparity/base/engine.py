@@ -1,8 +1,9 @@
 """An engine is a part that runs the model itself, as vLLM does, and combines with no other part."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from graphparity.base.environment import Variables, is_secret
 from graphparity.base.errors import UsageError
@@ -17,6 +18,7 @@ _PLAIN_VARIABLE = re.compile(
     r"|LOG_LEVEL|LOGGING_LEVEL|VERBOSITY|USAGE_STATS|KVCACHE_SPACE|ALLOC_CONF)",
     re.IGNORECASE,
 )
+PROOF = "the proof"  # the feature whose value is the function that a plugin named, if that ran
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,29 @@ class Engine(Part):
             if own.compare and own.name in written and own.name != "env"
         }
         return settings | variable_settings(self.env)
+
+    def switches(self) -> dict[str, Any]:
+        """The settings that `explain` may set one by one, each under the name that it shows."""
+        written = self.arguments().keys() - {"env"}
+        own = {
+            each.name: getattr(self, each.name)
+            for each in fields(self)
+            if each.compare and each.name in written
+        }
+        return own | {f"${name}": value for name, value in self.env.items()}
+
+    def switched(self, switches: Mapping[str, Any]) -> "Engine":
+        """This engine with these settings in place of its own."""
+        variables, own = split_variables(switches)
+        kept = {
+            each.name: getattr(self, each.name) for each in fields(self) if each.init and not each.compare
+        }
+        return type(self)(**kept, **own, env=variables)
+
+
+def split_variables(switches: Mapping[str, Any]) -> tuple[Variables, dict[str, Any]]:
+    variables = {name[1:]: value for name, value in switches.items() if name.startswith("$")}
+    return variables, {name: value for name, value in switches.items() if not name.startswith("$")}
 
 
 def variable_settings(variables: Variables) -> Settings:

@@ -27,7 +27,8 @@ PARTS = {
     "generate": "graphparity_modes.engines.generate.part:Generate",
     "vllm": "graphparity_modes.engines.vllm.part:Vllm",
     "server": "graphparity_modes.engines.servers.part:Server",
-    "llamacpp": "graphparity_modes.engines.servers.part:LlamaCpp",
+    "sglang": "graphparity_modes.engines.servers.launched:Sglang",
+    "llamacpp": "graphparity_modes.engines.servers.launched:LlamaCpp",
 }
 
 MODEL_RUNNER = "graphparity_modes.inprocess.runner:ModelRunner"

@@ -5,6 +5,10 @@ from enum import StrEnum
 
 WHOLE = 2**20  # a budget that cuts nothing
 
+# An engine's features. IDLE is the value of one that was on, and had nothing to do.
+CHUNKED_PREFILL, PREFIX_CACHE = "chunked prefill", "prefix cache"
+IDLE = "on, and never used"
+
 
 @dataclass(frozen=True)
 class Serving:

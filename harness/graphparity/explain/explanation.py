@@ -30,6 +30,7 @@ class Explanation:
     trigger: str = ""
     needed: str = ""  # the parts of the mode that the fault needs
     ingredients: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()  # of an engine: the fewest that were seen to fail
     module: str | None = None
     place: str = ""
     layers: tuple[Departure, ...] = ()

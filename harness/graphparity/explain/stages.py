@@ -1,8 +1,8 @@
-"""Runs `explain`'s stages in order: rerun, shrink, drop parts, locate, reproduce, bisect the compiler."""
+"""Runs `explain`'s stages in order: rerun, settings, shrink, parts, locate, reproduce, the compiler."""
 
 import math
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 from graphparity.base.check import Check, Finding
@@ -17,6 +17,7 @@ from graphparity.explain.ingredient import compiler_stages, drop_parts
 from graphparity.explain.locate import locate
 from graphparity.explain.reproduction import fails_when_run, reproduction_source
 from graphparity.explain.rerunner import Rerunner
+from graphparity.explain.settings import SettingSearch
 from graphparity.explain.shrink import Shrinker, trigger_in_words
 from graphparity.workers.worker import Progress
 
@@ -81,13 +82,16 @@ def explain(found: Explanation, reproduction: Path, budget: float, progress: Pro
     if found.shrunk is None:
         _keep(found, found.check.workload, found.check)
     assert found.workload and found.shrunk
+    if search := SettingSearch.between(rerunner, found.workload):
+        with rerunner.stage("searching the settings", 0.8, cut_short):
+            _narrow_settings(found, search)
     with rerunner.stage("shrinking", 0.5, cut_short):
         _shrink(found, rerunner)
     mode = rerunner.mode
     with rerunner.stage("dropping parts", 0.3, cut_short):
         for mode, lesson in drop_parts(rerunner, found.workload):
             found.needed, found.ingredients = str(mode), (*found.ingredients, lesson)
-        found.needed = str(mode)
+        found.needed = found.needed or str(mode)
     with rerunner.stage("locating", 0.6, cut_short):
         location = locate(rerunner, found.workload, mode)
         found.module, found.place, found.layers = location.module, location.place, location.layers
@@ -119,6 +123,13 @@ def _steadiness(found: Explanation, rerunner: Rerunner, workload: Workload) -> N
     if 0 < found.failures < found.runs:
         tries = math.log(_CHANCE_OF_A_LUCKY_PASS) / math.log(1 - found.failures / found.runs)
         rerunner.tries = min(math.ceil(tries), _MOST_TRIES)
+
+
+def _narrow_settings(found: Explanation, search: SettingSearch) -> None:
+    for needed in chain([search.differing], search.narrow()):
+        found.settings, found.needed = tuple(map(search.in_words, needed)), str(search.mode_with(needed))
+        others = [name for name in search.differing if name not in needed]
+        found.ingredients = (f"it still fails with the reference's {', '.join(others)}",) * bool(others)
 
 
 def _places(check: Check) -> list[tuple[int | None, int | None]]:

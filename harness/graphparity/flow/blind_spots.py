@@ -7,6 +7,7 @@ from graphparity.base.case import FULL_PRECISION, Case
 from graphparity.base.check import Check
 from graphparity.base.engine import engine_of
 from graphparity.base.part import Stage
+from graphparity.base.serving import IDLE
 from graphparity.flow.side import Side
 from graphparity.workloads.shapes import scores_in_step_parts
 
@@ -44,8 +45,10 @@ def _of_run(case: Case, dtype: str, candidate: Side) -> Iterator[str]:
         yield HALF_KERNELS
     if case.device == "cpu" and not engine_of(mode):
         yield "CUDA kernels and graphs (--device cuda)"
-    chunked = any("chunk" in name.lower() and used for name, used in features.items())
     if engine_of(mode):
+        chunked = any(
+            "chunk" in name.lower() and used not in (False, IDLE) for name, used in features.items()
+        )
         yield from ["chunked prefill (the engine's own option)"] * (not chunked)
     elif not mode.at(Stage.SCHEDULE):
         yield f"chunks, prefix hits and preemption (add +{registry.SCHEDULER})"

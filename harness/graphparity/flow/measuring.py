@@ -1,5 +1,6 @@
 """Runs the sides that show a reference's noise: the oracle, or else harmless variants of the reference."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -89,12 +90,22 @@ def _by_variants(case: Case, reference: Side, variants: tuple[str, ...], progres
             raise CouldNotRun(
                 f"{spec.name} cannot be forced, and wrote other tokens, so its noise is unknown; give --atol"
             )
+    return by_samples(
+        case, reference, samples, f"the largest effect on the reference of {', '.join(variants)}"
+    )
+
+
+def by_samples(
+    case: Case, reference: Side, samples: Sequence[Trace], source: str, around: Trace | None = None
+) -> Measured:
+    """Limits about the reference, from the distance of `samples` to it, or to `around`."""
+    anchor = reference.trace
     if anchor.logit_scale is None:
         anchor = replace(anchor, logit_scale=np.full(len(anchor.tokens), _USUAL_LOGIT))
-    source = f"the largest effect on the reference of {', '.join(variants)}"
     # An engine's kernels may be as coarse as half precision, whatever its dtype.
     precision = reference.facts.precision or ("float16" if case.dtype == FULL_PRECISION else case.dtype)
-    noise = measure_noise(anchor, samples, anchor.top_ids, precision, source)
+    centre = around or anchor
+    noise = measure_noise(centre, samples, centre.top_ids, precision, source)
     return _plausible(Measured(anchor, noise, case.strict_prefill))
 
 

@@ -52,7 +52,7 @@ def _twice(workload: Workload, guide: Guide) -> Arranged:
     )
 
 
-def _in_one_prefill(workload: Workload, guide: Guide) -> Arranged:
+def in_one_prefill(workload: Workload, guide: Guide) -> Arranged:
     """Each request and its answer are scored as one prompt, as a trainer would score them."""
     batches = []
     for number, request in enumerate(workload.requests):
@@ -76,7 +76,7 @@ RELATIONS = {
             ("the run alone", "the batched run"),
             Arranged,
             lambda path, step: (path.rows or 0) > 1,
-            "no step was seen to hold two requests; give several prompts, and a batch size above 1",
+            "no step was seen to hold two requests; give several prompts, and turn a server's metrics on",
         ),
         Relation(
             "whole-or-chunked",
@@ -89,7 +89,7 @@ RELATIONS = {
         Relation(
             "prefill-or-decode",
             ("decode", "one prefill"),
-            _in_one_prefill,
+            in_one_prefill,
             lambda path, step: step > 0,
             "nothing was decoded; use 2 steps or more",
             decodes=False,
@@ -99,7 +99,7 @@ RELATIONS = {
             ("the cold run", "the warm run"),
             _twice,
             lambda path, step: Event.HIT in path.events,
-            "no prefix was hit; give prompts that are longer than a block",
+            "no prefix was hit; give prompts that are longer than a block, and leave the prefix cache on",
             prefix_cache=True,
         ),
     )

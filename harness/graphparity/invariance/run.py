@@ -4,12 +4,13 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
 from graphparity.base import registry
 from graphparity.base.case import Case
 from graphparity.base.check import Check, Coverage, Verdict
+from graphparity.base.engine import engine_of
 from graphparity.base.errors import CouldNotRun, UsageError, unknown
 from graphparity.base.mode import Mode
 from graphparity.base.part import Stage
@@ -25,10 +26,11 @@ from graphparity.flow.preflight import preflight
 from graphparity.flow.side import RunnerFactory, Side, run_side
 from graphparity.flow.twin import wants_twin, with_twin
 from graphparity.invariance.first_op import OpTrace, first_op
+from graphparity.invariance.noise import OwnNoise
 from graphparity.invariance.relations import RELATIONS, Arranged, Relation, alone, one_at_a_time
-from graphparity.invariance.sides import baseline_mode, batched_workload, related_mode
+from graphparity.invariance.sides import baseline_mode, batched_workload, refusal_of, related_mode
 from graphparity.rule.align import align
-from graphparity.rule.tolerance import Tolerance
+from graphparity.rule.tolerance import Tolerance, fixed_tolerance
 from graphparity.workers.worker import Progress, silent
 from graphparity.workloads.build import Encode
 
@@ -41,20 +43,24 @@ def check_invariance(
     model: str | os.PathLike[str],
     mode: str | Mode = registry.PLAIN,
     *,
-    relations: Sequence[str] = tuple(RELATIONS),
+    relations: Sequence[str] | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> Result:
-    """One check for each relation. `options` are those of `check` that concern one side, and the rule's."""
+    """One check for each relation, by default each that the mode has. `options` are those of `check`."""
     for name in (name for name in _NOT_HERE if options.get(name)):
         raise UsageError(f"invariance compares one side with itself; remove {name.replace('_', '-')}")
-    if isinstance(relations, str) or not relations:
+    if isinstance(relations, str) or (relations is not None and not relations):
         raise UsageError(f"relations must list one or more of {', '.join(RELATIONS)}")
-    for name in set(relations) - RELATIONS.keys():
+    for name in set(relations or ()) - RELATIONS.keys():
         raise unknown("relation", name, RELATIONS)
     case = read_case(model, modes=[], **options | {"reference": mode})
-    run_in, checks = cache(lambda dtype: _Run(replace(case, dtype=dtype), progress)), []
-    for relation in map(RELATIONS.__getitem__, dict.fromkeys(relations)):
+    refusals = {} if relations else {key: refusal_of(case.reference, each) for key, each in RELATIONS.items()}
+    unseen = (*(f"{RELATIONS[key].name} ({why})" for key, why in refusals.items() if why), _UNSEEN)
+    run_in, checks = cache(lambda dtype: _Run(replace(case, dtype=dtype), unseen, progress)), []
+    for relation in (
+        RELATIONS[key] for key in dict.fromkeys(relations or RELATIONS) if not refusals.get(key)
+    ):
         check = run_in(case.dtype).check(relation)
         if check.tally.steps and wants_twin(case):
             facts = run_in(case.dtype).baseline.reference.facts
@@ -71,6 +77,7 @@ class _Renamed:
 
     baseline: LiveBaseline
     name: str
+    own: Tolerance | None  # where the baseline's would need an oracle
 
     @property
     def reference(self) -> Side:
@@ -78,14 +85,15 @@ class _Renamed:
 
     @property
     def tolerance(self) -> Tolerance:
-        return self.baseline.tolerance
+        return self.own or self.baseline.tolerance
 
     def following(self, candidate: Trace) -> Tolerance:
-        return self.baseline.following(candidate)
+        return self.own or self.baseline.following(candidate)
 
 
 class _Run:
-    def __init__(self, case: Case, progress: Progress) -> None:
+    def __init__(self, case: Case, unseen: tuple[str, ...], progress: Progress) -> None:
+        self._unseen = unseen
         self._case, self._mode, self._progress = case, case.reference, progress
         self._asked = cache(partial(preflight, case, self._mode))
         self.baseline = LiveBaseline(replace(case, reference=baseline_mode(self._mode)), self._plan, progress)
@@ -114,19 +122,40 @@ class _Run:
         arranged = relation.arrange(self._batched, reference.guide())
         side = self._side(mode, arranged)
         trace = arranged.restore(side.trace)
+        if (
+            engine_of(mode) and not relation.decodes
+        ):  # it had nothing to draft or replay; the baseline shows that
+            trace = replace(trace, doubts=())
         side = replace(side, name=relation.sides[1], workload=reference.workload, trace=trace, waiver=None)
-        check = judge(blank, _Renamed(self.baseline, relation.sides[0]), side)
+        check = judge(blank, _Renamed(self.baseline, relation.sides[0], self._own_noise(relation)), side)
         pairs = align(reference.trace, trace)
-        seen = sum(map(relation.shows, (trace.paths[row] for row in pairs.candidate_rows), pairs.steps))
+        seen = sum(
+            relation.shows(trace.paths[theirs], step) and not relation.shows(reference.trace.paths[ours], 0)
+            for ours, theirs, step in zip(
+                pairs.reference_rows, pairs.candidate_rows, pairs.steps, strict=True
+            )
+        )
         reasons = check.reasons + (relation.fix,) * (not seen)
         check = replace(
             check,
             verdict=Verdict.of(check.findings, reasons),
             reasons=reasons,
             evidence={relation.name: {"steps": int(seen)}, **check.evidence},
-            coverage=Coverage(unseen=(_UNSEEN,)),
+            coverage=Coverage(unseen=self._unseen),
         )
         return self._with_first_op(check, relation, mode) if self._case.exact and check.findings else check
+
+    def _own_noise(self, relation: Relation) -> Tolerance | None:
+        facts = self.baseline.reference.facts
+        lacks_oracle = engine_of(self._mode) and (facts.variants or facts.remote)
+        return self._noise.of(relation) if lacks_oracle and not fixed_tolerance(self._case) else None
+
+    @cached_property
+    def _noise(self) -> OwnNoise:
+        reference = self.baseline.reference
+        return OwnNoise(
+            self._case, reference, lambda each: each.restore(self._side(reference.mode, each).trace)
+        )
 
     def _side(self, mode: Mode, arranged: Arranged, factory: RunnerFactory | None = None) -> Side:
         # At this effort, prompts are scored through a compiler too.

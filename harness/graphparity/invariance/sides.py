@@ -8,12 +8,13 @@ from graphparity.base.mode import Mode, parse_mode
 from graphparity.base.part import Stage, Traits
 from graphparity.base.runner import Facts
 from graphparity.base.serving import WHOLE, Serving
-from graphparity.base.workload import Workload
+from graphparity.base.workload import Batch, Request, Workload
 from graphparity.invariance.relations import Relation
 from graphparity.workloads.build import DEFAULT_SPECULATIVE_STEPS, Encode, build_workload, filled
 from graphparity.workloads.rows import Row, Shape
 from graphparity.workloads.shapes import REACH, WIDE_BATCHES, fitted
 
+_PAST_LARGE_BLOCK = 133  # an engine's blocks may hold 128 tokens
 _LONG = 300  # keys enough for an attention kernel to split them
 
 
@@ -24,7 +25,14 @@ def batched_workload(case: Case, facts: Facts, encode: Encode) -> Workload:
     if case.prompts is not None:
         return build_workload(case, traits, facts, encode)
     steps = case.steps or (DEFAULT_SPECULATIVE_STEPS if draft else REACH[case.effort].steps)
-    lengths = (3, serving.block + 1, 2 * serving.block + 5, serving.budget + 1, 2 * serving.budget + 7)
+    lengths: tuple[int, ...] = (
+        3,
+        serving.block + 1,
+        2 * serving.block + 5,
+        serving.budget + 1,
+        2 * serving.budget + 7,
+    )
+    lengths += (_PAST_LARGE_BLOCK,) * bool(engine_of(case.reference))
     shapes = [
         Shape(tuple(Row(length, steps, period=5 * bool(draft)) for length in lengths)),
         Shape(tuple(Row(2 + row, steps, arrives=row // 3) for row in range(9))),
@@ -63,3 +71,12 @@ def _scheduled(mode: Mode, serving: Serving) -> Mode:
     settings = ", ".join(f"{name}={value}" for name, value in vars(serving).items())
     others = (part for part in mode.parts if part.stage is not Stage.SCHEDULE)
     return Mode((*others, *parse_mode(f"{registry.SCHEDULER}({settings})").parts))
+
+
+def refusal_of(mode: Mode, relation: Relation) -> str | None:
+    """Why this mode can never be run in that way."""
+    try:
+        related_mode(mode, relation, Workload((Batch((Request((0,) * _LONG, 1),)),)))
+    except UsageError as refusal:
+        return str(refusal)
+    return None

@@ -19,6 +19,7 @@ def answers(found: Explanation) -> list[tuple[str, str]]:
     ]
     if found.shrunk:
         rows.append(("", found.shrunk.findings[0].message))
+    rows.append(("setting", ", ".join(found.settings)))
     rows += [("ingredient", found.needed), *(("", lesson) for lesson in found.ingredients)]
     rows += [("place", found.module or found.place), ("", found.place if found.module else "")]
     if found.reproduction:

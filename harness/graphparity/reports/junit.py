@@ -28,6 +28,7 @@ def render_junit(result: GateResult) -> str:
     for element in (root, suite):
         element.attrib |= {"tests": str(len(suite)), **{name: str(counts[t]) for t, name in _COUNTED.items()}}
         element.set("time", f"{sum(row.check.seconds for row in result.rows):.2f}")
+    del root.attrib["skipped"]  # the schema allows it on a suite alone
     ElementTree.indent(root)
     text = _NOT_XML.sub("\N{REPLACEMENT CHARACTER}", ElementTree.tostring(root, encoding="unicode"))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'

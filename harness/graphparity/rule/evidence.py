@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from graphparity.base.engine import Setting, Settings
+from graphparity.base.engine import PROOF, Setting, Settings
 from graphparity.base.mode import Mode
-from graphparity.base.serving import Event
+from graphparity.base.part import Stage
+from graphparity.base.serving import IDLE, PREFIX_CACHE, Event
 from graphparity.base.trace import Features, Ints, Trace
 from graphparity.base.workload import Workload
 from graphparity.rule.align import Pairs
@@ -41,8 +42,8 @@ def weigh_evidence(mode: Mode, trace: Trace, rows: Ints) -> Evidence:
             count for path, count in paths.items() if label in path.excused and label not in path.ran
         )
         by_part[part.name] = {"steps": ran, **by_part.get(part.name, {})}
-        if part.traits.serving:
-            by_part[part.name]["events"] = count_events(trace, rows)
+        if (part.traits.serving or part.stage is Stage.ENGINE) and (events := count_events(trace, rows)):
+            by_part[part.name]["events"] = events
         if ran == 0:
             doubts.append(f"{label} never ran: it produced none of the {len(rows)} compared steps")
         elif (missed := len(rows) - ran - excused) > 0:
@@ -84,10 +85,12 @@ def contrast(
     shown = {
         name: name if value is True else f"{name} {value}"
         for name, value in candidate.items()
-        if value and (reference is None or reference.get(name, value) != value)
+        if _sets_apart(name, value, reference)
     }
     notes = [f"only the candidate used: {', '.join(shown.values())}"] if shown else []
-    backwards = [name for name, value in (reference or {}).items() if value and candidate.get(name) is False]
+    backwards = [
+        name for name, value in (reference or {}).items() if _is_used(value) and candidate.get(name) is False
+    ]
     unproved = [one.name for one in changed if one.needs_proof and not _is_shown(one, shown, candidate)]
     alone = reference is not None and len(changed) == 1
     by_numbers = alone and changed[0].needs_proof and numbers_moved and not (shown or backwards)
@@ -95,7 +98,13 @@ def contrast(
         notes.append(f"{changed[0].name} changed the numbers, and the sides differ in nothing else")
     if waiver.given:
         notes.append("evidence was waived: this verdict does not show that the fast path ran")
-    if waiver.given or by_numbers or (shown and (alone or not unproved)):
+    for name in (name for name, value in candidate.items() if value == IDLE):
+        if reference and reference.get(name) is False:
+            idle = f"{name} is on in the candidate alone, and was never used"
+            return Evidence(
+                doubts=(f"{idle}; drop --prompts, or give long ones that repeat",), notes=tuple(notes)
+            )
+    if waiver.given or by_numbers or PROOF in shown or (shown and (alone or not unproved)):
         return Evidence(notes=tuple(notes))
     lack, fix = "the candidate took a fast path", waiver.how
     if backwards and not shown:
@@ -107,6 +116,20 @@ def contrast(
         elif numbers_moved is None:
             fix = f"use a batch size of 1, so that other numbers can show it, or {fix}"
     return Evidence(doubts=(f"there is no evidence that {lack}; {fix}",), notes=tuple(notes))
+
+
+def _is_used(value: bool | str) -> bool:
+    return value not in (False, "", IDLE)
+
+
+def _sets_apart(name: str, value: bool | str, reference: Features | None) -> bool:
+    if not _is_used(value):
+        return False
+    if reference is None:
+        return value != "auto"  # a default that the engine chose nothing by
+    if name == PREFIX_CACHE and reference.get(name) == IDLE:  # a hit can hang on which request came first
+        return False
+    return reference.get(name, name != PROOF and value) != value
 
 
 def _is_shown(setting: Setting, shown: Container[str], candidate: Features) -> bool:

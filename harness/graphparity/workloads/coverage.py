@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from graphparity.base.check import Coverage
 from graphparity.base.part import Traits
@@ -54,17 +54,19 @@ def measure_coverage(
             batch.reload_weights,
             batch.scored,
         )
-        for numbers, batch in _as_run(workload, ran).numbered()
+        for numbers, batch in _as_run(workload, ran, compared, paths).numbered()
     ]
     plain = [batch for batch in batches if not batch.scored] or batches
     scores = ("the scores of prompt positions", any(batch.scored for batch in batches))
-    if traits.serving:
+    if traits.serving or ran.forms_batches:
         calls = {path.tick or 0: path for path in paths if path.decode_only}
         sizes = [calls[tick].rows or 0 for tick in sorted(calls)]
+    else:
+        sizes = [size for batch in plain for size in batch.decode_sizes]
+    if traits.serving:
         goals = [*_events(paths, traits, ran), *_buckets(sizes, traits), *_widths(sizes), *_ids(plain, facts)]
         goals += [scores, *_landmarks(plain, facts, ran, together=False), *_decodes(plain, facts)]
     else:
-        sizes = [size for batch in plain for size in batch.decode_sizes]
         goals = [*_buckets(sizes, traits), *_padding(plain), *_widths(sizes), *_ids(plain, facts), scores]
         goals += [*_landmarks(plain, facts, ran), *_transitions(plain), *_prefills(plain, traits, facts)]
         goals += _decodes(plain, facts)
@@ -78,20 +80,22 @@ def measure_coverage(
     )
 
 
-def _as_run(workload: Workload, facts: Facts) -> Workload:
-    """The workload as it really ran: an engine may split a batch, and neither reloads nor scores."""
-    size = facts.largest_batch or len(workload.requests)
-    return Workload(
-        tuple(
-            Batch(
-                batch.requests[first : first + size],
-                batch.reload_weights and facts.reloads_weights,
-                batch.scored and facts.scores_prompts,
-            )
-            for batch in workload.batches
-            for first in range(0, len(batch.requests), size)
+def _as_run(workload: Workload, facts: Facts, compared: Sequence[int], paths: Sequence[Path]) -> Workload:
+    """The workload as it really ran: an engine may split a batch, or never form it."""
+    batches, remaining = [], iter(paths)
+    for numbers, batch in workload.numbered():
+        size = facts.largest_batch or len(numbers)
+        own = list(islice(remaining, sum(compared[number] for number in numbers)))
+        if facts.forms_batches and not batch.scored:
+            size = max((path.rows or 1 for path in own), default=1)
+        reloaded, scored = (
+            batch.reload_weights and facts.reloads_weights,
+            batch.scored and facts.scores_prompts,
         )
-    )
+        batches += [
+            Batch(batch.requests[at : at + size], reloaded, scored) for at in range(0, len(numbers), size)
+        ]
+    return Workload(tuple(batches))
 
 
 def _events(paths: Sequence[Path], traits: Traits, facts: Facts) -> Iterator[tuple[str, bool]]:

@@ -22,7 +22,8 @@ def test_each_status_becomes_the_element_that_ci_systems_expect():
     ]
     root = parsed(*(Row("c", Check("m", "compile", "float32", v), status) for v, status, _ in expected))
     assert [case[0].tag for case in root.iter("testcase")] == [tag for _, _, tag in expected]
-    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["5", "2", "1", "1"]
+    assert [root[0].get(name) for name in ("tests", "failures", "errors", "skipped")] == ["5", "2", "1", "1"]
+    assert set(root.attrib) == {"tests", "failures", "errors", "time"}
 
 
 @given(st.text(st.characters()))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from graphparity_modes.inprocess.step import Feed
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.speculation.scorers import Scores, multi_query
 
 

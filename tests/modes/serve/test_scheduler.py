@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from graphparity.base.serving import Serving
 from graphparity.base.workload import Request
-from graphparity_modes.inprocess.loop import Row
+from graphparity_modes.inprocess.row import Row
 from graphparity_modes.serve.pool import BlockPool, Cached
 from graphparity_modes.serve.scheduler import Scheduler, Seat
 

@@ -10,20 +10,22 @@ import transformers
 from graphparity.base.check import Finding
 from graphparity.base.errors import CouldNotRun, Unavailable
 from graphparity.base.runner import Facts, RunSpec
-from graphparity.base.serving import Event
-from graphparity.base.trace import Guide, Path, Trace
+from graphparity.base.serving import CHUNKED_PREFILL, PREFIX_CACHE, Event
+from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
 from graphparity.workers.serve import heartbeat, progress
 from graphparity_modes.engines.generate_batch.part import GenerateBatch
+from graphparity_modes.engines.passes import follow_pass
 from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.cache import is_recurrent, layer_kinds
 from graphparity_modes.inprocess.host import ModelHost
-from graphparity_modes.inprocess.loop import PlainLoop, Row
+from graphparity_modes.inprocess.loop import PlainLoop
+from graphparity_modes.inprocess.row import Row
 from graphparity_modes.serve.scheduler import Seat
 from graphparity_modes.serve.story import Narrator
 
 _NO_END_TOKEN = -1
-_FEATURES = {"chunked prefill": Event.LATER_CHUNK, "prefix cache": Event.HIT}
+_FEATURES = {CHUNKED_PREFILL: Event.LATER_CHUNK, PREFIX_CACHE: Event.HIT}
 
 
 class GenerateBatchRunner(ModelHost):
@@ -108,38 +110,20 @@ class GenerateBatchRunner(ModelHost):
         """Record each request's logits, and replace them with ones that choose the token to be fed."""
         heartbeat()
         scheduled = self._manager.batch_processor.inputs_and_outputs.requests_in_batch
-        plan = {self._seats[each.state.request_id]: each.query_length for each in scheduled}
-        for seat, each in zip(plan, scheduled, strict=True):
-            _catch_up(seat, each.state.position_offset - each.query_length)
-        path = Path(
-            (str(self._part),), rows=len(plan), tick=self._passes, decode_only=max(plan.values()) == 1
-        )
-        stories = [self._narrator.story(seat, plan) for seat in plan]
-        logits = iter(output.logits[0])
-        for seat, each, story in zip(plan, scheduled, stories, strict=True):
-            seat.events += self._narrator.events(seat, plan)
-            seat.computed, seat.chunks = each.state.position_offset, seat.chunks + (not seat.decoding)
-            if each.has_new_token:
-                own, events = next(logits)[None], tuple(map(str, seat.events))
-                self._loop.emit(
-                    [seat.row], own, readout.sample(own), replace(path, events=events, story=story)
-                )
-                seat.events, seat.decoding = [], True
-                own.fill_(torch.finfo(own.dtype).min)[0, seat.row.generated[-1]] = 0
+        spans = {
+            self._seats[each.state.request_id]: range(
+                each.state.position_offset - each.query_length, each.state.position_offset
+            )
+            for each in scheduled
+        }
+        paths = follow_pass(self._narrator, spans, self._passes)
+        for (seat, path), logits in zip(paths.items(), output.logits[0], strict=False):
+            own = logits[None]
+            self._loop.emit([seat.row], own, readout.sample(own), replace(path, ran=(str(self._part),)))
+            own.fill_(torch.finfo(own.dtype).min)[0, seat.row.generated[-1]] = 0
         self._passes += 1
         self._admit()
 
 
 def _arrival(seat: Seat) -> int:
     return seat.row.request.arrives
-
-
-def _catch_up(seat: Seat, start: int) -> None:
-    """Infer what the scheduler did from where a request's tokens start."""
-    if seat.chunks and start == seat.computed:
-        return
-    if seat.chunks:
-        seat.events.append(Event.PREEMPTED_IN_DECODE if seat.decoding else Event.PREEMPTED_IN_PREFILL)
-    seat.events += [Event.HIT] * (start > 0) + [Event.HIT_GENERATED] * (start > len(seat.row.request.prompt))
-    seat.preempted, seat.decoding, seat.chunks = bool(seat.chunks), False, 0
-    seat.hit = seat.computed = start

@@ -3,11 +3,14 @@
 import math
 import re
 import secrets
+import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import count
+from typing import Any, ClassVar
 
 from graphparity.base.completions import Completion
 from graphparity.base.errors import CouldNotRun, UsageError
@@ -15,6 +18,7 @@ from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.engines.driving import PREFILLED, Account, Ask
 from graphparity_modes.engines.servers.client import Client
+from graphparity_modes.engines.servers.witness import Answer, witnessed
 
 _UNSTATED_CONTEXT = 2048
 # JSON has no infinity. vLLM sends this in its place, and llama.cpp the lowest float.
@@ -31,24 +35,56 @@ class Served:
     card: dict[str, Any]  # its model's entry in /v1/models
     command: tuple[str, ...]  # empty unless we launched it
     log: Callable[[], str]  # likewise
+    prefix_cache: bool | None = None
 
 
 class Dialect(ABC):
     """One engine's HTTP API. The defaults suit vLLM and SGLang, which both extend OpenAI's."""
 
+    # For each figure that `witnessed` reads: the counters, with a label or none, whose sum it is.
+    counters: ClassVar[dict[str, tuple[tuple[str, str], ...]]] = {}
+    budget: int | None = None  # tokens in a step, where it shows that; 0 if it cuts no prompt
+
     def __init__(self, served: Served) -> None:
         self.served, self.client = served, served.client
         # What earlier traffic left in the prefix cache stays out of this run. Its own prefixes are shared.
-        self.salt = secrets.token_hex(16)
+        self._salt = secrets.token_hex(16)
+        self._batches, self._step_seconds = count(), 0.0
 
     @abstractmethod
     def describe(self) -> Facts: ...
 
     @abstractmethod
-    def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]: ...
+    def answer(self, ask: Ask, top_k: int) -> Answer: ...
 
     @abstractmethod
     def account(self) -> Account: ...
+
+    def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
+        running: list[Ask] = []
+
+        def send(ask: Ask) -> Answer:
+            time.sleep(ask.arrives * self._step_seconds)
+            late = bool(ask.arrives and self._step_seconds and running)
+            running.append(ask)
+            answer = self.answer(ask, top_k)
+            running.remove(ask)
+            return replace(answer, late=late)
+
+        before, started = self._counted(), time.monotonic()
+        answers = self.client.together(send, asks)
+        seconds = (time.monotonic() - started) / max(ask.steps for ask in asks)
+        self._step_seconds = min(self._step_seconds or seconds, seconds)
+        return witnessed(asks, answers, self._counted() - before, self.budget, next(self._batches))
+
+    def salt(self, ask: Ask) -> str:
+        return secrets.token_hex(16) if ask.cold or self.served.prefix_cache is False else self._salt
+
+    def _counted(self) -> Counter[str]:
+        metrics = self.client.metrics() or ""
+        return Counter(
+            {name: sum(counter(metrics, *each) for each in own) for name, own in self.counters.items()}
+        )
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:
         return [self.tokenize(prompt) for prompt in _beating(prompts)]
@@ -68,11 +104,17 @@ class Dialect(ABC):
         )
 
     def facts(
-        self, engine: str, version: object, context: int | None, dtype: str | None, plain: bool
+        self,
+        engine: str,
+        version: object,
+        context: int | None,
+        dtype: str | None,
+        plain: bool,
+        root: str | None = None,
     ) -> Facts:
         """Build the server's Facts. The oracle needs MODEL's own weights, unquantized (`plain`)."""
         served = self.served
-        same = served.card.get("root") == served.spec.case.model
+        same = (root or served.card.get("root")) == served.spec.case.model
         oracle = dtype and plain and same and not _CHANGES_THE_MODEL.search(" ".join(served.command))
         return Facts(
             vocabulary=UNKNOWN_VOCABULARY,
@@ -81,6 +123,7 @@ class Dialect(ABC):
             variants=() if oracle else (PREFILLED,),
             fallback_variants=(PREFILLED,),
             precision=dtype if plain else None,
+            scores_prompts=True,
             provenance={"version": str(version), **({"dtype": dtype} if dtype else {})},
         )
 

@@ -6,8 +6,9 @@ tokens, met an end token or split a character goes on token by token, from its s
 
 import re
 from collections.abc import Sequence
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
 
 from graphparity.base.completions import Completion, Top, best_of
 from graphparity.base.runner import Facts
@@ -16,6 +17,7 @@ from graphparity.workers.serve import heartbeat
 from graphparity_modes.engines.driving import ALONE, Account, Ask
 from graphparity_modes.engines.servers.client import Refused
 from graphparity_modes.engines.servers.dialect import Dialect, Served, logprob
+from graphparity_modes.engines.servers.witness import Answer
 
 IN_PIECES = "the prompt fed in pieces"
 # With Q8_0 weights, the other two changes moved nothing at all, yet flash attention moved values by 0.3.
@@ -42,6 +44,8 @@ _SINGLY_FED = 4  # how many of the prompt's last tokens IN_PIECES feeds one by o
 
 
 class LlamaCppDialect(Dialect):
+    counters: ClassVar = {"passes": (("llamacpp:n_decode_total", ""),)}
+
     def __init__(self, served: Served) -> None:
         super().__init__(served)
         self._properties = self.client.json("/props")
@@ -51,6 +55,9 @@ class LlamaCppDialect(Dialect):
         )
         self._timings: list[dict[str, Any]] = []
         self._decoded = self._fed_singly = self._prefilled = 0
+        self._slots: dict[Ask, int] = {}  # where each request of the running batch ran
+        if sizes := re.search(r"n_ubatch += (\d+)", served.log()):  # never above the scheduler's own n_batch
+            self.budget = int(sizes[1])
 
     def describe(self) -> Facts:
         base = re.search(r"freq_base += ([\d.]+)", self.served.log())
@@ -74,13 +81,17 @@ class LlamaCppDialect(Dialect):
 
     def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
         if self.served.spec.variant == IN_PIECES:
-            starts = [self._by_itself(ask, top_k, self._feed_in_pieces(ask.prompt)) for ask in asks]
+            starts = [self.answer(ask, top_k, self._feed_in_pieces(ask.prompt)).completion for ask in asks]
         else:
-            starts = self.client.together(partial(self._by_itself, top_k=top_k), asks)
-        return [self._finish(ask, *start, top_k) for ask, start in zip(asks, starts, strict=True)]
+            starts = super().complete(asks, top_k)
+        return [
+            self._finish(ask, start, self._slots.get(ask, 0), top_k)
+            for ask, start in zip(asks, starts, strict=True)
+        ]
 
     def account(self) -> Account:
-        account = Account(forced=not self._speculates, features=self._logged_features())
+        account = Account(forced=not self._speculates, features=self._logged_features(), budget=self.budget)
+        account.caches_prefixes = bool(self.served.prefix_cache)
         account.features["its decode path"] = self._decoded + self._fed_singly > 0
         account.counts = {"decoded": self._decoded, "fed_singly": self._fed_singly}
         drafted, accepted = (sum(t.get(k, 0) for t in self._timings) for k in ("draft_n", "draft_n_accepted"))
@@ -102,23 +113,27 @@ class LlamaCppDialect(Dialect):
         body = {"prompt": prompt, "n_predict": steps, "n_probs": top_k, **_GREEDY, **options}
         return self.client.json("/completion", body)
 
-    def _by_itself(self, ask: Ask, top_k: int, primed_slot: int | None = None) -> tuple[Completion, int]:
-        """Send the request in one call. Returns the usable part of the answer, and the slot it ran in."""
-        place = (
-            {"cache_prompt": False} if primed_slot is None else {"cache_prompt": True, "id_slot": primed_slot}
-        )
+    def answer(self, ask: Ask, top_k: int, primed_slot: int | None = None) -> Answer:
+        """Send the request in one call, and keep the usable part of its answer."""
+        place: dict[str, Any] = {"cache_prompt": bool(self.served.prefix_cache) and not ask.cold}
+        place |= {} if primed_slot is None else {"cache_prompt": True, "id_slot": primed_slot}
         try:
             answer = self._post(ask.prompt, ask.steps, top_k, **place)
         except Refused as refusal:
             if refusal.status == 500 and _SPLIT_CHARACTER.search(refusal.reason):
-                return Completion([], []), 0
+                return Answer(Completion([], []))
             raise
         self._timings.append(answer["timings"])
         tokens, tops = answer["tokens"], _tops(answer)
         if len(tops) != len(tokens):  # a token that ends inside a character has no entry
             drafted = answer["timings"].get("draft_n")
             tokens, tops = (tokens, [{}] * len(tokens)) if drafted else ([], [])
-        return Completion(tokens, tops), answer["id_slot"]
+        self._slots[ask], timings = answer["id_slot"], answer["timings"]
+        return Answer(
+            Completion(tokens, tops),
+            timings.get("cache_n", 0),
+            len(tokens) - timings.get("draft_n_accepted", 0),
+        )
 
     def _finish(self, ask: Ask, start: Completion, slot: int, top_k: int) -> Completion:
         forced = () if self._speculates else ask.forced
@@ -139,7 +154,7 @@ class LlamaCppDialect(Dialect):
             tokens.append(best_of(tops[-1]))
             if not tops[-1]:
                 break
-        return Completion(tokens, tops)
+        return replace(kept, tokens=tokens, tops=tops, paths=kept.paths[: len(kept.tokens)])
 
     def _next_token(self, context: Sequence[int], slot: int, top_k: int, cached: bool) -> Any:
         """Get one step's log-probabilities. A bias, applied after them, forces a safe throwaway token."""
@@ -160,8 +175,11 @@ class LlamaCppDialect(Dialect):
     def _logged_features(self) -> Features:
         log, features = self.served.log(), Features()
         # The first match is the model's own; a draft model's comes later.
-        if flash := re.search(r"(?:flash_attn += |Flash Attention was auto, set to )(enabled|disabled)", log):
+        if flash := re.search(
+            r"(?:flash_attn += |Flash Attention .*?)(enabled|disabled)$", log, re.MULTILINE
+        ):
             features["flash attention"] = flash[1] == "enabled"
+        if "n_ctx" in log:  # it logs at the level that would show them
             offloaded = re.search(r"offloaded ([1-9]\d*/\d+) layers to GPU", log)
             features["layers on the GPU"] = offloaded[1] if offloaded else False
         if cache := re.search(r"K \((\w+)\):.*V \((\w+)\):", log):

@@ -1,23 +1,34 @@
 import re
 import shlex
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from graphparity.base.case import Case
-from graphparity.base.engine import Engine, Settings
+from graphparity.base.engine import Engine, Settings, split_variables
 from graphparity.base.errors import UsageError
 from graphparity.base.files import require_writable
 from graphparity.base.part import Traits
 from graphparity.base.runner import RunSpec
-from graphparity_modes.engines.settings import command_settings, engine_variables
+from graphparity.base.serving import WHOLE, Serving
+from graphparity_modes.engines.servers.schedulers import SCHEDULERS, SchedulerFlags
+from graphparity_modes.engines.settings import (
+    command_settings,
+    engine_variables,
+    flag_value,
+    option_settings,
+    split_command,
+)
 
 Words = str | tuple[str, ...]
 
 _SPECULATION_FLAGS = ("--spec", "--model-draft", "-md")
 _USUAL_DRAFT_LENGTH = 4
+_UNCUT = 512  # a budget that cuts none of the prompts that `invariance` builds
+_PROGRAM = "the program"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +42,9 @@ class BehindHttp(Engine):
     api_key_env: str | None = field(default=None, compare=False)  # the variable that holds the key
     startup: float | None = field(default=None, compare=False)  # seconds to wait for health
     log: str | None = field(default=None, compare=False)  # a launched server's output is appended here
+    # Whether the run's requests may share prefixes. By default they do, except in llama.cpp.
+    prefix_cache: bool | None = None
+    serving: bool = field(default=False, compare=False)  # aim the workload at its scheduler
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,10 +76,77 @@ class BehindHttp(Engine):
     @property
     def traits(self) -> Traits:
         speculates = any(word.startswith(_SPECULATION_FLAGS) and word != "--special" for word in self.words)
-        return Traits(draft_length=_USUAL_DRAFT_LENGTH if speculates else 0)
+        return Traits(
+            draft_length=_USUAL_DRAFT_LENGTH if speculates else 0,
+            serving=self._scheduler if self.serving else None,
+        )
+
+    def with_words(self, words: Sequence[str]) -> Self:
+        """This side with another command line."""
+        raise NotImplementedError
 
     def compared_settings(self) -> Settings | None:
-        return command_settings(self.words) | engine_variables(self.env) if self.words else None
+        own = option_settings({} if self.prefix_cache is None else {"prefix_cache": self.prefix_cache})
+        return command_settings(self.words) | own | engine_variables(self.env) if self.words else None
+
+    def switches(self) -> dict[str, Any]:
+        if not self.words:
+            return {}
+        program, flags = split_command(self.words)
+        own = {} if self.prefix_cache is None else {"prefix_cache": self.prefix_cache}
+        return {_PROGRAM: program, **flags, **own, **{f"${name}": value for name, value in self.env.items()}}
+
+    def switched(self, switches: Mapping[str, Any]) -> Self:
+        variables, own = split_variables(switches)
+        program, caches = own.pop(_PROGRAM), own.pop("prefix_cache", None)
+        words = [*program, *(word for written in own.values() for word in written)]
+        return replace(self.with_words(words), env=variables, prefix_cache=caches)
+
+    def scheduled(self, serving: Serving) -> Self:
+        """A salt, or llama.cpp's switch, keeps each request cold, so only the budget needs a launch."""
+        side, flags = replace(self, prefix_cache=serving.prefix_cache), self._scheduler_flags
+        if not (self.words and flags):
+            if serving.budget < WHOLE:
+                raise UsageError("only a launched server of a known dialect can be given a token budget")
+            return side
+        if serving.prefix_cache and flags.no_cache in self.words:
+            raise UsageError(f"{flags.no_cache} leaves it no prefix cache")
+        switches, own = side.switches(), self._number(*flags.budget)
+        if serving.budget == WHOLE and not (own and own < _UNCUT):
+            return side
+        budget = max(min(serving.budget, _UNCUT), flags.smallest_budget)
+        switches = {
+            name: each for name, each in switches.items() if name.replace("_", "-") not in flags.budget
+        }
+        switches[flags.budget[0]] = [flags.budget[0], str(budget)]
+        if flags.rows and serving.budget < WHOLE:
+            switches[flags.rows] = [
+                flags.rows,
+                str(min(self._number(flags.rows) or budget, budget // (self.traits.draft_length + 1))),
+            ]
+        return side.switched(switches)
+
+    @property
+    def _scheduler_flags(self) -> SchedulerFlags | None:
+        program = (
+            " ".join(split_command(self.words)[0]).replace("llama-server", "llamacpp") if self.words else ""
+        )
+        return next((SCHEDULERS[name] for name in SCHEDULERS if name in (self.dialect or program)), None)
+
+    @property
+    def _scheduler(self) -> Serving:
+        if not (flags := self._scheduler_flags):
+            return Serving()
+        block, pool = self._number(flags.block) or Serving.block, self._number(flags.pool)
+        blocks = pool and max(1, pool - 1 if flags.pool_in_blocks else pool // block)
+        return Serving(block, min(self._number(*flags.budget) or _UNCUT, _UNCUT), blocks)
+
+    def _number(self, *spellings: str) -> int | None:
+        flags = split_command(self.words)[1] if self.words else {}
+        values = (
+            flag_value(written) for flag, written in flags.items() if flag.replace("_", "-") in spellings
+        )
+        return next((int(value) for value in values if value.isdecimal() and int(value)), None)
 
     def command(self, case: Case) -> tuple[str, ...]:
         return tuple(w.replace("{dtype}", case.dtype).replace("{model}", case.model) for w in self.words)
@@ -113,6 +194,9 @@ class Server(BehindHttp):
     def words(self) -> tuple[str, ...]:
         return split_words(self.launch or (), "server.launch")
 
+    def with_words(self, words: Sequence[str]) -> Self:
+        return replace(self, launch=tuple(words))
+
 
 def split_words(given: Words, where: str) -> tuple[str, ...]:
     """Split a command line as a shell would. Nothing is expanded, and no shell runs."""
@@ -139,25 +223,3 @@ def _base_url(url: str) -> str:
             "server.url is printed in every report; remove its password or query, and use api_key_env"
         )
     return url.rstrip("/").removesuffix("/v1")
-
-
-@dataclass(frozen=True)
-class LlamaCpp(BehindHttp):
-    """llama.cpp's server, launched on a GGUF file: the one named here, or else MODEL."""
-
-    name = "llamacpp"
-    example = 'llamacpp("model.gguf", args="-fa on", binary="build/bin/llama-server")'
-
-    gguf: str | None = None
-    args: Words = ()
-    binary: str = "llama-server"
-    dialect: str = field(default="llamacpp", init=False)
-
-    @property
-    def words(self) -> tuple[str, ...]:
-        return (self.binary, "--model", self.gguf or "{model}", *split_words(self.args, "llamacpp.args"))
-
-    def preflight(self, spec: RunSpec) -> None:
-        if not Path(file := self.gguf or spec.case.model).is_file():
-            raise UsageError(f'there is no GGUF file {file!r}; give one as MODEL, or as llamacpp("FILE")')
-        super().preflight(spec)

@@ -18,7 +18,7 @@ HOST = "127.0.0.1"
 _GRACE_SECONDS = 10.0
 _TAIL_LINES = 30
 # llama.cpp states its attention and cache types only at this level. Builds differ in the variable's name.
-_VERBOSITY = {"LLAMA_LOG_VERBOSITY": "4", "LLAMA_ARG_LOG_VERBOSITY": "4"}
+_TELLING = {"LLAMA_LOG_VERBOSITY": "4", "LLAMA_ARG_LOG_VERBOSITY": "4", "LLAMA_ARG_ENDPOINT_METRICS": "1"}
 
 
 class Process:
@@ -33,7 +33,7 @@ class Process:
         try:
             self._child = subprocess.Popen(
                 words,
-                env=_VERBOSITY | dict(os.environ),
+                env=_TELLING | dict(os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

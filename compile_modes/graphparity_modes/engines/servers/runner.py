@@ -11,6 +11,7 @@ from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
 from graphparity.workers.serve import heartbeat, progress
 from graphparity_modes.engines.driving import drive
+from graphparity_modes.engines.precision import exact_float32
 from graphparity_modes.engines.servers.client import Client, read_key
 from graphparity_modes.engines.servers.dialect import Dialect, Served
 from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect, variant_flags
@@ -38,13 +39,16 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
         assert isinstance(part, BehindHttp)
         self._spec, self._part = spec, part
         key, command = read_key(part.api_key_env), part.command(spec.case) + variant_flags(spec.variant)
+        self._switches = exact_float32() if command else {}
         self._process = process = Process(command, part.log, key) if command else None
         self._client = Client(process.url if process else part.url or "", key, spec.case.timeout)
         with self._blamed():
             self._await_health()
             card, self._is_model = self._card(command)
             self._served_as = served_as(card)
-            served = Served(spec, self._client, card, command, lambda: process.log if process else "")
+            served = Served(
+                spec, self._client, card, command, lambda: process.log if process else "", part.prefix_cache
+            )
             self._dialect = DIALECTS[part.dialect or card["owned_by"]](served)
             self._facts = self._dialect.describe()
 
@@ -53,11 +57,11 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
             self._process.stop()
 
     def describe(self) -> Facts:
-        provenance = self._facts.provenance | {"served_model": self._served_as}
+        provenance = self._facts.provenance | {"served_model": self._served_as} | self._switches
         provenance[self._part.name] = f"({self._facts.engine} {provenance.pop('version')}".strip() + ")"
         if self._process:
             provenance["log"] = str(self._process.log_path)
-        return replace(self._facts, provenance=provenance)
+        return replace(self._facts, provenance=provenance, forms_batches=True, remote=not self._process)
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:
         with self._blamed():
@@ -70,7 +74,7 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         top_k = min(self._spec.case.top_k, self._facts.vocabulary)
         with self._blamed():
-            trace = drive(self._dialect, self._spec, workload, guide, top_k)
+            trace = drive(self._dialect, self._spec, workload, guide, top_k, self._facts.scores_prompts)
         kept = (f"its log: {self._process.log_path}",) if self._process else ()
         model = self._spec.case.model
         named = (f"the server serves {self._served_as}",) * (self._is_model and self._served_as != model)

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
-from functools import partial
+from typing import ClassVar
 
 from graphparity.base.completions import Completion
 from graphparity.base.errors import CouldNotRun
@@ -12,6 +11,7 @@ from graphparity.base.trace import Features
 from graphparity_modes.engines.driving import Account, Ask
 from graphparity_modes.engines.servers.client import Refused
 from graphparity_modes.engines.servers.dialect import Dialect, Served, counter, logprob, require_length
+from graphparity_modes.engines.servers.witness import Answer
 
 # The model's generation_config.json fills whatever a request leaves unset.
 _GREEDY = {
@@ -31,6 +31,13 @@ _COMPILED = re.compile(
 
 
 class VllmDialect(Dialect):
+    counters: ClassVar = {
+        "passes": (("vllm:iteration_tokens_total_count", ""),),  # those that gave a token
+        "accepted": ((_ACCEPTED, ""),),
+        "cached": (("vllm:prefix_cache_hits_total", ""),),
+        "preempted": (("vllm:num_preemptions_total", ""),),
+    }
+
     def __init__(self, served: Served) -> None:
         super().__init__(served)
         self._before = self.client.metrics()
@@ -38,6 +45,10 @@ class VllmDialect(Dialect):
         # The line is absent when the log's level is above INFO, and then its silence proves nothing.
         line = re.search(r"Initializing a V1 LLM engine.*", served.log())
         self._settings = dict(re.findall(r"(\w+)=([\w.]+)", line[0])[::-1]) if line else {}
+        if budget := re.search(r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)", served.log()):
+            self.budget = int(budget[1])
+        elif self._settings.get("enable_chunked_prefill") == "False":
+            self.budget = 0
 
     def describe(self) -> Facts:
         version = (self.client.optional("/version") or {}).get("version", "")
@@ -45,11 +56,13 @@ class VllmDialect(Dialect):
         plain = (self._settings.get("quantization"), self._settings.get("kv_cache_dtype")) == ("None", "auto")
         return self.facts("vllm", version, None, dtype, plain)
 
-    def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
-        return self.client.together(partial(self._complete, top_k=top_k), asks)
+    def answer(self, ask: Ask, top_k: int) -> Answer:
+        return Answer(self._complete(ask, top_k))
 
     def account(self) -> Account:
-        account = Account(features=self._logged_features())
+        account = Account(features=self._logged_features(), budget=self.budget)
+        if caches := re.search(r'enable_prefix_caching="(True|False)"', self._before or ""):
+            account.caches_prefixes = caches[1] == "True" and self.served.prefix_cache is not False
         if self._before is not None and (after := self.client.metrics()) is not None:
             drafted, accepted = (counter(after, n) - counter(self._before, n) for n in (_DRAFTED, _ACCEPTED))
             account.speculation(_DRAFTED in after, drafted, accepted)
@@ -69,14 +82,16 @@ class VllmDialect(Dialect):
             "logprobs": top_k,
             "return_tokens_as_token_ids": True,
             "return_token_ids": True,
-            "cache_salt": self.salt,
-        }
+            "cache_salt": self.salt(ask),
+        } | ({"prompt_logprobs": top_k} if ask.scored else {})
         try:
             choice = self.client.json("/v1/completions", body | _GREEDY)["choices"][0]
         except Refused as refusal:
             if "not JSON compliant" in refusal.reason:
                 self._not_numbers = True
-                return Completion([-1] * ask.steps, [dict.fromkeys(range(-1, top_k), math.nan)] * ask.steps)
+                return Completion(
+                    [-1] * ask.steps, [dict.fromkeys(range(-1, top_k), math.nan)] * (ask.scored + ask.steps)
+                )
             if "max allowed" in refusal.reason:
                 raise CouldNotRun(f"{refusal}; raise its --max-logprobs, or lower --top-k") from None
             raise
@@ -87,7 +102,9 @@ class VllmDialect(Dialect):
             {_token_id(token): logprob(value) for token, value in (top or {}).items()}
             for top in listed["top_logprobs"]
         ]
-        return Completion(tokens, tops)
+        scored = (choice.get("prompt_logprobs") or [])[-ask.scored :] if ask.scored else []
+        scores = [{int(token): logprob(entry["logprob"]) for token, entry in each.items()} for each in scored]
+        return Completion(tokens, scores + tops)
 
     def _logged_features(self) -> Features:
         if not self._settings:

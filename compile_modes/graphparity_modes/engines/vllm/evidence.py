@@ -1,39 +1,84 @@
 """What vLLM's workers counted, against what the user asked for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from graphparity.base.engine import PROOF
 from graphparity_modes.engines.driving import Account
 from graphparity_modes.engines.vllm.part import Vllm
 
+_HOOK = 'name a function of its fast path as proof="package.module:function", or add waive_evidence=True'
+# The kinds of replay that each of vLLM's graph modes consists of.
+_KINDS = {
+    "FULL": ["full"],
+    "FULL_DECODE_ONLY": ["full"],
+    "PIECEWISE": ["piecewise"],
+    "FULL_AND_PIECEWISE": ["full", "piecewise"],
+}
+_BY_NUMBER = {"1": "PIECEWISE", "2": "FULL"}
 
-def weigh(part: Vllm, reports: Sequence[Mapping[str, Any]], captures_graphs: bool) -> Account:
+
+def weigh(
+    part: Vllm, reports: Sequence[Mapping[str, Any]], captures_graphs: bool, is_candidate: bool = True
+) -> Account:
     """Check that the requested fast paths ran. `captures_graphs` is vLLM's own choice for this platform."""
     first = reports[0]
     compiled = all(report["compiled"] for report in reports)
-    replays = min(report["calls"].get("replays", 0) for report in reports)
     account = Account(counts={"compiled": compiled, **first["calls"], "captures": first["captures"]})
     account.features = {
         "compilation": compiled,
-        "graph replay": replays > 0,
+        "graph replay": _all_ran(reports, "replays"),
+        **{f"{kind} graph replay": _all_ran(reports, f"{kind}_replays") for kind in ("full", "piecewise")},
         "workers": len(reports) > 1 and str(len(reports)),
         "attention": first["attention"] or False,
+        "weight offloading": first.get("offloader") or False,
     }
+    if part.proof:
+        account.features[PROOF] = _all_ran(reports, "proof_calls") and part.proof
+        if is_candidate and not account.features[PROOF]:
+            account.doubts.append(
+                f"{part.proof} did not run in every worker; name a function that Python calls at each step"
+            )
     if part.options.get("enforce_eager"):
         if any(report["compiled"] or report["calls"].get("replays") for report in reports):
             account.doubts.append("vLLM compiled the model or replayed graphs, in spite of enforce_eager")
         if _asks_for_graphs(part) or _asks_to_compile(part):
             account.doubts.append("enforce_eager turned off the fast path that the other keys ask for")
-        return account
-    # A plugin may have a fast path of its own that nothing here can see, and only that can be waived.
-    blind = part.waive_evidence and "replays" not in first["calls"] and not first["device"].startswith("cpu")
-    if not replays and not blind and (captures_graphs or _asks_for_graphs(part)):
-        account.doubts.append(
-            f"vLLM replayed no graph on {first['device']}, so the graph mode was not tested"
-        )
-    elif not compiled and not blind and (_asks_to_compile(part) or not replays):
-        account.doubts.append("vLLM ran its model eagerly; if that is meant, say so with enforce_eager=True")
+    else:
+        account.doubts += _fast_path_doubts(part, reports, compiled, captures_graphs)
     return account
+
+
+def _fast_path_doubts(
+    part: Vllm, reports: Sequence[Mapping[str, Any]], compiled: bool, captures: bool
+) -> Iterator[str]:
+    device, replayed = reports[0]["device"], _all_ran(reports, "replays")
+    asked = _asks_for_graphs(part) or _asks_to_compile(part)
+    # A plugin may have a fast path that nothing here can see, and only for that can the user vouch.
+    blind = "replays" not in reports[0]["calls"] and not device.startswith("cpu")
+    own_path = not asked and bool(part.options.get("additional_config") or part.proof)
+    if (blind or own_path) and (part.waive_evidence or part.proof):
+        return
+    hook = f"; if a plugin has a fast path of its own, {_HOOK}" * (blind or own_path)
+    if not device:
+        yield f"this plugin's worker names no device, so nothing that it ran can be seen; {_HOOK}"
+    elif not replayed and (captures or _asks_for_graphs(part)):
+        yield f"vLLM replayed no graph on {device}, so the graph mode was not tested{hook}"
+    elif not compiled and (_asks_to_compile(part) or not replayed):
+        yield f"vLLM ran its model eagerly; if that is meant, say so with enforce_eager=True{hook}"
+    elif (wanted := _name(part.compilation("cudagraph_mode"))) in _KINDS:
+        if other := next(
+            (mode for report in reports if (mode := report.get("graph_mode") or wanted) != wanted), None
+        ):
+            yield f"vLLM lowered the graph mode to {other}, so {wanted} was not tested; its log says why"
+        elif kind := next(
+            (kind for kind in _KINDS[wanted] if not _all_ran(reports, f"{kind}_replays")), None
+        ):
+            yield f"vLLM replayed no {kind} graph, so {wanted} was not tested; capture larger sizes"
+
+
+def _all_ran(reports: Sequence[Mapping[str, Any]], counter: str) -> bool:
+    return all(report["calls"].get(counter) for report in reports)
 
 
 def _asks_for_graphs(part: Vllm) -> bool:
@@ -46,5 +91,10 @@ def _asks_to_compile(part: Vllm) -> bool:
 
 
 def _is_on(setting: Any) -> bool:
-    """Whether a mode is enabled. vLLM takes it as an enum member, a name or a number."""
-    return str(getattr(setting, "name", setting)).upper() not in ("NONE", "0")
+    return _name(setting) not in ("NONE", "0")
+
+
+def _name(setting: Any) -> str:
+    """vLLM takes a mode as an enum member, a name or a number."""
+    name = str(getattr(setting, "name", setting)).upper()
+    return _BY_NUMBER.get(name, name)

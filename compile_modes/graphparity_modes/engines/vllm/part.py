@@ -1,18 +1,20 @@
 import dataclasses
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from fnmatch import fnmatchcase
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from graphparity.base.engine import Engine, Settings, require_valid_variables
+from graphparity.base.engine import Engine, Settings, require_valid_variables, split_variables
 from graphparity.base.environment import Variables
 from graphparity.base.errors import Unavailable, UsageError, unknown
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Traits
 from graphparity.base.runner import RunSpec
+from graphparity.base.serving import WHOLE, Serving
 from graphparity_modes.engines.settings import engine_variables, option_settings
 
 COMPILATION_KEYS = ("compilation_config", "cudagraph_capture_sizes", "additional_config")
@@ -20,6 +22,12 @@ SPECULATION_KEYS = ("speculative_config", "spec_method", "spec_model", "spec_tok
 
 _LARGEST_AIMED_BUCKET = 512
 _USUAL_DRAFT_LENGTH = 3
+_UNCUT = 512  # a budget that cuts none of the prompts that `invariance` builds
+_TABLES = (
+    "compilation_config",
+    "additional_config",
+    "attention_config",
+)  # whose keys are settings of their own
 # `LLM` builds these from a dict, keeping only the keys that it knows.
 _FILTERED = {
     "compilation_config": "CompilationConfig",
@@ -42,6 +50,14 @@ class Vllm(Engine):
     reference_env: Variables = field(
         default_factory=dict, kw_only=True, compare=False, metadata={"variables": True}
     )
+    candidate_only: tuple[str, ...] = field(
+        default=(), kw_only=True, compare=False
+    )  # keys, or patterns of them
+    baseline: dict[str, Any] = field(
+        default_factory=dict, kw_only=True, compare=False
+    )  # the reference's own keys
+    proof: str | None = field(default=None, kw_only=True, compare=False)  # "package.module:function"
+    serving: bool = field(default=False, kw_only=True, compare=False)  # aim the workload at its scheduler
     # An object's repr may hold its address, which differs in the worker, so the spelling is settled once.
     spelling: str = field(init=False, compare=False)
 
@@ -50,10 +66,15 @@ class Vllm(Engine):
         require_valid_variables(self.reference_env, "vllm.reference_env")
         if "model" in self.options:
             raise UsageError("vllm runs the case's model; give it as MODEL, not as vllm(model=...)")
-        if isinstance(self.options.get("hf_token"), str):
+        if any(isinstance(keys.get("hf_token"), str) for keys in (self.options, self.baseline)):
             raise UsageError("vLLM's keys are printed in every report; export HF_TOKEN in place of hf_token")
         if self.options.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
             raise UsageError("only raw log-probabilities can be compared; remove logprobs_mode")
+        for pattern in self.candidate_only:
+            if not any(fnmatchcase(key, pattern) for key in self.options):
+                raise unknown("candidate_only key", pattern, self.options)
+        if self.proof is not None and not all(self.proof.partition(":")):
+            raise UsageError('vllm.proof names a function or a method, as "package.module:Class.method"')
         object.__setattr__(self, "spelling", Part.__str__(self))
 
     def __str__(self) -> str:
@@ -82,7 +103,36 @@ class Vllm(Engine):
                 size for size in sizes if isinstance(size, int) and 0 < size <= _LARGEST_AIMED_BUCKET
             ),
             draft_length=length if self.speculates else 0,
+            serving=self._scheduler if self.serving else None,
         )
+
+    @property
+    def _scheduler(self) -> Serving:
+        block, budget, blocks = (
+            value if type(value := self.options.get(key)) is int and value > 0 else None
+            for key in ("block_size", "max_num_batched_tokens", "num_gpu_blocks_override")
+        )
+        caches = self.options.get("enable_prefix_caching") is not False
+        # One block of its pool is never handed out.
+        return Serving(
+            block or Serving.block, min(budget or _UNCUT, _UNCUT), blocks and max(1, blocks - 1), caches
+        )
+
+    def scheduled(self, serving: Serving) -> "Vllm":
+        options = self.options | {"enable_prefix_caching": serving.prefix_cache}
+        if serving.budget < WHOLE:
+            rows = min(
+                options.get("max_num_seqs") or serving.budget,
+                serving.budget // (self.traits.draft_length + 1),
+            )
+            options |= {
+                "enable_chunked_prefill": True,
+                "max_num_batched_tokens": serving.budget,
+                "max_num_seqs": rows,
+            }
+        elif own := options.get("max_num_batched_tokens"):
+            options["max_num_batched_tokens"] = max(own, _UNCUT)
+        return replace(self, options=options)
 
     def compilation(self, name: str) -> Any:
         """One setting of the compilation_config, however that was given."""
@@ -93,11 +143,29 @@ class Vllm(Engine):
 
     def own_reference(self) -> Mode:
         """This engine run eagerly and without speculation, since a fault on both sides would cancel."""
-        kept = {k: v for k, v in self.options.items() if k not in COMPILATION_KEYS + SPECULATION_KEYS}
-        return Mode((Vllm(kept | {"enforce_eager": True}, env=self.reference_env, force=self.force),))
+        dropped = (*COMPILATION_KEYS, *SPECULATION_KEYS, *self.candidate_only)
+        kept = {k: v for k, v in self.options.items() if not any(fnmatchcase(k, each) for each in dropped)}
+        options = kept | {"enforce_eager": True} | self.baseline
+        return Mode((Vllm(options, env=self.reference_env, force=self.force, proof=self.proof),))
 
     def compared_settings(self) -> Settings:
         return option_settings(_plain(self.options)) | engine_variables(self.env)
+
+    def switches(self) -> dict[str, Any]:
+        switches = {f"${name}": value for name, value in self.env.items()}
+        for key, value in self.options.items():
+            is_table = key in _TABLES and isinstance(value, Mapping)
+            switches |= {f"{key}.{name}": item for name, item in value.items()} if is_table else {key: value}
+        return switches
+
+    def switched(self, switches: Mapping[str, Any]) -> "Vllm":
+        variables, own = split_variables(switches)
+        options: dict[str, Any] = {}
+        for name, value in own.items():
+            key, _, within = name.partition(".")
+            table = options.get(key)
+            options[key] = {**(table if isinstance(table, dict) else {}), within: value} if within else value
+        return Vllm(options, env=variables, force=self.force)
 
     def preflight(self, spec: RunSpec) -> None:
         require_known_keys(self.options)
@@ -109,6 +177,8 @@ def _plain(value: Any) -> Any:
         return int(value) if isinstance(value, int) else value.name
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=str)
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if value is None or isinstance(value, int | float | str):

@@ -1,6 +1,7 @@
 """The runner of `vllm`. Deleting an engine frees no memory, so each lives and dies with one worker."""
 
 import contextlib
+import secrets
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -16,9 +17,12 @@ from graphparity.base.workload import Workload
 from graphparity.compat.request_outputs import read_output
 from graphparity.workers.serve import progress
 from graphparity_modes.engines.driving import ALONE, PREFILLED, Account, Ask, drive
+from graphparity_modes.engines.precision import exact_float32
+from graphparity_modes.engines.vllm.batches import run_together, with_paths
 from graphparity_modes.engines.vllm.evidence import weigh
 from graphparity_modes.engines.vllm.part import Vllm, require_known_keys
 from graphparity_modes.engines.vllm.start import Feeding, choose_feeding, llm_arguments
+from graphparity_modes.serve.story import Narrator
 
 # With any of these, vLLM runs another model than the one that transformers would load.
 _OTHER_WEIGHTS = (
@@ -38,13 +42,16 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         self._spec, self._part = spec, part
         progress("starting vLLM")
         require_known_keys(part.options)
+        self._switches = exact_float32()
         self._vllm = vllm = import_module("vllm")
         arguments = llm_arguments(vllm, part, spec.case)
         forces = part.force and not part.speculates
         self._feeding, needed = choose_feeding(vllm, arguments) if forces else (None, {})
         self._llm = vllm.LLM(**arguments | needed)
         self._config = self._llm.llm_engine.vllm_config
-        self._llm.collective_rpc("graphparity_watch")
+        self._llm.collective_rpc("graphparity_watch", args=(part.proof,))
+        self._narrator = Narrator(self._config.cache_config.block_size, (), part.traits.draft_length + 1)
+        self._ticks = 0
 
     def __exit__(self, *exception: object) -> None:
         """Shut vLLM down so that it releases its devices. Whatever is left is killed with the worker."""
@@ -65,11 +72,14 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
             fallback_variants=variants,
             precision=dtype if plain else "bfloat16" if dtype == "bfloat16" else "float16",
             largest_batch=self._config.scheduler_config.max_num_seqs,
+            forms_batches=True,
+            scores_prompts=True,
             provenance={
                 "vllm": self._vllm.__version__,
                 "dtype": dtype,
-                "device": self._llm.collective_rpc("graphparity_report")[0]["device"],
+                "device": self._llm.collective_rpc("graphparity_report")[0]["device"] or "unnamed",
                 "torch": version("torch"),
+                **self._switches,
             },
         )
 
@@ -81,22 +91,40 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         top_k = min(self._spec.case.top_k, self._config.model_config.get_vocab_size())
-        return drive(self, self._spec, workload, guide, top_k)
+        return drive(self, self._spec, workload, guide, top_k, scores=True)
 
     def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
         fed = [self._fed(ask) for ask in asks]
-        prompts = [{"prompt_token_ids": list(ask.prompt)} for ask in asks]
-        sampling = [self._sampling(ask.steps, top_k, tokens) for ask, tokens in zip(asks, fed, strict=True)]
-        outputs = self._llm.generate(prompts, sampling, use_tqdm=False)
-        return [
-            _own_choices(read_output(output), tokens) for output, tokens in zip(outputs, fed, strict=True)
+        prompts = [
+            {"prompt_token_ids": list(ask.prompt)}
+            | ({"cache_salt": secrets.token_hex(16)} if ask.cold else {})
+            for ask in asks
         ]
+        sampling = [self._sampling(ask, top_k, tokens) for ask, tokens in zip(asks, fed, strict=True)]
+        outputs = run_together(self._llm, prompts, sampling, [ask.arrives for ask in asks])
+        answers = {
+            output.request_id: _with_scores(_own_choices(read_output(output), tokens), output, ask.scored)
+            for output, tokens, ask in zip(outputs, fed, asks, strict=True)
+        }
+        journal = self._llm.collective_rpc("graphparity_passes")[0]
+        self._ticks += len(journal)
+        return with_paths(asks, answers, journal, self._narrator, self._ticks - len(journal))
 
     def account(self) -> Account:
         compilation = self._config.compilation_config
         graph_mode = getattr(getattr(compilation, "cudagraph_mode", None), "name", "NONE")
         captures = graph_mode != "NONE" and bool(compilation.cudagraph_capture_sizes)
-        account = weigh(self._part, self._llm.collective_rpc("graphparity_report"), captures)
+        reports = self._llm.collective_rpc("graphparity_report")
+        account = weigh(self._part, reports, captures, self._spec.role == "candidate")
+        scheduler = self._config.scheduler_config
+        account.budget = scheduler.max_num_batched_tokens if scheduler.enable_chunked_prefill else 0
+        account.caches_prefixes = bool(self._config.cache_config.enable_prefix_caching)
+        if str(self._config.model_config.dtype) == "torch.float32" and reports[0]["device"].startswith(
+            "cuda"
+        ):
+            account.notes.append(
+                "float32 rules out FlashAttention and FlashInfer, so this tests another attention"
+            )
         account.forced = self._feeding is not None
         account.features["KV cache"] = str(self._config.cache_config.cache_dtype)
         metrics = self._llm.get_metrics() if self._part.speculates else ()
@@ -116,8 +144,9 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         forced = {Feeding.REPLAY: ask.forced, Feeding.PROCESSOR: ask.forced[:-1], None: ()}
         return list(forced[self._feeding])
 
-    def _sampling(self, steps: int, top_k: int, fed: list[int]) -> Any:
+    def _sampling(self, ask: Ask, top_k: int, fed: list[int]) -> Any:
         forcing: dict[str, Any] = {}
+        scoring = {"prompt_logprobs": top_k} if ask.scored else {}
         if fed and self._feeding is Feeding.REPLAY:
             forcing = {"trace_decode_token_ids": fed}
         elif fed:
@@ -125,13 +154,25 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
 
             forcing = {"extra_args": {ARGUMENT: fed}}
         return self._vllm.SamplingParams(
-            temperature=0, max_tokens=steps, logprobs=top_k, ignore_eos=True, detokenize=False, **forcing
+            temperature=0,
+            max_tokens=ask.steps,
+            logprobs=top_k,
+            ignore_eos=True,
+            detokenize=False,
+            **forcing,
+            **scoring,
         )
 
     def _tokenizer(self) -> Any:
         if self._part.options.get("skip_tokenizer_init"):
             raise UsageError("vLLM has no tokenizer under skip_tokenizer_init; give the prompts as token ids")
         return self._llm.get_tokenizer()
+
+
+def _with_scores(completion: Completion, output: Any, positions: int) -> Completion:
+    listed = (output.prompt_logprobs or [])[-positions:] if positions else []
+    scores = [{token: entry.logprob for token, entry in each.items()} for each in listed]
+    return Completion(completion.tokens, [*scores, *completion.tops])
 
 
 def _own_choices(completion: Completion, fed: list[int]) -> Completion:

@@ -49,8 +49,11 @@ def choose_feeding(vllm: Any, arguments: dict[str, Any]) -> tuple[Feeding | None
     try:
         trial = copy.deepcopy({key: value for key, value in arguments.items() if key in fields})
         config = vllm.EngineArgs(**{k: v for k, v in trial.items() if v is not None}).create_engine_config()
-        if getattr(config, "use_v2_model_runner", os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1"):
-            replays = "enable_trace_replay" in fields
+        replays = "enable_trace_replay" in fields
+        # A vLLM that has trace replay and no such attribute has runner V2 alone.
+        if getattr(
+            config, "use_v2_model_runner", replays or os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1"
+        ):
             return (Feeding.REPLAY, {"enable_trace_replay": True}) if replays else (None, {})
         import_module(_FORCING)
     except Exception as error:  # a free run is still a check, and the start itself reports a wrong key

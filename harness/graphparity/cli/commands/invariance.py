@@ -10,13 +10,15 @@ from graphparity.invariance.run import check_invariance
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_case_flags(parser, one_side=True)
-    parser.add_argument("--relation", action="append", choices=RELATIONS, help="may repeat (default: all)")
+    parser.add_argument(
+        "--relation", action="append", choices=RELATIONS, help="may repeat (default: all that the mode has)"
+    )
     add_outputs(parser)
     add_quiet(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    mode, relations = single_side(arguments, "invariance"), arguments.relation or tuple(RELATIONS)
+    mode, relations = single_side(arguments, "invariance"), arguments.relation
     require_outputs(arguments, reads=arguments.prompts)
     with show_progress(arguments.quiet) as progress:
         result = check_invariance(

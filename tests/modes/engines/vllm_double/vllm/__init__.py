@@ -3,6 +3,7 @@
 Its workers' reports are those recorded from the real one. Each start is written to $TOY_JOURNAL.
 """
 
+import itertools
 import json
 import os
 from dataclasses import make_dataclass
@@ -16,6 +17,7 @@ import engine_toy
 from modes.engines.recorded_vllm import recorded
 
 __version__ = "0.0"
+_NUMBERS = itertools.count()
 
 _KEYS = """model dtype enforce_eager compilation_config cudagraph_capture_sizes additional_config hf_overrides
 speculative_config disable_log_stats worker_extension_cls logits_processors enable_trace_replay
@@ -52,8 +54,8 @@ class LLM:
         )
         config = SimpleNamespace(
             model_config=model_config,
-            cache_config=SimpleNamespace(cache_dtype="auto"),
-            scheduler_config=SimpleNamespace(max_num_seqs=8),
+            cache_config=SimpleNamespace(cache_dtype="auto", block_size=16, enable_prefix_caching=False),
+            scheduler_config=SimpleNamespace(max_num_seqs=8, enable_chunked_prefill=False),
             compilation_config=SimpleNamespace(),
         )
         self.llm_engine = SimpleNamespace(vllm_config=config)
@@ -61,7 +63,9 @@ class LLM:
     def get_tokenizer(self):
         return SimpleNamespace(encode=str.encode, decode=lambda tokens: "".join(map(chr, tokens)))
 
-    def collective_rpc(self, method):
+    def collective_rpc(self, method, args=()):
+        if method == "graphparity_passes":
+            return [[]]
         eager = self._arguments.enforce_eager and "always-compiles" not in self._quirks
         return [
             recorded("offline")["eager" if eager or "never-compiles" in self._quirks else "compiled"][
@@ -90,7 +94,9 @@ class LLM:
 
         tokens, tops = engine_toy.generate(prompt, params.max_tokens, params.logprobs, self._quirks, choose)
         listed = [{token: SimpleNamespace(logprob=value) for token, value in top.items()} for top in tops]
-        return SimpleNamespace(outputs=[SimpleNamespace(token_ids=tokens, logprobs=listed)])
+        return SimpleNamespace(
+            request_id=str(next(_NUMBERS)), outputs=[SimpleNamespace(token_ids=tokens, logprobs=listed)]
+        )
 
 
 class _Logits(np.ndarray):
