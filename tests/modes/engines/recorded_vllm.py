@@ -20,7 +20,13 @@ SMALL = {
     "max_num_seqs": 8,
     "max_num_batched_tokens": 256,
 }
-SIDES = {"eager": {"enforce_eager": True}, "compiled": {}}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+CROWDED = {"block_size": 32, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 5, "max_model_len": 96}
+SIDES = {
+    "eager": {"enforce_eager": True},
+    "compiled": {},
+    "crowded": CROWDED | {"enforce_eager": True, "speculative_config": NGRAM, "disable_log_stats": False},
+}
 
 
 def recorded(kind):
@@ -59,6 +65,28 @@ def _offline(keys):
             }
             for output in outputs
         ],
+    }
+
+
+def _journal(keys):
+    """What the scheduler asked of the worker, beside vLLM's own counts of hits and preemptions."""
+    import vllm
+
+    from graphparity_modes.engines.vllm.batches import run_together
+
+    llm = vllm.LLM(MODEL, worker_extension_cls="graphparity_modes.engines.vllm.probe.Probe", **keys)
+    llm.collective_rpc("graphparity_watch")
+    prompts = ["one two three " * 13 + "one", "a b c d " * 11 + "a", "one two three " * 12 + "four"]
+    sampling = vllm.SamplingParams(temperature=0, max_tokens=28, ignore_eos=True)
+    outputs = run_together(llm, prompts, [sampling] * 3, [0, 0, 4])
+    return {
+        "version": vllm.__version__,
+        "requests": {
+            each.request_id: [len(each.prompt_token_ids), each.num_cached_tokens] for each in outputs
+        },
+        "steps": sampling.max_tokens,
+        "preemptions": sum(each.value for each in llm.get_metrics() if each.name == "vllm:num_preemptions"),
+        "journal": llm.collective_rpc("graphparity_passes")[0],
     }
 
 
@@ -103,6 +131,8 @@ def _exchanges(client, log):
 
 if __name__ == "__main__":
     kind, side = sys.argv[1:]
-    entry = {"offline": _offline, "server": _server}[kind]({"dtype": "float32"} | SMALL | SIDES[side])
+    entry = {"offline": _offline, "journal": _journal, "server": _server}[kind](
+        {"dtype": "float32"} | SMALL | SIDES[side]
+    )
     earlier = recorded(kind) if _path(kind).exists() else {}
     _path(kind).write_text(json.dumps(earlier | {side: entry}, separators=(",", ":")) + "\n")

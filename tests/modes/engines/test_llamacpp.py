@@ -1,13 +1,16 @@
 """A real `llama-server`, found on PATH, on an f32 GGUF made from SmolLM2-135M."""
 
 import importlib.util
+import json
 import shutil
 import subprocess
 
 import pytest
 
-from graphparity import SHORT_PROMPTS, UsageError, Verdict, check
+from graphparity import SHORT_PROMPTS, UsageError, Verdict, check, check_invariance
 from graphparity.base.case import Case
+from graphparity.base.result import write_json
+from graphparity.cli.main import main
 from graphparity.flow.memo import Memo
 from graphparity.flow.run import run_case
 from graphparity_modes.engines.servers.client import Client
@@ -100,3 +103,36 @@ def test_a_running_server_agrees_with_transformers_and_survives_emoji_and_end_to
         assert Client(process.url, "", 60).json("/health") == {"status": "ok"}
     finally:
         process.stop()
+
+
+LONG = [" ".join(SHORT_PROMPTS[at : at + 6]) for at in (0, 2)]
+
+
+def test_its_prompt_cache_passes_only_once_it_is_hit(gguf):
+    cold = f'llamacpp(args="{SMALL}")'
+    warm = f'llamacpp(args="{SMALL} -np 1", prefix_cache=True, waive_evidence=True)'
+    options = {"reference": cold, "steps": 3, "atol": 0.02, "batch_size": 1}
+    assert (
+        "only the candidate used: prefix cache"
+        in check(gguf, warm, prompts=LONG[:1] * 2, **options).assert_ok().checks[0].notes
+    )
+    assert "was never used" in check(gguf, warm, prompts=LONG[:1], **options).checks[0].reasons[0]
+
+
+def test_every_relation_of_invariance_holds_with_no_oracle(gguf):
+    result = check_invariance(gguf, f'llamacpp(args="{SMALL}")', prompts=LONG, steps=6)
+    print(repr(result))
+    assert len(result.assert_ok().checks) == 4
+
+
+def test_explain_names_the_one_faulty_setting_among_five(gguf, tmp_path):
+    five = f"{SMALL} -fa on -ub 64 --rope-freq-base 10000 --no-warmup -np 2"
+    options = {
+        "reference": f'llamacpp(args="{SMALL} -fa off")',
+        "prompts": LONG[:1],
+        "steps": 1,
+        "atol": 0.02,
+    }
+    write_json(tmp_path / "result.json", check(gguf, f'llamacpp(args="{five}")', **options))
+    main(["explain", "-q", str(tmp_path / "result.json"), "--json", str(tmp_path / "why.json")])
+    assert json.loads((tmp_path / "why.json").read_text())["settings"] == ["--rope-freq-base"]

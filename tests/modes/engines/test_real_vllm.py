@@ -1,11 +1,13 @@
-"""The real vLLM, on whatever device it was built for. Run with `pytest -m external tests/modes/engines`."""
+"""The real vLLM, on whatever device it was built for. `scripts/build-engine` makes one for a CPU."""
 
 import importlib.util
 
 import pytest
 
-from graphparity import SHORT_PROMPTS, Verdict, check, compare_logprobs
-from modes.engines.recorded_vllm import MODEL, SMALL, serve_words
+from graphparity import SHORT_PROMPTS, Verdict, check, check_invariance, compare_logprobs
+from graphparity.base.serving import Event
+from graphparity_modes.engines.servers.process import Process
+from modes.engines.recorded_vllm import CROWDED, MODEL, NGRAM, SMALL, serve_words
 
 pytestmark = [
     pytest.mark.external,
@@ -13,10 +15,20 @@ pytestmark = [
 ]
 
 WRONG_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 90000}}
+REPEATING = ["one two three " * 13 + "one", "a b c d " * 11 + "a", "red green blue " * 9 + "red"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_process():
+    """Each further process imports vLLM again. The server's test keeps its usual three."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        yield
 
 
 def spec(**keys):
-    return f"vllm({', '.join(f'{key}={value!r}' for key, value in (SMALL | keys).items())})"
+    keys = SMALL | {"distributed_executor_backend": "uni"} | keys
+    return f"vllm({', '.join(f'{key}={value!r}' for key, value in keys.items())})"
 
 
 def run(mode, **options):
@@ -36,6 +48,7 @@ def test_compiled_passes_in_float32_with_evidence(in_float32):
     assert in_float32[0].ok
     assert in_float32[0].evidence["vllm"]["compiled"]
     assert "float64 oracle" in in_float32[0].noise.source
+    assert "decode with several rows" in in_float32[0].coverage.reached
 
 
 def test_a_wrong_rope_base_is_caught_at_every_step(in_float32):
@@ -56,17 +69,39 @@ def test_compiled_passes_in_bfloat16_with_evidence():
 
 
 def test_compare_logprobs_passes_with_speculation():
-    speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
-    keys = {"model": MODEL, "dtype": "float32", "enforce_eager": True, "speculative_config": speculation}
+    keys = {"model": MODEL, "dtype": "float32", "enforce_eager": True, "speculative_config": NGRAM}
     result = compare_logprobs(
-        keys | SMALL, ["one two three " * 4 + "one", "a b a b a b a b a"], engine="vllm"
+        keys | SMALL | {"distributed_executor_backend": "uni"}, REPEATING[:2], engine="vllm"
     )
     print(repr(result))
     assert result.checks[0].evidence["vllm"]["accepted"] > 0
 
 
-def test_vllm_serve_passes_through_server():
-    fast, eager = (serve_words(dtype="{dtype}", **SMALL, **keys) for keys in ({}, {"enforce_eager": True}))
-    (found,) = run(f"server(launch={fast!r})", reference=f"server(launch={eager!r})")
+def test_its_scheduler_cuts_and_preempts_under_speculation():
+    crowded = spec(**CROWDED, enforce_eager=True, speculative_config=NGRAM, serving=True)
+    (found,) = run(crowded, reference=spec(enforce_eager=True, max_model_len=96), prompts=REPEATING, steps=28)
+    assert found.ok
+    assert {Event.LATER_CHUNK, Event.PREEMPTED_IN_DECODE} <= set(found.evidence["vllm"]["events"])
+
+
+def test_every_relation_of_invariance_holds_under_speculation():
+    mode = spec(enforce_eager=True, block_size=32, speculative_config=NGRAM)
+    result = check_invariance(MODEL, mode, prompts=REPEATING, steps=8)
+    print(repr(result))
+    assert len(result.assert_ok().checks) == 4
+
+
+def test_vllm_serve_passes_and_is_invariant_while_it_runs(tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
+    keys = SMALL | {"distributed_executor_backend": "uni", "block_size": 32, "dtype": "float32"}
+    eager = serve_words(**keys, enforce_eager=True)
+    (found,) = run(f"server(launch={serve_words(**keys)!r})", reference=f"server(launch={eager!r})")
     assert found.ok
     assert "only the candidate used: compilation" in found.notes
+    process = Process(eager, str(tmp_path / "log"), "")
+    try:
+        result = check_invariance(MODEL, f'server("{process.url}", startup=300)', prompts=REPEATING, steps=6)
+    finally:
+        process.stop()
+    print(repr(result))
+    assert len(result.assert_ok().checks) == 3
