@@ -107,7 +107,19 @@ class Toy(ThreadingHTTPServer):
         tokens, tops = generate(prompt, steps - ("ends-early" in self.quirks), top_k, self.quirks)
         if "false-values" in self.quirks:
             tops[1:] = [{token: 0.0} for token in tokens[1:]]
-        return 200, self._as_vllm(tokens, tops) if vllm else self._as_sglang(prompt, tokens, tops)
+        if vllm:
+            return 200, self._as_vllm(tokens, tops)
+        answer = self._as_sglang(prompt, tokens, tops)
+        if "logprob_start_len" in body:
+            ends = range(body["logprob_start_len"] + 1, len(prompt))
+            scores = [
+                generate(prompt[: end - ("scores-late" in self.quirks)], 1, top_k)[1][0] for end in ends
+            ]
+            answer["meta_info"]["input_top_logprobs"] = [
+                None,
+                *([[v, t, None] for t, v in top.items()] for top in scores),
+            ]
+        return 200, answer
 
     def _as_vllm(self, tokens, tops):
         listed = {

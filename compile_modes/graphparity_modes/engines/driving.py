@@ -71,16 +71,15 @@ def drive(
         progress(f"batch {index + 1} of {len(workload.batches)}")
         asks = [_ask(request, guide, number) for number, request in zip(numbers, batch.requests, strict=True)]
         # With a second entry, a token that is truly certain can be told from a placeholder.
-        if batch.scored and scores:
-            completions += _score(engine, batch, max(top_k, 2))
-        else:
-            completions += _run_batch(engine, asks, max(top_k, 2), spec.variant)
+        listed = max(top_k, 2)
+        scored = _score(engine, batch, listed) if batch.scored and scores else None
+        completions += scored or _run_batch(engine, asks, listed, spec.variant)
     account = engine.account()
     forced = guide is not None and (account.forced or spec.variant == PREFILLED)
     if not forced:
         completions = list(map(_until_stop, completions, workload.requests))
     trace = trace_of(completions, top_k, account.speculates, Path(ran=(str(spec.mode),)))
-    free = guide is not None and not forced
+    free = guide is not None and not forced and any(request.steps > 1 for request in workload.requests)
     notes = ["it ran free, so each request was compared up to its first other token"] * free
     return replace(
         trace,
@@ -118,14 +117,16 @@ def _run_batch(engine: Driven, asks: list[Ask], top_k: int, variant: str | None)
     ]
 
 
-def _score(engine: Driven, batch: Batch, top_k: int) -> list[Completion]:
-    """Send each prompt that carries others once, and read all of their positions from it."""
+def _score(engine: Driven, batch: Batch, top_k: int) -> list[Completion] | None:
+    """Read all positions of a prompt from one prefill. None if the engine passes over that request."""
     lengths = [len(request.prompt) for request in batch.requests]
     pairs = list(zip(batch.carriers, lengths, strict=True))
     earlier = {place: lengths[place] - min(n for each, n in pairs if each == place) for place in batch.rows}
     asks = [Ask(request.prompt, 1, cold=True, scored=earlier[place]) for place, request in batch.rows.items()]
     answers = dict(zip(batch.rows, engine.complete(asks, top_k), strict=True))
     for place, answer in answers.items():
+        if earlier[place] and len(answer.tops) == 1:
+            return None
         if len(answer.tops) != earlier[place] + 1:
             raise CouldNotRun(f"it scored {len(answer.tops)} of {earlier[place] + 1} positions of a prompt")
     tops = (answers[place].tops[length - lengths[place] - 1] for place, length in pairs)

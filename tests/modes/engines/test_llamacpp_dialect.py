@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from graphparity_modes.engines.driving import Ask
 from graphparity_modes.engines.servers.dialect import Served
 from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect
@@ -18,6 +20,9 @@ class Forgetful:
         return {"tokens": [0], "completion_probabilities": [entry], "timings": timings, "id_slot": 0}
 
     def optional(self, path):
+        return None
+
+    def metrics(self):
         return None
 
     def together(self, function, items):
@@ -42,3 +47,18 @@ def test_flash_attention_that_was_asked_for_and_left_off_is_a_doubt():
         "says that it is off"
         in dialect(command, "llama_context: flash_attn    = disabled").account().doubts[0]
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "is_on"),
+    [
+        ("Flash Attention was auto, set to enabled", True),
+        ("resolve_fused_ops: Flash Attention enabled", True),
+        ("resolve_fused_ops: Flash Attention not supported, set to disabled", False),
+        ("nothing of attention", None),
+    ],
+)
+def test_automatic_flash_attention_is_read_in_each_wording_and_the_layers_apart_from_it(line, is_on):
+    log = f"offloaded 31/31 layers to GPU\nn_ctx = 512\nflash_attn    = auto\n{line}\n"
+    features = dialect(log=log).account().features
+    assert (features.get("flash attention"), features["layers on the GPU"]) == (is_on, "31/31")

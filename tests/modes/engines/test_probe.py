@@ -56,3 +56,47 @@ def test_the_users_own_extension_is_kept(monkeypatch):
     both = probe.ProbeAndTheirs()
     assert isinstance(both, probe.Probe)
     assert both.their_method() == "theirs"
+
+
+def test_a_worker_with_no_device_and_no_model_reports_that_it_sees_nothing(worker):
+    worker.device = None
+    del worker.get_model
+    worker.graphparity_watch()
+    assert worker.graphparity_report().items() >= {"device": "", "calls": {}, "attention": ""}.items()
+
+
+def test_a_plugins_own_torch_compile_counts_once_it_is_called(worker, monkeypatch):
+    monkeypatch.setattr(sys.modules["vllm.compilation.counter"].compilation_counter, "num_aot_compiles", 0)
+    model = torch.nn.Sequential(torch.compile(torch.nn.ReLU(), backend="eager"))
+    worker.get_model = lambda: model
+    worker.graphparity_watch()
+    assert not worker.graphparity_report()["compiled"]
+    model(torch.ones(1))
+    assert worker.graphparity_report()["compiled"]
+
+
+def test_a_breakable_graphs_replay_is_counted_as_the_mode_that_is_running(worker, monkeypatch):
+    graph, breakable = (
+        type(name, (), {"replay": lambda self: None}) for name in ("PluginGraph", "Breakable")
+    )
+    context = SimpleNamespace(cudagraph_runtime_mode=SimpleNamespace(name="PIECEWISE"))
+    running = SimpleNamespace(is_forward_context_available=lambda: True, get_forward_context=lambda: context)
+    monkeypatch.setattr(torch.cpu, "PluginGraph", graph, raising=False)
+    monkeypatch.setitem(
+        sys.modules,
+        "vllm.compilation.breakable_cudagraph",
+        SimpleNamespace(BreakableCUDAGraphCapture=breakable),
+    )
+    worker.graphparity_watch()
+    graph().replay()
+    monkeypatch.setitem(sys.modules, "vllm.forward_context", running)
+    breakable().replay()
+    assert worker.graphparity_report()["calls"].items() >= {"full_replays": 1, "piecewise_replays": 1}.items()
+
+
+def test_the_calls_of_a_plugins_proof_are_counted(worker, monkeypatch):
+    runtime = type("Runtime", (), {"step": lambda self: "stepped"})
+    monkeypatch.setitem(sys.modules, "their_module", SimpleNamespace(Runtime=runtime))
+    worker.graphparity_watch("their_module:Runtime.step")
+    assert runtime().step() == "stepped"
+    assert worker.graphparity_report()["calls"]["proof_calls"] == 1

@@ -60,11 +60,11 @@ def test_each_side_has_its_own_variables_and_sees_the_accelerators(starts, monke
     assert [start["env"].keys() & names for start in starts()] == [{"TOY_OFF", "TOY_ON"}, set()]
 
 
-@pytest.mark.parametrize("runner", ["V1", "V2"])
+@pytest.mark.parametrize("runner", ["V1", "V2", "V2 alone"])
 def test_forcing_keeps_the_model_runner_and_compares_past_a_flip(starts, runner):
     found = judge('vllm(env={"TOY_QUIRKS": "stale"})', env={"TOY_RUNNER": runner})
     assert (found.tally.steps, found.tally.differing) == (12, 9)
-    assert [start["v2"] for start in starts()] == [runner == "V2"] * 2
+    assert [start["v2"] for start in starts()] == [runner != "V1"] * 2
 
 
 def test_a_free_run_is_compared_up_to_its_first_flip(starts):
@@ -175,3 +175,97 @@ def test_captured_graphs_count_only_when_every_worker_replayed_them(calls, waive
     real = recorded("offline")["compiled"]["report"]
     reports = [real | {"device": "npu:0", "captures": 4, "calls": each} for each in calls]
     assert (not weigh(Vllm(waive_evidence=waived), reports, captures_graphs=True).doubts) == trusted
+
+
+@pytest.mark.parametrize(
+    ("asked", "final", "kinds", "doubt"),
+    [
+        ("FULL", "FULL", ["full"], None),
+        ("FULL", "FULL_DECODE_ONLY", ["full"], "lowered the graph mode to FULL_DECODE_ONLY"),
+        ("FULL_DECODE_ONLY", "PIECEWISE", ["piecewise"], "lowered the graph mode to PIECEWISE"),
+        (2, "FULL", ["piecewise"], "replayed no full graph"),
+        ("FULL_AND_PIECEWISE", "FULL_AND_PIECEWISE", ["full"], "replayed no piecewise graph"),
+        (None, "PIECEWISE", ["piecewise"], None),
+    ],
+)
+def test_a_replay_proves_only_its_own_graph_mode(asked, final, kinds, doubt):
+    calls = {"replays": 9, **{f"{kind}_replays": 9 for kind in kinds}}
+    report = recorded("offline")["compiled"]["report"] | {
+        "device": "cuda:0",
+        "calls": calls,
+        "graph_mode": final,
+    }
+    part = Vllm({"compilation_config": {"cudagraph_mode": asked}}, waive_evidence=True)
+    assert [doubt in each for each in weigh(part, [report], captures_graphs=True).doubts] == [True] * bool(
+        doubt
+    )
+
+
+@pytest.mark.parametrize(
+    ("own", "calls", "doubt"),
+    [
+        ({}, {}, "names no device, so nothing that it ran can be seen; name a function"),
+        ({"proof": "plugin:run"}, {"proof_calls": 0}, "plugin:run did not run"),
+        ({"proof": "plugin:run"}, {"proof_calls": 3}, None),
+    ],
+)
+def test_a_device_that_cannot_be_named_is_unverified_until_its_plugin_gives_a_proof(own, calls, doubt):
+    report = recorded("offline")["eager"]["report"] | {"device": "", "calls": calls}
+    assert [doubt in each for each in weigh(Vllm(**own), [report], False).doubts] == [True] * bool(doubt)
+
+
+SHARDED = {
+    "tensor_parallel_size": 2,
+    "enable_expert_parallel": True,
+    "additional_config": {"shared_dp": True},
+}
+OFFLOADED = {"offload_backend": "prefetch", "offload_group_size": 8, "offload_params": {"up", "down"}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "keyword"),
+    [
+        ({"cudagraph_capture_sizes": [1, 2, 4, 8]}, {}),
+        (SHARDED | {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}, {"waive_evidence": True}),
+        (SHARDED | {"enforce_eager": True}, {"waive_evidence": True}),
+        (
+            {"block_size": 128, "additional_config": {"xlite_graph_config": {"enabled": True}}},
+            {"waive_evidence": True},
+        ),
+        (OFFLOADED | {"enforce_eager": True}, {"candidate_only": ["offload_*"]}),
+    ],
+)
+def test_each_kind_of_call_in_a_plugins_tests_needs_at_most_one_keyword(starts, monkeypatch, keys, keyword):
+    monkeypatch.setenv("TOY_QUIRKS", "plugin")
+    assert compare_logprobs({"model_name": "toy", **keys}, PROMPTS, engine="vllm", **keyword).ok
+    assert not any(key.startswith("offload") for key in starts()[0]["keys"])
+
+
+def test_a_chosen_baseline_can_keep_the_plugins_config(starts):
+    shared = {"additional_config": {"a": 1}}
+    assert compare_logprobs({"model": "toy", **shared}, PROMPTS, engine="vllm", baseline=shared).ok
+    assert [start["keys"]["additional_config"] for start in starts()] == [{"a": 1}] * 2
+
+
+@pytest.mark.parametrize("key", ["max_model_len", "offload_backend"])
+def test_an_engines_key_leads_to_the_engine_and_not_to_its_removal(key):
+    with pytest.raises(UsageError, match='add engine="vllm"'):
+        compare_logprobs({"model": "tiny:llama", "cudagraph_capture_sizes": [4], key: 64}, PROMPTS)
+
+
+def test_tritons_float32_is_exact_on_both_sides(starts, monkeypatch):
+    monkeypatch.delenv("TRITON_F32_DEFAULT", raising=False)
+    assert judge("vllm").provenance["triton_float32"] == "ieee"
+    assert [start["env"]["TRITON_F32_DEFAULT"] for start in starts()] == ["ieee"] * 2
+
+
+def test_a_planned_batch_that_was_not_seen_to_form_is_a_gap_in_coverage(starts):
+    assert "decode with several rows" in judge("vllm").coverage.missed
+
+
+def test_settings_can_be_set_one_by_one_inside_a_table():
+    part = Vllm({"compilation_config": {"mode": 3, "custom_ops": ["all"]}, "block_size": 32}, env={"A": "1"})
+    switches = part.switches()
+    assert part.switched(switches) == part
+    del switches["compilation_config.mode"], switches["$A"]
+    assert part.switched(switches) == Vllm({"compilation_config": {"custom_ops": ["all"]}, "block_size": 32})

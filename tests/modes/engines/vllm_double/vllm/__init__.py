@@ -21,17 +21,23 @@ _NUMBERS = itertools.count()
 
 _KEYS = """model dtype enforce_eager compilation_config cudagraph_capture_sizes additional_config hf_overrides
 speculative_config disable_log_stats worker_extension_cls logits_processors enable_trace_replay
-max_model_len"""
+max_model_len block_size tensor_parallel_size enable_expert_parallel offload_backend offload_group_size
+offload_params"""
 
 
 def _runs_v2(arguments):
-    return os.environ.get("TOY_RUNNER") == "V2" and not arguments.logits_processors
+    return os.environ.get("TOY_RUNNER") in ("V2", "V2 alone") and not arguments.logits_processors
+
+
+def _config(arguments):
+    alone = os.environ.get("TOY_RUNNER") == "V2 alone"  # from 0.34, the attribute is gone
+    return SimpleNamespace(**{} if alone else {"use_v2_model_runner": _runs_v2(arguments)})
 
 
 EngineArgs = make_dataclass(
     "EngineArgs",
     [(key, object, None) for key in _KEYS.split()],
-    namespace={"create_engine_config": lambda self: SimpleNamespace(use_v2_model_runner=_runs_v2(self))},
+    namespace={"create_engine_config": _config},
 )
 
 
@@ -67,11 +73,22 @@ class LLM:
         if method == "graphparity_passes":
             return [[]]
         eager = self._arguments.enforce_eager and "always-compiles" not in self._quirks
-        return [
-            recorded("offline")["eager" if eager or "never-compiles" in self._quirks else "compiled"][
-                "report"
-            ]
+        report = recorded("offline")["eager" if eager or "never-compiles" in self._quirks else "compiled"][
+            "report"
         ]
+        return [report | self._as_a_plugin(eager) if "plugin" in self._quirks else report]
+
+    def _as_a_plugin(self, eager):
+        """An accelerator with graphs, and with a native runtime that takes their place."""
+        native = "xlite_graph_config" in (self._arguments.additional_config or {})
+        replays = dict.fromkeys(["replays", "full_replays"], 0 if eager or native else 9)
+        offloader = "PrefetchOffloader" if self._arguments.offload_backend else ""
+        return {
+            "device": "npu:0",
+            "calls": replays,
+            "compiled": not (eager or native),
+            "offloader": offloader,
+        }
 
     def generate(self, prompts, sampling, use_tqdm):
         return [self._one(p["prompt_token_ids"], params) for p, params in zip(prompts, sampling, strict=True)]

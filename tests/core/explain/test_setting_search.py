@@ -1,0 +1,18 @@
+from types import SimpleNamespace
+
+import pytest
+
+from graphparity.base.mode import parse_mode
+from graphparity.explain.settings import SettingSearch
+
+
+@pytest.mark.parametrize("culprits", [["--d"], ["--a", "--e"], ["--b", "--c", "--e"]])
+def test_it_finds_the_settings_that_fail_only_together(culprits):
+    def attempt(workload, mode):
+        return SimpleNamespace(findings=set(culprits) <= set(mode.parts[0].words))
+
+    ours, theirs = (
+        parse_mode(f'server(launch="serve {flags}")').parts[0] for flags in ("--z", "--a --b 1 --c --d --e")
+    )
+    search = SettingSearch(SimpleNamespace(attempt=attempt, progress=str), None, ours, theirs)
+    assert list(search.narrow())[-1] == culprits
