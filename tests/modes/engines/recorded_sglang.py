@@ -19,7 +19,7 @@ from graphparity_modes.engines.servers.sglang import SglangDialect
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ON_A_CPU = "--device cpu --attention-backend torch_native --sleep-on-idle --max-total-tokens 4096"
-ON_A_CPU += " --context-length 512"
+ON_A_CPU += " --context-length 512 --mem-fraction-static 0.5"
 RECORDING = Path(__file__).parent / "recorded" / "sglang.json"
 
 _PROMPT = tuple(range(1000, 1040))

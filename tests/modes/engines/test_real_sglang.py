@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from graphparity import SHORT_PROMPTS, Verdict, check, check_invariance
+from graphparity.base.serving import Event
 from modes.engines.recorded_sglang import MODEL, ON_A_CPU, launch
 
 pytestmark = [
@@ -34,8 +35,8 @@ def by_default():
     yield from running("")
 
 
-def launched(flags):
-    return f"sglang(args={f'{ON_A_CPU} {flags}'!r})"
+def launched(flags, more=""):
+    return f"sglang(args={f'{ON_A_CPU} {flags}'!r}{more})"
 
 
 def run(mode, reference, **options):
@@ -48,6 +49,16 @@ def test_chunks_and_the_radix_cache_pass_with_their_evidence(plain):
     found = run(launched("--chunked-prefill-size 16"), plain, prompts=LONG * 2, batch_size=3)
     assert found.ok
     assert "only the candidate used: prefix cache, chunked prefill by 16" in found.notes
+
+
+def test_staggered_requests_in_a_small_pool_are_preempted_and_pass(plain):
+    crowded = "--chunked-prefill-size 32 --max-total-tokens 160 --schedule-conservativeness 0.01"
+    (found,) = check(
+        MODEL, launched(crowded, ", serving=True"), reference=plain, prompts=LONG, steps=40
+    ).checks
+    print(found.evidence)
+    assert found.ok
+    assert Event.PREEMPTED_IN_DECODE in found.evidence["sglang"]["events"]
 
 
 def test_a_wrong_rope_base_is_a_mismatch(plain):
