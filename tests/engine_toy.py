@@ -25,6 +25,8 @@ def logprobs(context, quirks=(), decoding=False):
         logits = [1.2 * logit for logit in logits]
     if decoding and "stale" in quirks:
         logits = logits[1:] + logits[:1]
+    if decoding and "jitter" in quirks:
+        logits = [logit + draw.gauss(0, 0.05) for logit in logits]
     if "rounds" in quirks:
         logits = [round(logit, 4) for logit in logits]
     total = math.log(sum(map(math.exp, logits)))

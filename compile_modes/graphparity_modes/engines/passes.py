@@ -22,7 +22,12 @@ def follow_pass(narrator: Narrator, spans: Mapping[Seat, range], tick: int) -> d
         if span.stop >= len(seat.row.tokens):
             events, seat.events, seat.decoding = tuple(map(str, seat.events)), [], True
             paths[seat] = Path(
-                rows=len(plan), events=events, story=stories[seat], tick=tick, decode_only=decode_only
+                rows=len(plan),
+                events=events,
+                story=stories[seat],
+                tick=tick,
+                hit=seat.hit,
+                decode_only=decode_only,
             )
     return paths
 

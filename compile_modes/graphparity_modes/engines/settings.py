@@ -22,8 +22,11 @@ _GRAPHS = (
 _COMPILING = r"\.(mode|level|backend|use_inductor|use_cudagraph|full_cuda_graph|compile_sizes|cache_dir)"
 # By key: a name in lower case, with _ for - and no leading dashes. The first that matches counts.
 _SHOWN_BY = {
-    r"((compilation_config|cc)\.)?(max_|disable_(prefill_|decode_)?)?"
-    r"cuda_?graph(_mode|_backend_\w+|\w*_sizes?|\w*_bs)?": _GRAPHS,
+    **{
+        rf"disable_{phase}_cuda_graph|cuda_graph\w*[_.]{phase}(\..+)?": (f"graph replay in {phase}",)
+        for phase in ("prefill", "decode")
+    },
+    r"((compilation_config|cc)\.)?(max_|disable_)?cuda_?graph(_mode|\w*_sizes?|\w*_bs)?": _GRAPHS,
     # Compiling shows none of the config's other keys, such as a fusion pass or a custom op.
     rf"enforce_eager|o\d?|optimization_level|(compilation_config|cc)({_COMPILING})?": (
         "compilation",
@@ -70,7 +73,7 @@ def option_settings(options: Mapping[str, Any], within: str = "") -> Settings:
 
 
 def split_command(words: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
-    """The words that name the program and the model, and each flag's own words, as they were written."""
+    """The words that name the program and the model, and each flag's words in order. A repeat is numbered."""
     start = 1
     while Path(words[0]).name.startswith("python") and "".join(words[start : start + 1]).startswith("-"):
         start += 1  # the interpreter's own
@@ -78,7 +81,9 @@ def split_command(words: Sequence[str]) -> tuple[list[str], dict[str, list[str]]
     current = program = list(words[:start])
     for word in words[start:]:
         if _FLAG.match(word):
-            current = flags.setdefault(word.partition("=")[0], [])
+            name = word.partition("=")[0]
+            again = sum(each.partition(" ")[0] == name for each in flags)
+            flags[name + f" ({again + 1})" * bool(again)] = current = []
         current.append(word)
     return program, flags
 
@@ -91,7 +96,10 @@ def flag_value(written: Sequence[str]) -> str:
 
 def command_settings(words: Sequence[str]) -> Settings:
     program, flags = split_command(words)
-    settings = option_settings({flag: _parsed(flag_value(written)) for flag, written in flags.items()})
+    merged: dict[str, list[str]] = {}
+    for flag, written in flags.items():
+        merged.setdefault(flag.partition(" ")[0], []).extend(written)
+    settings = option_settings({flag: _parsed(flag_value(written)) for flag, written in merged.items()})
     return settings | {"": Setting("the program", " ".join(program), needs_proof=False)}
 
 

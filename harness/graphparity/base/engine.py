@@ -18,7 +18,7 @@ _PLAIN_VARIABLE = re.compile(
     r"|LOG_LEVEL|LOGGING_LEVEL|VERBOSITY|USAGE_STATS|KVCACHE_SPACE|ALLOC_CONF)",
     re.IGNORECASE,
 )
-PROOF = "the proof"  # the feature whose value is the function that a plugin named, if that ran
+PROOF = "calls of "  # begins the name of a feature that is a function which a plugin named
 
 
 @dataclass(frozen=True)

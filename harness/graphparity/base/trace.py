@@ -30,6 +30,7 @@ class Path:
     tick: int | None = None  # which call of the model it was
     decode_only: bool = False  # that call had the shape of a decode step
     other_routes: bool = False  # the tokens behind it were computed again later, and took other experts
+    hit: int = 0  # tokens that an engine's prefix cache supplied
 
 
 @dataclass(frozen=True)

@@ -49,9 +49,10 @@ class SettingSearch:
 
     def mode_with(self, names: Sequence[str]) -> Mode:
         """The reference, with these settings as the candidate has them."""
-        kept = {name: value for name, value in self._ours.items() if name not in names}
-        taken = {name: self._theirs[name] for name in names if name in self._theirs}
-        return Mode((self._candidate.switched(kept | taken),))
+        sides = {name: self._theirs if name in names else self._ours for name in self._ours | self._theirs}
+        return Mode(
+            (self._candidate.switched({name: own[name] for name, own in sides.items() if name in own}),)
+        )
 
     def in_words(self, name: str) -> str:
         return name if name in self._theirs else f"{name} left out"

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from graphparity.base.case import Case
+from graphparity.base.errors import CouldNotRun
 from graphparity.base.trace import Trace
 from graphparity.base.workload import Workload
 from graphparity.flow.measuring import by_samples
@@ -31,6 +32,16 @@ class OwnNoise:
             )
         source = "each step as a prefill, alone against batched"
         return by_samples(self._case, self._baseline, [self._batched], source, around=self._alone)
+
+    def may_be_rounding(self, relation: Relation, trace: Trace) -> bool:
+        """Whether nothing was measured, since no number moved, and this run may be rounding alone."""
+        if not trace.forced or any(level.worst for level in self.of(relation).noise.levels.values()):
+            return False
+        try:
+            by_samples(self._case, self._baseline, [trace], relation.name)
+        except CouldNotRun:
+            return False
+        return True
 
     @cached_property
     def _alone(self) -> Trace:

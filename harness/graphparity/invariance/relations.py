@@ -41,15 +41,36 @@ def alone(workload: Workload, guide: Guide) -> Arranged:
     return Arranged(one_at_a_time(workload), guide)
 
 
-def _twice(workload: Workload, guide: Guide) -> Arranged:
-    """Each prompt first fills the cache, for two steps: transformers caches nothing of a shorter request."""
-    both = (each for own in workload.requests for each in (replace(own, steps=min(2, own.steps)), own))
-    numbers = [number for number in range(len(workload.requests)) for _ in range(2)]
-    return Arranged(
-        one_at_a_time(Workload((Batch(tuple(both)),))),
-        guide.only(numbers),
-        lambda trace: trace.only(range(1, len(numbers), 2)),
-    )
+def _warm(workload: Workload, guide: Guide) -> Arranged:
+    """Each request runs once to fill the cache, and then again. Its last step comes from a second turn.
+
+    That turn's prompt holds the answer, so it can hit on generated tokens. Where routes are read there is
+    none, since one request has one set of routes.
+    """
+    runs: list[tuple[Request, range]] = []  # with the guide's rows
+    kept: list[int] = []
+    for number, request in enumerate(workload.requests):
+        answer, rows = guide.tokens_of(number), range(*guide.offsets[number : number + 2])
+        again = [(request, rows)]
+        if len(answer) > 1 and not guide.routes:
+            turn = Request((*request.prompt, *answer[:-1]), 1)
+            again = [(Request(request.prompt, len(rows) - 1), rows[:-1]), (turn, rows[-1:])]
+        kept += range(len(runs) + 1, len(runs) + 1 + len(again))
+        runs += [(request, rows), *again]
+    fed = [row for _, rows in runs for row in rows]
+    routes = guide.routes and guide.routes.only([n for n in range(len(workload.requests)) for _ in range(2)])
+    offsets = np.cumsum([0, *(len(rows) for _, rows in runs)])
+
+    def restore(trace: Trace) -> Trace:
+        trace = replace(trace.only(kept), offsets=guide.offsets)
+        paths = list(trace.paths)
+        for request, last in zip(workload.requests, guide.offsets[1:] - 1, strict=True):
+            if paths[last].hit > len(request.prompt):
+                paths[last] = replace(paths[last], events=(*paths[last].events, str(Event.HIT_GENERATED)))
+        return replace(trace, paths=tuple(paths))
+
+    batches = one_at_a_time(Workload((Batch(tuple(request for request, _ in runs)),)))
+    return Arranged(batches, Guide(offsets, guide.tokens[fed], guide.probes[fed], routes), restore)
 
 
 def in_one_prefill(workload: Workload, guide: Guide) -> Arranged:
@@ -97,7 +118,7 @@ RELATIONS = {
         Relation(
             "cold-or-warm-prefix",
             ("the cold run", "the warm run"),
-            _twice,
+            _warm,
             lambda path, step: Event.HIT in path.events,
             "no prefix was hit; give prompts that are longer than a block, and leave the prefix cache on",
             prefix_cache=True,

@@ -36,6 +36,7 @@ from graphparity.workloads.build import Encode
 
 _NOT_HERE = ("reference", "golden_answers", "update_weights", "modules")
 _UNSEEN = "a fault that both runs share (`graphparity check`)"
+_UNMEASURED = "the runs differ, and no harmless change showed its rounding; give --atol or --exact"
 _op_watcher: Callable[[tuple[int, ...], int, RunSpec], Runner] = registry.OP_WATCHING_RUNNER
 
 
@@ -127,7 +128,10 @@ class _Run:
         ):  # it had nothing to draft or replay; the baseline shows that
             trace = replace(trace, doubts=())
         side = replace(side, name=relation.sides[1], workload=reference.workload, trace=trace, waiver=None)
-        check = judge(blank, _Renamed(self.baseline, relation.sides[0], self._own_noise(relation)), side)
+        own = self._own_noise(relation)
+        check = judge(blank, _Renamed(self.baseline, relation.sides[0], own), side)
+        if own and check.findings and self._noise.may_be_rounding(relation, trace):
+            check = replace(check, findings=(), reasons=(*check.reasons, _UNMEASURED))
         pairs = align(reference.trace, trace)
         seen = sum(
             relation.shows(trace.paths[theirs], step) and not relation.shows(reference.trace.paths[ours], 0)
@@ -147,7 +151,7 @@ class _Run:
 
     def _own_noise(self, relation: Relation) -> Tolerance | None:
         facts = self.baseline.reference.facts
-        lacks_oracle = engine_of(self._mode) and (facts.variants or facts.remote)
+        lacks_oracle = engine_of(self._mode) and (facts.variants or facts.remote) and not facts.unmeasurable
         return self._noise.of(relation) if lacks_oracle and not fixed_tolerance(self._case) else None
 
     @cached_property

@@ -14,7 +14,7 @@ from graphparity.workloads.build import DEFAULT_SPECULATIVE_STEPS, Encode, build
 from graphparity.workloads.rows import Row, Shape
 from graphparity.workloads.shapes import REACH, WIDE_BATCHES, fitted
 
-_PAST_LARGE_BLOCK = 133  # an engine's blocks may hold 128 tokens
+_AROUND_A_LARGE_BLOCK = (126, 133)  # an engine's blocks may hold 128 tokens
 _LONG = 300  # keys enough for an attention kernel to split them
 
 
@@ -28,11 +28,11 @@ def batched_workload(case: Case, facts: Facts, encode: Encode) -> Workload:
     lengths: tuple[int, ...] = (
         3,
         serving.block + 1,
-        2 * serving.block + 5,
+        2 * serving.block - 2,
         serving.budget + 1,
         2 * serving.budget + 7,
     )
-    lengths += (_PAST_LARGE_BLOCK,) * bool(engine_of(case.reference))
+    lengths += _AROUND_A_LARGE_BLOCK * bool(engine_of(case.reference))
     shapes = [
         Shape(tuple(Row(length, steps, period=5 * bool(draft)) for length in lengths)),
         Shape(tuple(Row(2 + row, steps, arrives=row // 3) for row in range(9))),

@@ -99,12 +99,14 @@ def contrast(
     if waiver.given:
         notes.append("evidence was waived: this verdict does not show that the fast path ran")
     for name in (name for name, value in candidate.items() if value == IDLE):
-        if reference and reference.get(name) is False:
+        asked = any(name in one.shown_by and one.needs_proof and not one.turns_off for one in changed)
+        if (reference or {}).get(name, not asked) is False:
             idle = f"{name} is on in the candidate alone, and was never used"
             return Evidence(
                 doubts=(f"{idle}; drop --prompts, or give long ones that repeat",), notes=tuple(notes)
             )
-    if waiver.given or by_numbers or PROOF in shown or (shown and (alone or not unproved)):
+    proved = any(name.startswith(PROOF) for name in shown)
+    if waiver.given or by_numbers or proved or (shown and (alone or not unproved)):
         return Evidence(notes=tuple(notes))
     lack, fix = "the candidate took a fast path", waiver.how
     if backwards and not shown:
@@ -129,7 +131,7 @@ def _sets_apart(name: str, value: bool | str, reference: Features | None) -> boo
         return value != "auto"  # a default that the engine chose nothing by
     if name == PREFIX_CACHE and reference.get(name) == IDLE:  # a hit can hang on which request came first
         return False
-    return reference.get(name, name != PROOF and value) != value
+    return reference.get(name, value) != value
 
 
 def _is_shown(setting: Setting, shown: Container[str], candidate: Features) -> bool:

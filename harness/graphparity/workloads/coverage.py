@@ -87,7 +87,7 @@ def _as_run(workload: Workload, facts: Facts, compared: Sequence[int], paths: Se
         size = facts.largest_batch or len(numbers)
         own = list(islice(remaining, sum(compared[number] for number in numbers)))
         if facts.forms_batches and not batch.scored:
-            size = max((path.rows or 1 for path in own), default=1)
+            size = len(numbers) if any(path.rows == len(numbers) for path in own) else 1
         reloaded, scored = (
             batch.reload_weights and facts.reloads_weights,
             batch.scored and facts.scores_prompts,

@@ -16,6 +16,7 @@ def verdicts(result):
 def test_stock_pytorch_is_invariant_within_rounding_and_each_relation_has_its_evidence():
     checks = check_invariance("tiny:llama", effort="quick").assert_ok().checks
     assert [check.evidence[check.relation]["steps"] > 0 for check in checks] == [True] * 4
+    assert "a hit on generated tokens" in checks[3].evidence["serve"]["events"]
 
 
 def test_only_the_relation_that_a_fault_breaks_fails():
@@ -23,6 +24,18 @@ def test_only_the_relation_that_a_fault_breaks_fails():
     assert [name for name, verdict in verdicts(result).items() if verdict == "mismatch"] == [
         "whole or chunked"
     ]
+
+
+def test_a_fault_in_cached_generated_tokens_fails_the_warm_run():
+    mode = 'inject("generated-block-cached-early")+serve'
+    assert (
+        check_invariance("tiny:llama", mode, relations=["cold-or-warm-prefix"], effort="quick").verdict
+        == "mismatch"
+    )
+
+
+def test_a_warm_run_follows_the_routes_of_experts():
+    check_invariance("tiny:mixtral", relations=["cold-or-warm-prefix"], effort="quick").assert_ok()
 
 
 def test_a_relation_that_did_not_happen_is_unverified():

@@ -19,6 +19,7 @@ SMALL = {
     "max_model_len": 256,
     "max_num_seqs": 8,
     "max_num_batched_tokens": 256,
+    "kernel_config": {"enable_jit_warmup": False},  # Triton's interpreter fails on the warm-up's dummies
 }
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 CROWDED = {"block_size": 32, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 5, "max_model_len": 96}

@@ -97,6 +97,13 @@ def test_a_breakable_graphs_replay_is_counted_as_the_mode_that_is_running(worker
 def test_the_calls_of_a_plugins_proof_are_counted(worker, monkeypatch):
     runtime = type("Runtime", (), {"step": lambda self: "stepped"})
     monkeypatch.setitem(sys.modules, "their_module", SimpleNamespace(Runtime=runtime))
-    worker.graphparity_watch("their_module:Runtime.step")
+    worker.graphparity_watch(["their_module:Runtime.step"])
     assert runtime().step() == "stepped"
-    assert worker.graphparity_report()["calls"]["proof_calls"] == 1
+    assert worker.graphparity_report()["calls"]["their_module:Runtime.step"] == 1
+
+
+@pytest.mark.parametrize(("held", "name"), [([], ""), (["a layer"], "SimpleNamespace")])
+def test_an_offloader_counts_only_if_it_holds_weights(worker, monkeypatch, held, name):
+    module = SimpleNamespace(get_offloader=lambda: SimpleNamespace(module_offloaders=held))
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.offloader.base", module)
+    assert worker.graphparity_report()["offloader"] == name

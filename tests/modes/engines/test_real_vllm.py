@@ -79,7 +79,12 @@ def test_compare_logprobs_passes_with_speculation():
 
 def test_its_scheduler_cuts_and_preempts_under_speculation():
     crowded = spec(**CROWDED, enforce_eager=True, speculative_config=NGRAM, serving=True)
-    (found,) = run(crowded, reference=spec(enforce_eager=True, max_model_len=96), prompts=REPEATING, steps=28)
+    (found,) = run(
+        crowded,
+        reference=spec(enforce_eager=True, max_model_len=96, block_size=32),
+        prompts=REPEATING,
+        steps=28,
+    )
     assert found.ok
     assert {Event.LATER_CHUNK, Event.PREEMPTED_IN_DECODE} <= set(found.evidence["vllm"]["events"])
 

@@ -10,7 +10,7 @@ from graphparity import UsageError, check, check_invariance
 from graphparity.base.completions import Completion
 from graphparity.base.mode import parse_mode
 from graphparity.base.serving import IDLE, WHOLE, Event, Serving
-from graphparity.rule.evidence import Waiver, contrast
+from graphparity.rule.evidence import Waiver, changed_settings, contrast
 from graphparity_modes.engines.driving import Ask
 from graphparity_modes.engines.servers.witness import Answer, witnessed
 from graphparity_modes.engines.vllm.batches import with_paths
@@ -83,6 +83,24 @@ def test_a_schedulers_feature_counts_once_it_was_used_on_one_side_alone(referenc
     assert [doubt in each for each in doubts] == [True] * bool(doubt)
 
 
+def test_a_cache_that_was_asked_for_and_never_hit_cannot_be_waived_against_another_engine():
+    (part,) = parse_mode("vllm(enable_prefix_caching=True)").parts
+    changed = changed_settings(None, part.compared_settings())
+    assert "never used" in contrast(None, {"prefix cache": IDLE}, Waiver(True, ""), changed).doubts[0]
+
+
+@pytest.mark.parametrize(
+    ("flag", "proved"), [("--cuda-graph-max-bs-decode 8", True), ("--cuda-graph-backend-prefill full", False)]
+)
+def test_sglangs_replay_in_decode_proves_no_flag_of_prefill(flag, proved):
+    (part,) = parse_mode(f'sglang(args="{flag}")').parts
+    changed = changed_settings(part.own_reference().parts[0].compared_settings(), part.compared_settings())
+    off = {"graph replay in decode": False, "graph replay in prefill": False}
+    assert (
+        not contrast(off, off | {"graph replay in decode": True}, Waiver(False, ""), changed).doubts
+    ) == proved
+
+
 def test_each_step_that_is_sent_as_a_prefill_gets_a_salt_of_its_own(toy):
     reference, candidate = toy("sglang"), toy("sglang", "graphs")
     check(
@@ -97,8 +115,9 @@ def test_each_step_that_is_sent_as_a_prefill_gets_a_salt_of_its_own(toy):
     [
         (["sglang"], "pass"),
         (["vllm"], "pass"),
-        (["sglang", "drift"], "mismatch"),
-        (["vllm", "drift"], "mismatch"),
+        (["sglang", "stale"], "mismatch"),
+        (["vllm", "stale"], "mismatch"),
+        (["vllm", "jitter"], "unverified"),  # as large as rounding, which nothing here can measure
         (["sglang", "scores-late"], "mismatch"),
     ],
 )
@@ -124,6 +143,13 @@ def test_a_running_server_that_shows_no_batch_and_no_hit_passes_neither_relation
     ("spec", "serving", "words"),
     [
         ("sglang", Serving(budget=24), "--chunked-prefill-size 24"),
+        ('sglang(args="--page-size 16")', Serving(budget=24), "--chunked-prefill-size 32"),
+        ('llamacpp(args="-ub 16")', Serving(budget=WHOLE), "{model} -b 512"),
+        (
+            'server(launch="box run -e A=1 -p 1 -e B=2 vllm-env/python -m sglang.launch_server")',
+            Serving(budget=24),
+            "-e A=1 -p 1 -e B=2 vllm-env/python -m sglang.launch_server --chunked-prefill-size 24",
+        ),
         ('llamacpp(args="--batch-size 64 -t 1")', Serving(budget=WHOLE), "-t 1 -b 512"),
         (
             'server(launch="vllm serve {model}")',

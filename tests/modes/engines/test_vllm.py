@@ -205,8 +205,8 @@ def test_a_replay_proves_only_its_own_graph_mode(asked, final, kinds, doubt):
     ("own", "calls", "doubt"),
     [
         ({}, {}, "names no device, so nothing that it ran can be seen; name a function"),
-        ({"proof": "plugin:run"}, {"proof_calls": 0}, "plugin:run did not run"),
-        ({"proof": "plugin:run"}, {"proof_calls": 3}, None),
+        ({"proof": "plugin:run"}, {"plugin:run": 0}, "plugin:run did not run"),
+        ({"proof": "plugin:run"}, {"plugin:run": 3}, None),
     ],
 )
 def test_a_device_that_cannot_be_named_is_unverified_until_its_plugin_gives_a_proof(own, calls, doubt):
@@ -269,3 +269,15 @@ def test_settings_can_be_set_one_by_one_inside_a_table():
     assert part.switched(switches) == part
     del switches["compilation_config.mode"], switches["$A"]
     assert part.switched(switches) == Vllm({"compilation_config": {"custom_ops": ["all"]}, "block_size": 32})
+
+
+@pytest.mark.parametrize("reference", [None, "vllm"])
+@pytest.mark.parametrize(
+    ("proof", "verdict"), [("plugin:native", "pass"), ("plugin:attention", "unverified")]
+)
+def test_a_proof_counts_only_if_the_reference_does_not_call_it(
+    starts, monkeypatch, reference, proof, verdict
+):
+    monkeypatch.setenv("TOY_QUIRKS", "plugin")
+    mode = f'vllm(additional_config={{"xlite_graph_config": {{"a": 1, "b": 2}}}}, proof="{proof}")'
+    assert judge(mode, reference=reference).verdict == verdict

@@ -115,6 +115,8 @@ class BehindHttp(Engine):
         if serving.budget == WHOLE and not (own and own < _UNCUT):
             return side
         budget = max(min(serving.budget, _UNCUT), flags.smallest_budget)
+        if flags.budget_in_blocks:
+            budget += -budget % (self._number(flags.block) or 1)
         switches = {
             name: each for name, each in switches.items() if name.replace("_", "-") not in flags.budget
         }
@@ -128,10 +130,8 @@ class BehindHttp(Engine):
 
     @property
     def _scheduler_flags(self) -> SchedulerFlags | None:
-        program = (
-            " ".join(split_command(self.words)[0]).replace("llama-server", "llamacpp") if self.words else ""
-        )
-        return next((SCHEDULERS[name] for name in SCHEDULERS if name in (self.dialect or program)), None)
+        names = (Path(word).name.partition(".")[0].replace("llama-server", "llamacpp") for word in self.words)
+        return next((SCHEDULERS[name] for name in (self.dialect, *names) if name in SCHEDULERS), None)
 
     @property
     def _scheduler(self) -> Serving:
@@ -146,7 +146,7 @@ class BehindHttp(Engine):
         values = (
             flag_value(written) for flag, written in flags.items() if flag.replace("_", "-") in spellings
         )
-        return next((int(value) for value in values if value.isdecimal() and int(value)), None)
+        return min((int(value) for value in values if value.isdecimal() and int(value)), default=None)
 
     def command(self, case: Case) -> tuple[str, ...]:
         return tuple(w.replace("{dtype}", case.dtype).replace("{model}", case.model) for w in self.words)

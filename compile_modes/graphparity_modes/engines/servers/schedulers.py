@@ -14,6 +14,7 @@ class SchedulerFlags:
     rows: str = ""  # which may not exceed the budget
     no_cache: str = ""
     smallest_budget: int = 1
+    budget_in_blocks: bool = False  # it must be a multiple of the block
 
 
 SCHEDULERS = {
@@ -26,7 +27,11 @@ SCHEDULERS = {
         no_cache="--no-enable-prefix-caching",
     ),
     "sglang": SchedulerFlags(
-        ("--chunked-prefill-size",), "--page-size", "--max-total-tokens", no_cache="--disable-radix-cache"
+        ("--chunked-prefill-size",),
+        "--page-size",
+        "--max-total-tokens",
+        no_cache="--disable-radix-cache",
+        budget_in_blocks=True,
     ),
-    "llamacpp": SchedulerFlags(("-b", "--batch-size"), smallest_budget=32),
+    "llamacpp": SchedulerFlags(("-b", "--batch-size", "-ub", "--ubatch-size"), smallest_budget=32),
 }

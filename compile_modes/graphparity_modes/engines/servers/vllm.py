@@ -25,6 +25,7 @@ _GREEDY = {
     "ignore_eos": True,
 }
 _DRAFTED, _ACCEPTED = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted"))
+_PREEMPTED = "vllm:num_preemptions_total"
 _COMPILED = re.compile(
     r"torch\.compile (took|takes|and initial)|saved AOT compiled function|Directly load (AOT|the compiled)"
 )
@@ -35,7 +36,6 @@ class VllmDialect(Dialect):
         "passes": (("vllm:iteration_tokens_total_count", ""),),  # those that gave a token
         "accepted": ((_ACCEPTED, ""),),
         "cached": (("vllm:prefix_cache_hits_total", ""),),
-        "preempted": (("vllm:num_preemptions_total", ""),),
     }
 
     def __init__(self, served: Served) -> None:
@@ -66,6 +66,8 @@ class VllmDialect(Dialect):
         if self._before is not None and (after := self.client.metrics()) is not None:
             drafted, accepted = (counter(after, n) - counter(self._before, n) for n in (_DRAFTED, _ACCEPTED))
             account.speculation(_DRAFTED in after, drafted, accepted)
+            if preemptions := counter(after, _PREEMPTED) - counter(self._before, _PREEMPTED):
+                account.counts["preemptions"] = preemptions  # it does not say of which request, or when
         if "Graph capturing finished" in self.served.log():
             account.notes.append("the server captured graphs, but only vllm(...) can show their replay")
         if self.served.command and not self._settings:

@@ -41,12 +41,14 @@ def witnessed(
         story = f"a batch of {len(asks)} requests" + f", after a prefix hit of {answer.cached} tokens" * bool(
             answer.cached
         )
-        own = replace(steps, story=story if len(asks) > 1 or answer.cached else "")
+        own = replace(
+            steps,
+            hit=answer.cached or unplaced * (len(asks) == 1),
+            story=story if len(asks) > 1 or answer.cached else "",
+        )
         paths = [replace(own, decode_only=False, events=tuple(str(e) for e, did in happened.items() if did))]
         paths += [own] * (len(answer.completion.tokens) - 1)
-        if answer.preempted or (
-            longest and moved["preempted"] and not any(each.preempted for each in answers)
-        ):
+        if answer.preempted:
             paths[-1] = replace(paths[-1], events=(*paths[-1].events, str(Event.PREEMPTED_IN_DECODE)))
         completions.append(replace(answer.completion, paths=paths))
     return completions

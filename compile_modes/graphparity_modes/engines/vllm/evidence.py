@@ -33,12 +33,11 @@ def weigh(
         "attention": first["attention"] or False,
         "weight offloading": first.get("offloader") or False,
     }
-    if part.proof:
-        account.features[PROOF] = _all_ran(reports, "proof_calls") and part.proof
-        if is_candidate and not account.features[PROOF]:
-            account.doubts.append(
-                f"{part.proof} did not run in every worker; name a function that Python calls at each step"
-            )
+    account.features |= {PROOF + name: _all_ran(reports, name) for name in first["calls"] if ":" in name}
+    if is_candidate and part.proof and not _all_ran(reports, part.proof):
+        account.doubts.append(
+            f"{part.proof} did not run in every worker; name a function that each step calls"
+        )
     if part.options.get("enforce_eager"):
         if any(report["compiled"] or report["calls"].get("replays") for report in reports):
             account.doubts.append("vLLM compiled the model or replayed graphs, in spite of enforce_eager")

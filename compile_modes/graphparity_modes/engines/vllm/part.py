@@ -119,6 +119,9 @@ class Vllm(Engine):
         )
 
     def scheduled(self, serving: Serving) -> "Vllm":
+        for key in ("max_num_seqs", "max_num_batched_tokens"):
+            if not isinstance(self.options.get(key) or 0, int):
+                raise UsageError(f"vllm.{key} must be a whole number, not {self.options[key]!r}")
         options = self.options | {"enable_prefix_caching": serving.prefix_cache}
         if serving.budget < WHOLE:
             rows = min(

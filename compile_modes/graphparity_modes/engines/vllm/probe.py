@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
@@ -29,7 +29,7 @@ _passes: list[dict[str, Any]] = []
 
 
 class Probe:
-    def graphparity_watch(self: Any, proof: str | None = None) -> None:
+    def graphparity_watch(self: Any, proofs: Sequence[str] = ()) -> None:
         """Start counting. Warm-up and capture are over by this point."""
         import torch
 
@@ -41,7 +41,7 @@ class Probe:
             breakable.replay = _counted(breakable.replay, "replays", _replay_kind)
         for module, name in _compiled_entries(_model(self)):
             setattr(module, name, _counted(getattr(module, name), "compiled_calls"))
-        if proof:
+        for proof in proofs:
             _count_proof(proof)
         if hasattr(self, "execute_model"):
             self.execute_model = _journalled(self.execute_model)
@@ -64,15 +64,13 @@ class Probe:
         attention = {type(module.impl).__name__ for module in modules if hasattr(module, "impl")}
         # The worker lowers this to what its attention can do, and the front end never learns of it.
         config = getattr(getattr(self, "vllm_config", None), "compilation_config", None)
-        get_offloader = _loaded("vllm.model_executor.offloader.base", "get_offloader")
-        offloader = type(get_offloader()).__name__ if get_offloader else ""
         return {
             "compiled": bool(compiled) and not bypassed and os.environ.get("TORCHDYNAMO_DISABLE") != "1",
             "calls": dict(_calls),
             "captures": counters.get("num_cudagraph_captured", 0),
             "graph_mode": getattr(getattr(config, "cudagraph_mode", None), "name", None),
             "attention": ", ".join(sorted(attention)),
-            "offloader": "" if offloader.startswith("Noop") else offloader,
+            "offloader": _offloader(),
             "device": _device(self),
         }
 
@@ -85,6 +83,14 @@ def graph_classes(backend: object) -> set[Any]:
 
 def _loaded(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, None)
+
+
+def _offloader() -> str:
+    """Its class, if it holds any weights: vLLM installs one even where its options match nothing."""
+    get = _loaded("vllm.model_executor.offloader.base", "get_offloader")
+    offloader = get() if get else None
+    holds = getattr(offloader, "module_offloaders", None) or getattr(offloader, "cpu_offload_bytes", None)
+    return type(offloader).__name__ if holds else ""
 
 
 def _device(worker: Any) -> str:
@@ -138,7 +144,7 @@ def _count_proof(proof: str) -> None:
     module, _, path = proof.partition(":")
     within, _, name = path.rpartition(".")
     owner = resolve_name(f"{module}:{within}")
-    counting: Any = _counted(getattr(owner, name), "proof_calls")
+    counting: Any = _counted(getattr(owner, name), proof)
     bound = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
     setattr(owner, name, staticmethod(counting) if bound else counting)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from graphparity.base.case import DTYPES
 from graphparity.base.completions import Completion, best_of
+from graphparity.base.engine import engine_of
 from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.trace import Guide, Trace
@@ -49,7 +50,10 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         self._feeding, needed = choose_feeding(vllm, arguments) if forces else (None, {})
         self._llm = vllm.LLM(**arguments | needed)
         self._config = self._llm.llm_engine.vllm_config
-        self._llm.collective_rpc("graphparity_watch", args=(part.proof,))
+        # A candidate's proof counts only if the reference is seen not to call it.
+        sides = [part] if spec.role == "candidate" else [part, *map(engine_of, spec.case.modes)]
+        proofs = sorted({side.proof for side in sides if isinstance(side, Vllm) and side.proof})
+        self._llm.collective_rpc("graphparity_watch", args=(proofs,))
         self._narrator = Narrator(self._config.cache_config.block_size, (), part.traits.draft_length + 1)
         self._ticks = 0
 
@@ -134,7 +138,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         )
         account.speculation(self._part.speculates, drafted, accepted)
         reference = self._spec.case.reference.parts
-        if reference and isinstance(reference[0], Vllm):
+        if reference and isinstance(reference[0], Vllm) and self._spec.mode in self._spec.case.modes:
             dropped = sorted(self._part.options.keys() - reference[0].options.keys())
             account.notes += [f"the reference ran without {', '.join(dropped)}"] * bool(dropped)
         return account

@@ -70,6 +70,8 @@ class LLM:
         return SimpleNamespace(encode=str.encode, decode=lambda tokens: "".join(map(chr, tokens)))
 
     def collective_rpc(self, method, args=()):
+        if method == "graphparity_watch":
+            self._proofs = args[0]
         if method == "graphparity_passes":
             return [[]]
         eager = self._arguments.enforce_eager and "always-compiles" not in self._quirks
@@ -82,6 +84,7 @@ class LLM:
         """An accelerator with graphs, and with a native runtime that takes their place."""
         native = "xlite_graph_config" in (self._arguments.additional_config or {})
         replays = dict.fromkeys(["replays", "full_replays"], 0 if eager or native else 9)
+        replays |= {name: 9 * (native or "native" not in name) for name in self._proofs}
         offloader = "PrefetchOffloader" if self._arguments.offload_backend else ""
         return {
             "device": "npu:0",
