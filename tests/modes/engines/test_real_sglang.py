@@ -35,8 +35,8 @@ def by_default():
     yield from running("")
 
 
-def launched(flags, more=""):
-    return f"sglang(args={f'{ON_A_CPU} {flags}'!r}{more})"
+def launched(flags):
+    return f"sglang(args={f'{ON_A_CPU} {flags}'!r})"
 
 
 def run(mode, reference, **options):
@@ -45,20 +45,17 @@ def run(mode, reference, **options):
     return result.checks[0]
 
 
-def test_chunks_and_the_radix_cache_pass_with_their_evidence(plain):
-    found = run(launched("--chunked-prefill-size 16"), plain, prompts=LONG * 2, batch_size=3)
+def test_chunks_prefix_hits_and_preemption_pass_with_their_evidence(plain, monkeypatch):
+    # It reserves all the room that a request without an end token needs, so only this switch preempts one.
+    monkeypatch.setenv("SGLANG_TEST_RETRACT", "1")
+    process = launch("--dtype float32 --chunked-prefill-size 16")
+    try:
+        found = run(f'server("{process.url}", serving=True)', plain, prompts=LONG * 2, batch_size=3)
+    finally:
+        process.stop()
     assert found.ok
     assert "only the candidate used: prefix cache, chunked prefill by 16" in found.notes
-
-
-def test_staggered_requests_in_a_small_pool_are_preempted_and_pass(plain):
-    crowded = "--chunked-prefill-size 32 --max-total-tokens 160 --schedule-conservativeness 0.01"
-    (found,) = check(
-        MODEL, launched(crowded, ", serving=True"), reference=plain, prompts=LONG, steps=40
-    ).checks
-    print(found.evidence)
-    assert found.ok
-    assert Event.PREEMPTED_IN_DECODE in found.evidence["sglang"]["events"]
+    assert {Event.PREEMPTED_IN_DECODE, Event.LATE_ARRIVAL} <= set(found.evidence["server"]["events"])
 
 
 def test_a_wrong_rope_base_is_a_mismatch(plain):

@@ -21,6 +21,7 @@ from graphparity_modes.engines.servers.client import Client
 from graphparity_modes.engines.servers.witness import Answer, witnessed
 
 _UNSTATED_CONTEXT = 2048
+_LONGEST_STEP = 0.1  # seconds between arrivals, until a step is seen to be quicker
 # JSON has no infinity. vLLM sends this in its place, and llama.cpp the lowest float.
 _RULED_OUT = -9999.0
 _CHANGES_THE_MODEL = re.compile(r"--\S*(override|rope|load[-_]format|revision|lora)")
@@ -49,7 +50,7 @@ class Dialect(ABC):
         self.served, self.client = served, served.client
         # What earlier traffic left in the prefix cache stays out of this run. Its own prefixes are shared.
         self._salt = secrets.token_hex(16)
-        self._batches, self._step_seconds = count(), 0.0
+        self._batches, self._step_seconds = count(), _LONGEST_STEP
 
     @abstractmethod
     def describe(self) -> Facts: ...
@@ -65,7 +66,7 @@ class Dialect(ABC):
 
         def send(ask: Ask) -> Answer:
             time.sleep(ask.arrives * self._step_seconds)
-            late = bool(ask.arrives and self._step_seconds and running)
+            late = bool(ask.arrives and running)
             running.append(ask)
             answer = self.answer(ask, top_k)
             running.remove(ask)
@@ -74,7 +75,7 @@ class Dialect(ABC):
         before, started = self._counted(), time.monotonic()
         answers = self.client.together(send, asks)
         seconds = (time.monotonic() - started) / max(ask.steps for ask in asks)
-        self._step_seconds = min(self._step_seconds or seconds, seconds)
+        self._step_seconds = min(self._step_seconds, seconds)
         return witnessed(asks, answers, self._counted() - before, self.budget, next(self._batches))
 
     def salt(self, ask: Ask) -> str:
