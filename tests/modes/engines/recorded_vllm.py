@@ -1,7 +1,8 @@
 """What a real vLLM answered, for the tests that run without one.
 
 To record again, beside vLLM: `python tests/modes/engines/recorded_vllm.py offline eager`, and likewise for
-each entry of the files in recorded/. Each run starts one engine and rewrites its own entry.
+each entry of the files in recorded/. Each run starts one engine and rewrites its own entry. On a CPU,
+`journal crowded` needs an empty CUDA_VISIBLE_DEVICES.
 """
 
 import json
@@ -19,7 +20,7 @@ SMALL = {
     "max_model_len": 256,
     "max_num_seqs": 8,
     "max_num_batched_tokens": 256,
-    "kernel_config": {"enable_jit_warmup": False},  # Triton's interpreter fails on the warm-up's dummies
+    "kernel_config": {"enable_jit_warmup": False},  # Triton's interpreter compiles nothing
 }
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 CROWDED = {"block_size": 32, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 5, "max_model_len": 96}

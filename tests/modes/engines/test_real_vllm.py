@@ -1,6 +1,7 @@
 """The real vLLM, on whatever device it was built for. `scripts/build-engine` makes one for a CPU."""
 
 import importlib.util
+import os
 
 import pytest
 
@@ -24,6 +25,13 @@ def _one_process():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         yield
+
+
+@pytest.fixture
+def _triton(monkeypatch):
+    """Speculation needs Triton, which a CPU build keeps on only if it is shown no device."""
+    if os.environ.get("TRITON_INTERPRET"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def spec(**keys):
@@ -68,6 +76,7 @@ def test_compiled_passes_in_bfloat16_with_evidence():
     assert found.tally.steps == 64
 
 
+@pytest.mark.usefixtures("_triton")
 def test_compare_logprobs_passes_with_speculation():
     keys = {"model": MODEL, "dtype": "float32", "enforce_eager": True, "speculative_config": NGRAM}
     result = compare_logprobs(
@@ -77,6 +86,7 @@ def test_compare_logprobs_passes_with_speculation():
     assert result.checks[0].evidence["vllm"]["accepted"] > 0
 
 
+@pytest.mark.usefixtures("_triton")
 def test_its_scheduler_cuts_and_preempts_under_speculation():
     crowded = spec(**CROWDED, enforce_eager=True, speculative_config=NGRAM, serving=True)
     (found,) = run(
@@ -89,6 +99,7 @@ def test_its_scheduler_cuts_and_preempts_under_speculation():
     assert {Event.LATER_CHUNK, Event.PREEMPTED_IN_DECODE} <= set(found.evidence["vllm"]["events"])
 
 
+@pytest.mark.usefixtures("_triton")
 def test_every_relation_of_invariance_holds_under_speculation():
     mode = spec(enforce_eager=True, block_size=32, speculative_config=NGRAM)
     result = check_invariance(MODEL, mode, prompts=REPEATING, steps=8)
