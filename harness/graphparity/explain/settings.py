@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from graphparity.base.case import Case
 from graphparity.base.engine import Engine, engine_of
 from graphparity.base.errors import UsageError
 from graphparity.base.mode import Mode
@@ -21,9 +22,9 @@ class SettingSearch:
         self._tried: set[tuple[str, ...]] = {(), tuple(self.differing)}
 
     @classmethod
-    def between(cls, rerunner: Rerunner, workload: Workload) -> "SettingSearch | None":
+    def between(cls, case: Case, rerunner: Rerunner, workload: Workload) -> "SettingSearch | None":
         """None unless both sides are one kind of engine, started here."""
-        ours, theirs = engine_of(rerunner.case.reference), engine_of(rerunner.mode)
+        ours, theirs = engine_of(case.reference), engine_of(rerunner.mode)
         if not (ours and theirs and type(ours) is type(theirs)):
             return None
         if ours.compared_settings() is None or theirs.compared_settings() is None:

@@ -82,7 +82,7 @@ def explain(found: Explanation, reproduction: Path, budget: float, progress: Pro
     if found.shrunk is None:
         _keep(found, found.check.workload, found.check)
     assert found.workload and found.shrunk
-    if search := SettingSearch.between(rerunner, found.workload):
+    if search := SettingSearch.between(case, rerunner, found.workload):
         with rerunner.stage("searching the settings", 0.8, cut_short):
             _narrow_settings(found, search)
     with rerunner.stage("shrinking", 0.5, cut_short):

@@ -47,7 +47,7 @@ def with_twin(
             reasons = tuple(reason for reason in check.reasons if reason != MOSTLY_WIDENED)
             check = replace(check, reasons=reasons, verdict=Verdict.of(check.findings, reasons))
             return [
-                replace(check, coverage=coverage, notes=check.notes + note),
+                replace(check, coverage=coverage, notes=note + check.notes),
                 replace(twin, twin_of=case.dtype, coverage=replace(twin.coverage, unseen=unseen)),
             ]
         obstacle = f"it could not run: {twin.reasons[0]}"

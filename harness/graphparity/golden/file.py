@@ -184,7 +184,7 @@ def _inconsistency(golden: Golden) -> str | None:
         if step.jump < 0 or not 0 <= (step.vocab_nonfinite or 0) <= vocabulary:
             return f"a step of request {step.request} has an impossible jump or count"
     if golden.noise is None:
-        return None if golden.case.get("tolerance") == "fixed" else "it lacks its noise"
+        return None if golden.case.get("tolerance") in ("fixed", "exact") else "it lacks its noise"
     if not (flaw := flaw_of(golden.noise)):
         numbers_of(golden)
     return flaw

@@ -33,7 +33,7 @@ def test_crlf_and_a_byte_order_mark_change_nothing(blessed, encoding):
     [
         (r'(?s)"probes".*', "", r"line \d+: it is truncated"),
         (r"(?s).*", "", "line 1: it is truncated"),
-        (r' "name"', '<<<<<<< HEAD\n "name"', "line 4: it holds merge-conflict markers"),
+        (r' "name"', '<<<<<<< HEAD\n "name"', "line 5: it holds merge-conflict markers"),
         (r'"schema": 1', '"schema": 7', "format version 7, newer than 1; upgrade"),
         (r"(?s).*", "[]", "is not a golden file"),
         (r"^", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
