@@ -39,6 +39,13 @@ def fail(model):
     _in_decode_on_last_rank(model, lambda: 1 / 0)
 
 
+def fail_in_nccl(model):
+    def act():
+        raise RuntimeError("NCCL error: unhandled system error")
+
+    _in_decode_on_last_rank(model, act)
+
+
 def drift_after_the_last_collective(model):
     """With a head that stays whole, so that rank 0's own logits are right."""
     head, forward = model.lm_head, model.lm_head.forward

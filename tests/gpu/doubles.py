@@ -43,5 +43,9 @@ def turns_tf32_on(model):
     fused_norm(model)
 
 
+def copy_from_host(model):
+    model.model.norm.register_forward_hook(lambda _, args, out: out * torch.tensor([1.0], device=out.device))
+
+
 def batched_experts(model):
     model.set_experts_implementation("batched_mm")

@@ -54,7 +54,7 @@ def test_reading_on_the_host_during_capture_is_unverified(outcome):
 
 
 @unrehearsed
-@given(list_as_index=checking(PADDED, "tiny:falcon"), grouped_experts=checking(PADDED, "tiny:mixtral"))
+@given(copy_from_host=checking(f"{patch('copy_from_host')}+{PADDED}"))
 def test_a_step_that_copies_to_or_from_the_host_is_unverified(outcome):
     assert "waits for the device" in reasons(outcome)
 

@@ -22,7 +22,7 @@ from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.paging import unscheduled
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.runner import ModelRunner
-from graphparity_modes.models.layers import decoder_layers, unwrapped
+from graphparity_modes.models.layers import decoder_layers, input_embeddings, unwrapped
 from graphparity_modes.oracle.alterations import nudged
 from graphparity_modes.quantization.schemes import find_scheme
 from graphparity_modes.serve.server import most_tokens
@@ -91,7 +91,7 @@ class ObservingRunner(ModelRunner):
             directions = (torch.arange(embedded.shape[-1], device=embedded.device) % 2 * 2 - 1).to(embedded)
             return torch.nextafter(embedded, directions * torch.inf)
 
-        hook: AbstractContextManager[Any] = self.model.get_input_embeddings().register_forward_hook(nudge)
+        hook: AbstractContextManager[Any] = input_embeddings(self.model).register_forward_hook(nudge)
         return hook
 
     def _outline(self) -> dict[str, Any]:

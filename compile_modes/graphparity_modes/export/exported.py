@@ -64,7 +64,10 @@ class ExportedFunction:
         self._aot = aot
         self._held = site.tensors or StepTensors(function if isinstance(function, nn.Module) else None)
         self._artifacts: dict[str, tuple[Callable[..., Any], _Template]] = {}
-        self._loaded_weights: dict[str, Tensor] = {}
+        # The model's own copy will do, unless an update changes it: an artifact would not follow that.
+        shares = site.workload and not site.workload.updates_weights
+        own = self._held.module.named_parameters("weights") if shares and self._held.module else ()
+        self._loaded_weights: dict[str, Tensor] = dict(own)
         site.counts(part).update(runtime="AOTInductor" if aot else "ExportedProgram", artifacts=0)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +106,7 @@ class ExportedFunction:
         # Each artifact brings the weights again. Those that came back the same need only one copy.
         for name, weight in module.named_parameters():
             first = self._loaded_weights.setdefault(name, weight)
-            if type(weight) is nn.Parameter and torch.equal(first, weight):
+            if type(weight) is type(first) is nn.Parameter and torch.equal(first, weight):
                 weight.data = first.data
         return module
 

@@ -11,6 +11,7 @@ from graphparity_modes.inprocess.executor import Executor
 from graphparity_modes.inprocess.positions import landmarks, windows
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.step import forward_parameters
+from graphparity_modes.models.layers import text_config
 
 _FAMILY = "window or table boundary"
 _BLOCK = 128
@@ -20,7 +21,7 @@ _TABLE = 1000
 @fault(_FAMILY)
 def window_off_by_one(injection: Injection) -> None:
     """The sliding window is one token too wide."""
-    config = injection.model.config.get_text_config(decoder=True)
+    config = text_config(injection.model)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     if (window := getattr(config, "sliding_window", None)) and "sliding_attention" in kinds:
         config.sliding_window = window + 1
@@ -65,7 +66,7 @@ def positions_in_half_precision(injection: Injection) -> None:
 @fault("table chosen once for a call")
 def far_row_rescales_near_ones(injection: Injection) -> None:
     """Once any row passes a position that the config names, the rows before it get halved positions."""
-    config = injection.model.config.get_text_config(decoder=True)
+    config = text_config(injection.model)
     if edge := min((*landmarks(config), *windows(config)), default=0):
 
         def rescale(positions: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from graphparity_modes.faults.library import Injection, around, harmless
 from graphparity_modes.inprocess.executor import Executor
 from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.models.layers import text_config
 
 
 @harmless("batch shape")
@@ -44,9 +45,11 @@ def rows_reversed(injection: Injection) -> None:
 @harmless("attention kernel")
 def unfused_attention(injection: Injection) -> None:
     """Attention is a matmul, a softmax and a matmul, in place of the fused kernel."""
-    config = injection.model.config
+    config = text_config(injection.model)
     # transformers 5.17's fused kernel drops the cap on scores, so there the two really are different models.
-    if config._attn_implementation != "eager" and not getattr(config, "attn_logit_softcapping", None):
+    if config._attn_implementation not in ("eager", None) and not getattr(
+        config, "attn_logit_softcapping", None
+    ):
         injection.model.set_attn_implementation("eager")
         injection.fire(config._attn_implementation == "eager")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphparity_modes.faults.library import Injection, fault, is_linear
 from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.models.layers import text_config
 from graphparity_modes.quantization.schemes import quantized_layers
 
 _FUSION = "wrong or imprecise fusion"
@@ -154,7 +155,7 @@ def second_row_tile_skipped(injection: Injection) -> None:
 @fault(_LAYOUT)
 def last_embedding_unread(injection: Injection) -> None:
     """The embedding's bounds check is one too tight, so the last token id reads the row before it."""
-    last = injection.model.config.get_text_config(decoder=True).vocab_size - 1
+    last = text_config(injection.model).vocab_size - 1
     embedding = injection.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda module, inputs: (inputs[0].clamp(max=last - 1),))
     injection.fire_on(lambda feeds: any(last in feed.tokens for feed in feeds))

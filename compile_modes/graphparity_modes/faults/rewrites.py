@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphparity_modes.faults.library import Injection, harmless
+from graphparity_modes.models.layers import text_config
 
 # From queries, keys, values, a float32 mask to add and the scale, to the output.
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
@@ -109,5 +110,5 @@ def _use_attention(injection: Injection, attend: Attend) -> None:
         mask = ~attn_mask * _HIDDEN if attn_mask.dtype is torch.bool else attn_mask.float().clamp(min=_HIDDEN)
         return attend(query, key, value, mask, scale or query.shape[-1] ** -0.5).to(query.dtype)
 
-    if injection.fire(injection.model.config._attn_implementation == "sdpa"):
+    if injection.fire(text_config(injection.model)._attn_implementation == "sdpa"):
         functional.scaled_dot_product_attention = attention

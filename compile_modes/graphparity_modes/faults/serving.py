@@ -14,6 +14,7 @@ from graphparity_modes.inprocess.cache import is_recurrent
 from graphparity_modes.inprocess.paging import PagedCache
 from graphparity_modes.inprocess.positions import windows
 from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.models.layers import text_config
 from graphparity_modes.serve.pool import BlockPool
 from graphparity_modes.serve.scheduler import Scheduler, Seat
 from graphparity_modes.serve.server import Server
@@ -32,7 +33,7 @@ def chunk_restarts_state(injection: Injection) -> None:
     """A prompt's second chunk starts the recurrent state from zero."""
 
     def restart(server: Server, seat: Seat) -> None:
-        if injection.fire(seat.chunks and not seat.decoding and is_recurrent(injection.model.config)):
+        if injection.fire(seat.chunks and not seat.decoding and is_recurrent(text_config(injection.model))):
             slot = seat.row.slot
             server.cache.restore_state(slot, list(map(torch.zeros_like, server.cache.state_of(slot))))
 
@@ -117,7 +118,7 @@ def whole_hit_feeds_twice(injection: Injection) -> None:
 @_serving(_HIT)
 def hit_past_window_freed(injection: Injection) -> None:
     """A hit that is longer than the window finds the window's oldest positions freed."""
-    window = min(windows(injection.model.config.get_text_config(decoder=True)), default=0)
+    window = min(windows(text_config(injection.model)), default=0)
 
     def lose(server: Server, seat: Seat) -> None:
         if not seat.chunks and seat.hit > window > 0:

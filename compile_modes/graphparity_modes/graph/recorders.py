@@ -5,9 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from graphparity.base.errors import Unavailable
 from graphparity_modes.graph.cpu import CpuRecorder
-from graphparity_modes.graph.cuda import CudaRecorder
+from graphparity_modes.graph.device import DeviceRecorder
 
 
 class Recorder(Protocol):
@@ -22,9 +21,5 @@ class Recorder(Protocol):
 
 def recorder_for(device: str | torch.device, host_tensors: Sequence[torch.Tensor] = ()) -> Recorder:
     """The device's recorder. `host_tensors` tells the CPU's which tensors a GPU run keeps on the host."""
-    match torch.device(device).type:
-        case "cpu":
-            return CpuRecorder(host_tensors)
-        case "cuda":
-            return CudaRecorder()
-    raise Unavailable(f"there is no graph recorder for {device}; use cpu or cuda")
+    kind = torch.device(device).type
+    return CpuRecorder(host_tensors) if kind == "cpu" else DeviceRecorder(kind)

@@ -83,9 +83,14 @@ class SlotCache:
         return storage
 
     @property
+    def places(self) -> list[tuple[Any, Any]]:
+        """A container and a key for each tensor that a step writes."""
+        kept = [(each, at) for each in (self.keys, self.values) for at, s in enumerate(each) if s is not None]
+        return [*kept, *((states, name) for states in self.states for name in states)]
+
+    @property
     def tensors(self) -> list[Tensor]:
-        stores = (*self.keys, *self.values, *(t for states in self.states for t in states.values()))
-        return [store for store in stores if store is not None]
+        return [container[key] for container, key in self.places]
 
     def state_of(self, slot: int) -> list[Tensor]:
         """A copy of a slot's recurrent state."""

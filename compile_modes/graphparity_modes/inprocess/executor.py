@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from graphparity.base.errors import CouldNotRun
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Stage, Traits
 from graphparity.base.serving import Serving
@@ -15,12 +16,13 @@ from graphparity.base.workload import Workload
 from graphparity.rule.tolerance import fixed_tolerance
 from graphparity.workers.serve import heartbeat
 from graphparity.workloads.shapes import scores_in_step_parts
-from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
+from graphparity_modes.inprocess.cache import EXACT_SPAN
 from graphparity_modes.inprocess.routes import RouteReader
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
 from graphparity_modes.inprocess.step import prepare_step, step_inputs
 from graphparity_modes.models.experts import expert_blocks
+from graphparity_modes.models.layers import own_decoder
 
 Wrap = Callable[[TensorFunction], TensorFunction]
 
@@ -96,6 +98,7 @@ class Executor:
     ) -> None:
         """`inside_capture` wraps the step that a capture records; `outside_capture` wraps its replay."""
         self.site, self.layout, self._width = site, layout, decode_width
+        self._ragged = getattr(own_decoder(model), "ragged", True)
         self._captures = mode.at(Stage.CAPTURE)
         self._spans = Spans(mode, max(layout.spans))
         self.span = self._spans.longest  # the running batch's
@@ -110,7 +113,7 @@ class Executor:
         weights = tuple(decoder.parameters()) or tuple(model.parameters())
         padding = step_inputs([Feed([0], 0, self.cache.spare_slot)], site.device, decode_width)
         padding_row = (*padding, self._spans.longest, decode_width > 1)
-        places = (*_state_places(self.cache), *self.routes.places)
+        places = (*self.cache.places, *self.routes.places)
         site = replace(site, tensors=StepTensors(model, places, weights, padding_row))
         self._unwrapped_step = outside_capture(inside_capture(step))
         for part in mode.at(Stage.STEP):
@@ -156,6 +159,10 @@ class Executor:
         decode_width: int = 0,
     ) -> tuple[Tensor, Path]:
         heartbeat()
+        if not self._ragged and len({(feed.start, len(feed.tokens)) for feed in feeds}) > 1:
+            raise CouldNotRun(
+                "the decoder is not ragged, and the rows of a batch moved apart; use --batch-size 1"
+            )
         inputs = step_inputs(feeds, self.site.device, decode_width)
         self.routes.clear()
         with self.site.step("decode" if decode_width else "prefill") as marks:
@@ -164,10 +171,3 @@ class Executor:
             logits = step(*inputs, span, every_position)
         self.routes.keep(feeds, inputs[0].shape[1], marks.padded_to)
         return logits, marks.path(len(feeds))
-
-
-def _state_places(cache: SlotCache) -> tuple[tuple[Any, Any], ...]:
-    kept = [
-        (stores, at) for stores in (cache.keys, cache.values) for at, s in enumerate(stores) if s is not None
-    ]
-    return (*kept, *((states, name) for states in cache.states for name in states))

@@ -18,6 +18,8 @@ from graphparity_modes.inprocess import positions
 from graphparity_modes.machine.group import own_device
 from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.machine.precision import precision_now, settle_precision
+from graphparity_modes.models.kernels import drop_hub_kernels, kernel_provenance
+from graphparity_modes.models.layers import own_decoder, text_config
 from graphparity_modes.models.load import load_model
 from graphparity_modes.models.masks import make_eager_mask_capturable
 from graphparity_modes.models.other_weights import change_weights
@@ -38,7 +40,7 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         progress(f"loading {case.model} in {case.dtype}")
         self._scheme = scheme = require_scheme(case.quantization, case.device) if case.quantization else None
         self.model, self.tokenizer, self.quantized = self.load()
-        config = self.model.config.get_text_config(decoder=True)
+        config, decoder = text_config(self.model), own_decoder(self.model)
         self.facts = Facts(
             vocabulary=config.vocab_size,
             context=context_of(self.model),
@@ -48,6 +50,8 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             weight_count=sum(weight.numel() for weight in self.model.parameters()),
             free_memory=free_memory,
             reloads_weights=True,
+            own_cache=decoder is not None,
+            ragged=bool(getattr(decoder, "ragged", True)),
             # Rounded activations are as coarse as half precision, whatever the dtype.
             precision="float16" if scheme and scheme.dynamic and case.dtype == "float32" else None,
             provenance=_provenance(self.model, self.device, case.dtype)
@@ -62,6 +66,8 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         )
         if self.exact or self.device.type == "cuda":  # only now, since a model's own code may set them
             settle_precision(self.exact)
+        if self.spec.role != "candidate":
+            drop_hub_kernels(model)
         if updated:
             change_weights(model, case.seed)
         return model, tokenizer, quantize(model, self._scheme) if self._scheme else {}
@@ -70,8 +76,9 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         """Does nothing: the process ends with the runner, and that frees everything."""
 
     def describe(self) -> Facts:
-        """The model's facts, with the precision settings read again: a patch may have changed them."""
-        return replace(self.facts, provenance=self.facts.provenance | _gpu_provenance(self.device))
+        """The model's facts, with its precision and kernels read again: a patch may have changed them."""
+        current = _gpu_provenance(self.device) | kernel_provenance(self.model)
+        return replace(self.facts, provenance=self.facts.provenance | current)
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:
         return [list(self.tokenizer.encode(prompt)) for prompt in prompts]
@@ -88,7 +95,7 @@ class ModelHost(AbstractContextManager["ModelHost"]):
 
 
 def context_of(model: Any) -> int:
-    config = model.config.get_text_config(decoder=True)
+    config = text_config(model)
     contexts = [getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS]
     return next((context for context in contexts if context > 0), _UNBOUNDED_CONTEXT)
 
@@ -109,7 +116,7 @@ def _provenance(model: Any, device: torch.device, dtype: str) -> dict[str, Any]:
         "device": str(device),
         "hardware": torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
-        "attention": getattr(model.config, "_attn_implementation", None),
+        "attention": text_config(model)._attn_implementation,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "transformers": transformers.__version__,

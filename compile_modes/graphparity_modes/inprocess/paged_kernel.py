@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 from graphparity.base.errors import Unavailable
 from graphparity_modes.inprocess.cache import PAGED_ATTENTION, StepCache
 from graphparity_modes.inprocess.paging import PagedCache
+from graphparity_modes.models.layers import require_transformers
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def use_paged_attention(model: Any, kernel: PagedKernel) -> None:
             )
         return _through(kernel, view, module.layer_idx, query, key, value, options), None
 
+    require_transformers(model, "a paged kernel")
     AttentionInterface.register(PAGED_ATTENTION, attend)
     model.set_attn_implementation(PAGED_ATTENTION)
     if model.config._attn_implementation != PAGED_ATTENTION:

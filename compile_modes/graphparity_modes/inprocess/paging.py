@@ -10,7 +10,9 @@ from torch import Tensor
 
 from graphparity.base.serving import Serving
 from graphparity_modes.inprocess.cache import PAGED_ATTENTION, SlotCache
+from graphparity_modes.inprocess.own_cache import OwnCache
 from graphparity_modes.machine import private
+from graphparity_modes.models.layers import own_decoder
 
 
 class PagedCache(SlotCache):
@@ -51,6 +53,8 @@ class PagedCache(SlotCache):
 def make_cache(
     model: Any, capacities: Sequence[int], device: torch.device, serving: Serving | None = None
 ) -> SlotCache:
+    if (decoder := own_decoder(model)) is not None:
+        return OwnCache(decoder, capacities, device)
     if serving or model.config._attn_implementation == PAGED_ATTENTION:
         return PagedCache(model.config, capacities, device, serving or Serving())
     return SlotCache(model.config, capacities, device)

@@ -21,6 +21,7 @@ from graphparity_modes.inprocess.row import Row
 from graphparity_modes.inprocess.schedule import BatchByBatch
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.inprocess.weights import load_in_place, reload_weights
+from graphparity_modes.models.layers import text_config
 
 
 class ModelRunner(ModelHost):
@@ -31,9 +32,13 @@ class ModelRunner(ModelHost):
             self.site.log.counts["quantization"] = self.quantized
         if not spec.mode.parts:  # even if a factory compiled its model
             torch.compiler.set_stance("force_eager")
-        config = self.model.config.get_text_config(decoder=True)
+        config = text_config(self.model)
         if getattr(config, "attn_logit_softcapping", None) and self.facts.provenance["attention"] == "sdpa":
             self.site.note("sdpa attention drops this model's soft cap on both sides; upgrade transformers")
+        if hasattr(getattr(self.model, "config", None), "vision_config"):
+            self.site.note(
+                "this vision-language model is checked through its text path alone: it got no image"
+            )
         self.facts = replace(self.facts, scores_prompts=True, recurrent=is_recurrent(config))
         self._stock = self.model
         self._weights: dict[bool, dict[str, Any]] = {}  # by `Batch.updated`

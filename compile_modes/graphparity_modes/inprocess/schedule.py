@@ -21,7 +21,15 @@ class BatchByBatch:
         """A hook that is called when the weights have changed."""
 
     def run(self, executor: Executor, loop: PlainLoop, batch: Batch, rows: Sequence[Row]) -> None:
-        if batch.scored:
-            loop.score_batch(executor, [rows[place] for place in batch.rows], rows)
-        else:
-            loop.run_batch(executor, rows)
+        carriers = [rows[place] for place in batch.rows]
+        for together in [carriers] if self.facts.ragged else _by_length(carriers):
+            if batch.scored:
+                slots = {row.slot for row in together}
+                loop.score_batch(executor, together, [row for row in rows if row.slot in slots])
+            else:
+                loop.run_batch(executor, together)
+
+
+def _by_length(rows: Sequence[Row]) -> list[list[Row]]:
+    lengths = dict.fromkeys(len(row.request.prompt) for row in rows)
+    return [[row for row in rows if len(row.request.prompt) == length] for length in lengths]

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphparity.base.errors import Unavailable
 from graphparity.base.serving import Serving
 from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache, StepCache
+from graphparity_modes.inprocess.own_cache import OwnCache
 from graphparity_modes.inprocess.paging import make_cache
 from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.models.decoder import call_decoder
 from graphparity_modes.models.layers import unwrapped
 
 NO_POSITION = -1  # marks left padding
@@ -35,7 +38,12 @@ def _passes_on(model: Any) -> bool:
 
 
 def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
+    if isinstance(cache, OwnCache):
+        return _own_step(model, cache.decoder.vocabulary, getattr(cache.decoder, "ragged", True))
     cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+    counts_columns = "position_ids" not in accepted and any(
+        hasattr(module, "embed_positions") for module in model.modules()
+    )
 
     def step(tokens: Tensor, positions: Tensor, slots: Tensor, span: int, every_position: bool) -> Tensor:
         """tokens and positions are [B, T], left-padded; slots is [B]; each row sees `span` columns.
@@ -43,6 +51,11 @@ def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
         Returns logits: [B, T, vocabulary] for every position, or else [B, 1, vocabulary] for the last.
         """
         view = StepCache(cache, positions, slots, span)
+        if counts_columns and view.attention_mask is not None:
+            raise Unavailable(
+                "this model takes no positions, and would count padding as tokens; "
+                "check it with --batch-size 1, in a mode that neither compiles nor captures"
+            )
         inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": view.attention_mask}
         if "position_ids" in accepted:
             inputs["position_ids"] = positions.clamp(min=0)
@@ -52,6 +65,16 @@ def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
             inputs["paged_step"] = view
         logits: Tensor = model(**inputs, **{cache_name: view}, use_cache=True).logits
         view.save()
+        return logits if every_position else logits[:, -1:]
+
+    return step
+
+
+def _own_step(model: Any, vocabulary: int, ragged: bool) -> StepFunction:
+    def step(tokens: Tensor, positions: Tensor, slots: Tensor, span: int, every_position: bool) -> Tensor:
+        if not ragged:  # so the rows that pad a bucket stand where the real ones do
+            positions = positions[:1].repeat(positions.shape[0], 1)
+        logits = call_decoder(model, vocabulary, tokens, positions, slots)
         return logits if every_position else logits[:, -1:]
 
     return step

@@ -11,9 +11,9 @@ from graphparity.base.case import Case
 from graphparity.base.errors import CouldNotRun, Unavailable, UsageError, first_line
 from graphparity.base.prompt import Chat
 from graphparity.workers.serve import heartbeat
+from graphparity_modes.models.checkpoint import base_of_adapter, tokenizer_of
 from graphparity_modes.models.hub import load_tokenizer
-from graphparity_modes.models.load import is_factory, load_model
-from graphparity_modes.models.tiny import TINY_PREFIX
+from graphparity_modes.models.load import is_factory, is_seeded, load_model
 
 _INSTEAD = "give the prompts as text or token ids"
 _MAY_BE_REWRITTEN = ("assistant", "tool")  # templates drop old reasoning, and quote tools' answers
@@ -51,12 +51,14 @@ def apply_template(case: Case, chats: Mapping[int, Chat], now: datetime | None =
 
 
 def _tokenizer(case: Case) -> Any:
-    if case.model.startswith(TINY_PREFIX):
+    if is_seeded(case.model):
         return None
     if is_factory(case.model):  # only calling it gives its tokenizer
         return load_model(case.model, case.dtype, torch.device("cpu"), case.trust_remote_code)[1]
     try:
-        return load_tokenizer(case.model, case.trust_remote_code)
+        base = base_of_adapter(case.model)
+        own = base and tokenizer_of(case.model, case.trust_remote_code)
+        return own or load_tokenizer(base or case.model, case.trust_remote_code)
     except Unavailable:
         raise
     except CouldNotRun as failure:

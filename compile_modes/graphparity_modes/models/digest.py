@@ -14,15 +14,15 @@ from huggingface_hub import try_to_load_from_cache
 from graphparity.base.case import Case
 from graphparity.golden.record import Weights
 from graphparity.workers.serve import heartbeat
-from graphparity_modes.models.load import is_factory, load_model
-from graphparity_modes.models.tiny import TINY_PREFIX
+from graphparity_modes.models.checkpoint import ADAPTER_WEIGHTS, base_of_adapter
+from graphparity_modes.models.load import is_factory, is_seeded, load_model
 
 _SINGLE = "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"
 
 
 def digest_weights(case: Case) -> Weights | None:
-    if case.model.startswith(TINY_PREFIX) or is_factory(case.model):
+    if is_seeded(case.model) or is_factory(case.model):
         return _of_built_model(case)
     files = _checkpoint_files(case.model)
     if not files or not all(file.is_file() for file in files):
@@ -41,7 +41,7 @@ def _of_built_model(case: Case) -> Weights:
         values = plain.detach().float().contiguous()
         digests.append(hashlib.sha256(values.numpy().tobytes()).digest())
         squares += float(values.double().square().sum())
-    if case.model.startswith(TINY_PREFIX):  # these are drawn without torch, and are the same everywhere
+    if is_seeded(case.model):  # these are drawn without torch, and are the same everywhere
         return Weights(_combine(digests))
     drawn_on = f"torch {torch.__version__} on {torch.backends.cpu.get_cpu_capability()}"
     return Weights(_combine(digests), squares**0.5, drawn_on)
@@ -50,6 +50,8 @@ def _of_built_model(case: Case) -> Weights:
 def _checkpoint_files(model: str) -> list[Path]:
     if Path(model).is_file():
         return [Path(model)]
+    if base := base_of_adapter(model):
+        return [*files, Path(model, ADAPTER_WEIGHTS)] if (files := _checkpoint_files(base)) else []
     folder = Path(model) if Path(model).is_dir() else _cached_folder(model)
     if folder is None:
         return []

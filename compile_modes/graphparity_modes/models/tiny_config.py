@@ -3,6 +3,7 @@
 from typing import Any
 
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
 LAYERS = 3
 VOCABULARY = 264  # every byte and a few more: off the usual block sizes, yet divisible among 2, 3 or 4 ranks
@@ -31,6 +32,18 @@ _SMALL: dict[Any, str] = {
 _LAYER_FIELDS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "window_size")
 _LATENT = {"num_key_value_heads": _HEADS, "head_dim": 8}
+_WITH_LATENTS = ("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "minicpm3", "sarvam_mla", "youtu")
+_ENCODERS_BY_DEFAULT = (
+    "bert",
+    "bert-generation",
+    "big_bird",
+    "electra",
+    "ernie",
+    "megatron-bert",
+    "rembert",
+    "roc_bert",
+    "roformer",
+)
 
 
 def _particular(architecture: str, layers: int) -> dict[str, Any]:
@@ -41,28 +54,41 @@ def _particular(architecture: str, layers: int) -> dict[str, Any]:
 
     windowed = {"layer_types": alternating("sliding_attention", "full_attention")}
     gated = {"layer_types": alternating("linear_attention", "full_attention")}
+    delta = {"linear_head_dim": _HEAD_SIZE, "linear_num_heads": _HEADS, "num_experts_per_token": 2, **gated}
     table: dict[str, dict[str, Any]] = {
+        **dict.fromkeys(_WITH_LATENTS, _LATENT),
+        **{name: {"is_decoder": True} for name in _ENCODERS_BY_DEFAULT},
+        "bailing_hybrid": {"num_expert_group": 1, **_LATENT, **delta},
         "bamba": {"attn_layer_indices": [1]},
         "cohere": {"logit_scale": 1.0},
         "cohere2": {"logit_scale": 1.0, **windowed},
-        "deepseek_v2": _LATENT,
-        "deepseek_v3": _LATENT,
+        "cwm": {"bos_token_id": 1, "eos_token_id": 2, **windowed},
         "gemma2": {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 12.0},  # low enough to bite
         "gemma3_text": windowed,
         "gpt_neo": {"attention_types": [[alternating("global", "local"), 1]]},
         "granitemoehybrid": gated,
         "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+        "kimi_linear": _LATENT | delta,
         "lfm2": {"layer_types": alternating("conv", "full_attention")},
+        "lfm2_moe": {"layer_types": alternating("conv", "full_attention"), "num_dense_layers": 1},
+        "longcat_flash": {"moe_topk": 2, "zero_expert_num": 2, "expert_ffn_hidden_size": 32, **_LATENT},
         "mamba2": {"num_heads": 8},
+        "modernbert-decoder": dict.fromkeys(
+            ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1
+        ),
         "olmo3": windowed,
         "qwen3_5_text": gated,
         "qwen3_next": gated,
+        "zaya": {"num_experts_per_tok": 1},
     }
     return table.get(architecture, {})
 
 
 def tiny_config(architecture: str, layers: int) -> Any:
+    """A type that also sees or hears is built as its text model."""
     kind = transformers.CONFIG_MAPPING[architecture]
+    if "text_config" in kind.sub_configs and (text := kind().text_config.model_type) in CAUSAL_TYPES:
+        return tiny_config(text, layers)
     defaults = kind().to_dict()
     small = {name: value for value, names in _SMALL.items() for name in names.split()}
     small |= dict.fromkeys(_LAYER_FIELDS, layers)

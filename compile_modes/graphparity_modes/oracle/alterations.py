@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from graphparity.rule.likely_errors import LIKELY_ERRORS
+from graphparity_modes.models.layers import input_embeddings
 
 # One value in this many moves, so the nudge is about as large as one rounding.
 _NUDGED_ONE_IN = 8
@@ -33,7 +34,7 @@ def nudged(model: Any, seed: int) -> Iterator[None]:
         return (embedded.float() * (1 + 0.75 * bit * signs)).to(embedded.dtype)
 
     with ExitStack() as undo:
-        undo.enter_context(model.get_input_embeddings().register_forward_hook(nudge))
+        undo.enter_context(input_embeddings(model).register_forward_hook(nudge))
         for layer in model.modules():
             stock = type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer)
             if stock and type(layer.weight) is nn.Parameter and layer.weight.is_cpu:

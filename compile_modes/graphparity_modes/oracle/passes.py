@@ -18,7 +18,9 @@ from graphparity.rule.noise import gap
 from graphparity.workers.serve import heartbeat, progress
 from graphparity_modes.inprocess.readout import read_steps, sample
 from graphparity_modes.inprocess.step import forward_parameters
+from graphparity_modes.models.decoder import call_decoder
 from graphparity_modes.models.experts import expert_blocks
+from graphparity_modes.models.layers import output_head, own_decoder
 from graphparity_modes.oracle.routing import Following, NearTies, Routing
 
 _POSITIONS_AT_ONCE = 32
@@ -42,7 +44,8 @@ class Passes:
         self._model, self._device, self._guide, self._top_k = model, device, guide, top_k
         self._accepted, self._blocks = forward_parameters(model), expert_blocks(model)
         self._takes_positions = "logits_to_keep" in self._accepted and _takes_positions(model, device)
-        self._passes = _grouped(list(_sequences(workload, guide)))
+        sequences, self._own = list(_sequences(workload, guide)), own_decoder(model)
+        self._passes = _grouped(sequences) if self._own is None else [[each] for each in sequences]
 
     def run(self, doing: str, near_tie: float | None = None) -> Trace:
         """Score every step, on the guide's routes. With `near_tie`, measure how far such ties move each."""
@@ -100,6 +103,8 @@ class Passes:
         def run(keep: Tensor | int) -> Tensor:
             options = {"logits_to_keep": keep} if "logits_to_keep" in self._accepted else {}
             with routing or nullcontext():
+                if self._own is not None:
+                    return _in_fresh_cache(self._model, self._own, tokens)
                 logits: Tensor = self._model(input_ids=tokens, use_cache=False, **options).logits
             return logits
 
@@ -111,6 +116,12 @@ class Passes:
         with _decoder_run_once(self._model):
             for piece in (positions[first : first + size] for first in range(0, len(positions), size)):
                 yield piece, run(torch.tensor(piece, device=self._device))
+
+
+def _in_fresh_cache(model: Any, decoder: Any, tokens: Tensor) -> Tensor:
+    decoder.allocate(1, tokens.shape[1])
+    positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+    return call_decoder(model, decoder.vocabulary, tokens, positions, tokens.new_zeros(1))
 
 
 def _with_jump(step: Step, others: Sequence[Step]) -> Step:
@@ -163,7 +174,7 @@ def _decoder_run_once(model: Any) -> Iterator[None]:
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
     forward = decoder.forward
     outputs: list[Any] = []
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = output_head(model)
     has_head = head is None or any(module is head for module in decoder.modules())
 
     def remembered(*args: Any, **kwargs: Any) -> Any:

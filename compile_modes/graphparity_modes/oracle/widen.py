@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from graphparity_modes.machine.memory import free_bytes
+from graphparity_modes.models.layers import own_decoder
+from graphparity_modes.models.scaled import apply_scales
 from graphparity_modes.quantization.schemes import dequantize
 
 
@@ -14,6 +16,8 @@ def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:
         model.set_experts_implementation("eager")  # the grouped kernels have no float64
     free = free_bytes(device)
     fits = free is None or 2 * dtype.itemsize * sum(weight.numel() for weight in model.parameters()) < free
+    fits |= own_decoder(model) is not None  # which gives its cache the dtype of its weights
+    apply_scales(model, dtype if fits else torch.float32)
     dequantize(model, dtype, at_once=fits)
     if fits:
         for tensor in (*model.parameters(), *model.buffers()):

@@ -7,6 +7,7 @@ from torch import nn
 
 from graphparity.base.errors import UsageError
 from graphparity.base.runner import RunSpec
+from graphparity_modes.models.layers import require_transformers
 from graphparity_modes.quantization.schemes import find_scheme
 
 # transformers' styles for a linear layer, and the dimension of the weight that each one cuts.
@@ -23,6 +24,7 @@ _BACKWARD_ONLY = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj"
 
 def sharding_plan(name: str, model: Any, size: int) -> dict[str, str]:
     """The style of each layer to split. Embeddings and fused experts stay whole on every rank."""
+    require_transformers(model, "tp")
     rules = getattr(model, "tp_plan", None) or {}
     head = model.get_output_embeddings()
     plan = {}

@@ -99,6 +99,8 @@ class Ranks:
         if any(map(_timed_out, (error, *failures))):
             silent = [f"rank {rank}" for rank, pipe in self._pipes.items() if pipe not in ready]
             raise self._hung(" or ".join(silent) or "a rank") from None
+        if failures and _lost_a_peer(error):  # a first cause may name NCCL too
+            raise failures[0] from None
 
     def _hung(self, who: str) -> CouldNotRun:
         return CouldNotRun(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from graphparity.base.errors import Unavailable, UsageError, first_line, unknown
+from graphparity_modes.models.layers import output_head
 
 INT4_GROUP = 32
 _FLOAT8_CAPABILITY = (8, 9)
@@ -93,14 +94,14 @@ def quantize(model: Any, scheme: Scheme) -> dict[str, Any]:
     """Quantize every linear layer but the head, as engines do. Returns what was done, as evidence."""
     ao = import_torchao()
     _make_linears_plain(model)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = output_head(model)
 
     def is_chosen(module: nn.Module, name: str) -> bool:
         if module is head or name.endswith(_READ_DIRECTLY):
             return False
         return isinstance(module, nn.Linear) and module.in_features % scheme.group == 0
 
-    if any(quantized_layers(model)) or getattr(model.config, "quantization_config", None):
+    if any(quantized_layers(model)) or getattr(getattr(model, "config", None), "quantization_config", None):
         raise UsageError(f"the model is quantized already, so {scheme.name} cannot be applied; leave it out")
     ao.quantize_(model, scheme.configure(ao), is_chosen)
     weights = [layer.weight for _, layer in quantized_layers(model)]

@@ -12,7 +12,7 @@ from graphparity.base.errors import UsageError
 from graphparity.base.part import Part
 from graphparity.base.routes import Experts
 from graphparity.base.runner import Facts
-from graphparity.base.serving import Event, Serving
+from graphparity.base.serving import PAGED, Event, Serving
 from graphparity.base.workload import Batch, Workload
 from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor, Layout
@@ -32,7 +32,8 @@ _CROWDED_SHARE = 2 / 3  # of the blocks that a crowded batch would fill
 class Server(BatchByBatch):
     def __init__(self, facts: Facts, part: Part, serving: Serving, site: Site) -> None:
         super().__init__(facts)
-        self.serving, self._counts = serving, site.counts(part)
+        self.serving = replace(serving, prefix_cache=False) if facts.own_cache else serving
+        self._counts = site.counts(part)
         self._seed = site.spec.case.seed if site.spec else 0
         self._calls = count()
         self._routes_before: dict[Seat, dict[int, Experts]] = {}  # of preempted requests
@@ -75,6 +76,11 @@ class Server(BatchByBatch):
 
     def calls_of(self, plan: dict[Seat, int]) -> list[dict[Seat, int]]:
         """A recurrent layer would take padding for tokens, so there only rows of one length share a call."""
+        if not self.facts.ragged:  # and rows that speculate may each propose another number
+            places = {s: s if self._loop.decode_width > 1 else (s.computed, n) for s, n in plan.items()}
+            return [
+                {s: plan[s] for s in plan if places[s] == each} for each in dict.fromkeys(places.values())
+            ]
         if not self.facts.recurrent:
             return [plan] if plan else []
         return [{seat: n for seat, n in plan.items() if n == each} for each in dict.fromkeys(plan.values())]
@@ -92,7 +98,7 @@ class Server(BatchByBatch):
             self._loop.decode(cast(Executor, call), decoding)
         else:
             call.decode([])
-        tick = next(self._calls)
+        tick, unreal = next(self._calls), PAGED if self.facts.own_cache else ()
         for seat, tokens in plan.items():
             if seat in chunks:
                 self._read_chunk(seat, tokens, call)
@@ -101,7 +107,7 @@ class Server(BatchByBatch):
             self.offer_blocks(seat)
             for row in seat.scored or [seat.row]:
                 for at in range(known[row.number], len(row.steps)):
-                    events, seat.events = tuple(map(str, seat.events)), []
+                    events, seat.events = tuple(str(e) for e in seat.events if e not in unreal), []
                     told = replace(row.steps[at].path, events=events, story=stories[seat])
                     path = replace(told, tick=tick, decode_only=call.decode_only)
                     row.steps[at] = replace(row.steps[at], path=path)

@@ -56,6 +56,8 @@ class Facts:
     # From this position on, its own code gives a whole call another rotary table, near rows included.
     table_switch: int | None = None
     recurrent: bool = False  # some layers keep a state in place of keys and values
+    own_cache: bool = False  # the model keeps its cache itself, by slot, so nothing can page it or fill it in
+    ragged: bool = True  # the rows of a call may stand at different positions
     forms_batches: bool = False  # its own scheduler decides what shares a step, so only paths show that
     remote: bool = False  # it was started elsewhere, so its model may be too large for an oracle here
 

@@ -53,3 +53,11 @@ class Event(StrEnum):
 BLOCK_EDGES = {-1: Event.UNDER_BLOCK, 0: Event.AT_BLOCK, 1: Event.OVER_BLOCK}
 WINDOW_EDGES = {-1: Event.UNDER_WINDOW, 0: Event.AT_WINDOW, 1: Event.OVER_WINDOW}
 MIXED = (Event.DECODE_BEFORE_CHUNK, Event.DECODE_BETWEEN_CHUNKS, Event.DECODE_AFTER_CHUNK)
+# These need a cache that is made of blocks.
+PAGED = (
+    *(event for event in Event if event.name.startswith("HIT")),
+    *BLOCK_EDGES.values(),
+    Event.OUT_OF_ORDER,
+    Event.NEW_BLOCK,
+    Event.EVICTION,
+)

@@ -32,7 +32,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         default=DEFAULT_MODEL,
         metavar="MODEL",
-        help="a hub id, a folder, tiny:ARCH or package.module:factory (default: %(default)s)",
+        help="a hub id, a folder, tiny:ARCH, mini:MODEL or package.module:factory (default: %(default)s)",
     )
     flag("--dtype", metavar="D", help=f"{', '.join(DTYPES)} (default: {Case.dtype})")
     flag("--device", metavar="D", help=f"as torch names it (default: {Case.device})")

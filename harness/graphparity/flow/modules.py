@@ -74,7 +74,8 @@ def judge_modules(
     """
     quick = case.effort == "quick" and case.prompts is None  # a far decode costs no far prefill here
     reach = min(_FAR, reference.facts.context) * quick
-    sample = sample_of(reference.workload, reference.guide(), reference.facts.weight_count, reach)
+    facts = reference.facts
+    sample = sample_of(reference.workload, reference.guide(), facts.weight_count, reach, facts.own_cache)
     try:
         with TemporaryDirectory(prefix="graphparity-") as folder:
             with worker_for(case, "the candidate's modules", progress) as worker:

@@ -12,6 +12,7 @@ from graphparity.base.limits import require_comparable_size
 from graphparity.base.part import Traits
 from graphparity.base.runner import Facts
 from graphparity.base.workload import Batch, Request, Workload
+from graphparity.workloads.lockstep import in_lockstep
 from graphparity.workloads.rows import Row, Shape
 from graphparity.workloads.shapes import plan
 from graphparity.workloads.text import PASSAGES
@@ -29,6 +30,8 @@ _REPEATED = 4
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
     """Build a case's workload. Any chat among its prompts must already be token ids."""
     workload = (_from_shapes if case.prompts is None else _from_prompts)(case, traits, facts, encode)
+    if not facts.ragged:
+        workload = in_lockstep(workload, traits, facts.context, stretch=case.prompts is None)
     return _with_update(workload, traits) if case.update_weights else workload
 
 

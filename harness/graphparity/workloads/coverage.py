@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 from graphparity.base.check import Coverage
 from graphparity.base.part import Traits
 from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts
-from graphparity.base.serving import MIXED, WINDOW_EDGES, Event
+from graphparity.base.serving import MIXED, PAGED, WINDOW_EDGES, Event
 from graphparity.base.trace import Path
 from graphparity.base.workload import Batch, Workload
 from graphparity.workloads.shapes import LONG_DECODE, WHOLE_BLOCKS, WIDE_BATCHES
@@ -86,7 +86,7 @@ def _as_run(workload: Workload, facts: Facts, compared: Sequence[int], paths: Se
     for numbers, batch in workload.numbered():
         size = facts.largest_batch or len(numbers)
         own = list(islice(remaining, sum(compared[number] for number in numbers)))
-        if facts.forms_batches and not batch.scored:
+        if (facts.forms_batches or not facts.ragged) and not batch.scored:
             size = len(numbers) if any(path.rows == len(numbers) for path in own) else 1
         reloaded, scored = (
             batch.reload_weights and facts.reloads_weights,
@@ -104,8 +104,15 @@ def _events(paths: Sequence[Path], traits: Traits, facts: Facts) -> Iterator[tup
     if not facts.windows:
         idle |= {Event.HIT_PAST_WINDOW, *WINDOW_EDGES.values()}
     for event in (event for event in Event if event not in idle):
-        cannot = facts.recurrent and event in MIXED and event not in seen
-        yield event + " (recurrent layers take rows of one length)" * cannot, event in seen
+        obstacles = {
+            " (recurrent layers take rows of one length)": facts.recurrent and event in MIXED,
+            " (the decoder is not ragged)": not facts.ragged and event in MIXED,
+            " (the decoder keeps its own cache)": facts.own_cache and event in PAGED,
+        }
+        yield (
+            event + "".join(why for why, holds in obstacles.items() if holds and event not in seen),
+            event in seen,
+        )
 
 
 def _buckets(sizes: list[int], traits: Traits) -> Iterator[tuple[str, bool]]:

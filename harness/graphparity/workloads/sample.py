@@ -1,7 +1,7 @@
 """The few steps of a workload on which modules are judged."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphparity.base.trace import Guide
 from graphparity.base.workload import Batch, Workload
@@ -41,11 +41,14 @@ class Call:
 Sample = tuple[tuple[Call, ...], ...]  # by batch
 
 
-def sample_of(workload: Workload, guide: Guide, weight_count: int, reach: int = 0) -> Sample:
+def sample_of(
+    workload: Workload, guide: Guide, weight_count: int, reach: int = 0, own_cache: bool = False
+) -> Sample:
     """The first steps of a batch of one, a padded batch, the widest, the furthest and a scored one.
 
     A long prompt is cut short, yet its decode steps keep their positions. If none comes as far as `reach`,
-    the longest stands for one that does.
+    the longest stands for one that does. Nothing can fill in a model's `own_cache`, so there
+    they follow the cut.
     """
     budget = _SMALL if weight_count < _SMALL_MODEL else _LARGE
     generating = [_lengths(*each) for each in workload.numbered() if not each[1].scored]
@@ -63,9 +66,15 @@ def sample_of(workload: Workload, guide: Guide, weight_count: int, reach: int = 
         *scored[-1:],
     ]
     distinct = {tuple(rows.items()): _fewer(rows, budget.rows) for rows in chosen}
-    return tuple(
-        _calls(number, rows, workload, guide, budget) for number, rows in enumerate(distinct.values())
-    )
+    sample = (_calls(number, rows, workload, guide, budget) for number, rows in enumerate(distinct.values()))
+    return tuple(map(_without_gaps, sample) if own_cache else sample)
+
+
+def _without_gaps(calls: tuple[Call, ...]) -> tuple[Call, ...]:
+    def following(piece: Piece, step: int) -> Piece:
+        return replace(piece, start=len(calls[0].pieces[piece.slot].tokens) + step - 1) if step else piece
+
+    return tuple(replace(call, pieces=tuple(following(p, call.step) for p in call.pieces)) for call in calls)
 
 
 def _lengths(numbers: range, batch: Batch) -> dict[int, int]:

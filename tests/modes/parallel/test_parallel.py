@@ -68,6 +68,7 @@ def test_a_rank_that_disagrees_with_a_right_rank_0_is_a_mismatch():
     [
         ("die", "rank 1 was killed (SIGKILL)"),
         ("fail", "rank 1 raised ZeroDivisionError"),
+        ("fail_in_nccl", "rank 1 raised RuntimeError: NCCL error"),
         pytest.param("hang", "rank 1 hung", marks=pytest.mark.slow),
     ],
 )

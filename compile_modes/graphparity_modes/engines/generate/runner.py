@@ -23,12 +23,14 @@ from graphparity_modes.engines.generate.part import Generate
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.readout import read_steps
 from graphparity_modes.inprocess.site import Site, StepTensors
+from graphparity_modes.models.layers import require_transformers
 from graphparity_modes.models.load import load_model
 
 
 class GenerateRunner(ModelHost):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec)
+        require_transformers(self.model, "generate")
         (part,) = spec.mode.parts
         assert isinstance(part, Generate)
         self._part, self._site, self._config = part, Site(self.device), part.generation_config()

@@ -21,6 +21,7 @@ from graphparity_modes.inprocess.cache import is_recurrent, layer_kinds
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.loop import PlainLoop
 from graphparity_modes.inprocess.row import Row
+from graphparity_modes.models.layers import require_transformers
 from graphparity_modes.serve.scheduler import Seat
 from graphparity_modes.serve.story import Narrator
 
@@ -31,6 +32,7 @@ _FEATURES = {CHUNKED_PREFILL: Event.LATER_CHUNK, PREFIX_CACHE: Event.HIT}
 class GenerateBatchRunner(ModelHost):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec)
+        require_transformers(self.model, "generate_batch")
         (part,) = spec.mode.parts
         assert isinstance(part, GenerateBatch)
         if is_recurrent(self.model.config):

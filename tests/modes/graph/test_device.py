@@ -1,4 +1,4 @@
-"""How the CUDA recorder ends a capture, with doubles for CUDA's calls. tests/gpu meets the real ones."""
+"""A device's recorder, with doubles for its calls. tests/gpu meets CUDA's real ones."""
 
 import gc
 from contextlib import contextmanager
@@ -7,11 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
-from graphparity_modes.graph.cuda import CudaRecorder
+from graphparity.base.errors import Unavailable
+from graphparity_modes.graph.device import DeviceRecorder
 from graphparity_modes.graph.host_reads import HostRead
+from graphparity_modes.graph.recorders import recorder_for
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def cuda():
     names = ("Stream", "stream", "current_stream", "CUDAGraph", "get_sync_debug_mode", "set_sync_debug_mode")
     with mock.patch.multiple(torch.cuda, **dict.fromkeys(names, mock.DEFAULT)) as doubles:
@@ -27,7 +29,11 @@ def raising(message):
 
 
 def test_graphs_are_warmed_up_and_captured_on_one_stream_and_share_a_pool(cuda):
-    recorder, graph, stream = CudaRecorder(), cuda["CUDAGraph"].return_value, cuda["Stream"].return_value
+    recorder, graph, stream = (
+        DeviceRecorder("cuda"),
+        cuda["CUDAGraph"].return_value,
+        cuda["Stream"].return_value,
+    )
     for _ in range(2):
         recorder.warm_up(lambda: None)
         assert recorder.capture(gc.isenabled) == (False, graph.replay)
@@ -38,9 +44,9 @@ def test_graphs_are_warmed_up_and_captured_on_one_stream_and_share_a_pool(cuda):
     ]
 
 
-def test_waiting_for_the_device_is_a_read_on_the_host():
+def test_waiting_for_the_device_is_a_read_on_the_host(cuda):
     with pytest.raises(HostRead, match=r"as \.item\(\) does"):
-        CudaRecorder().capture(raising("called a synchronizing CUDA operation"))
+        DeviceRecorder("cuda").capture(raising("called a synchronizing CUDA operation"))
 
 
 def test_a_spoilt_capture_is_reported_by_its_first_error(cuda):
@@ -53,4 +59,20 @@ def test_a_spoilt_capture_is_reported_by_its_first_error(cuda):
 
     cuda["graph"].side_effect = spoilt
     with pytest.raises(RuntimeError, match="not permitted"):
-        CudaRecorder().capture(raising("CUDA error: operation not permitted when stream is capturing"))
+        DeviceRecorder("cuda").capture(
+            raising("CUDA error: operation not permitted when stream is capturing")
+        )
+
+
+@pytest.mark.skipif(not hasattr(torch.xpu, "graph"), reason="this torch has no XPU graphs")
+def test_another_accelerator_is_captured_by_its_own_class():
+    doubles = dict.fromkeys(("Stream", "stream", "current_stream", "XPUGraph"), mock.DEFAULT)
+    with mock.patch.multiple(torch.xpu, **doubles), mock.patch.object(torch.xpu, "graph", autospec=True):
+        recorder = recorder_for("xpu:0")
+        assert recorder.capture(lambda: 7) == (7, torch.xpu.XPUGraph.return_value.replay)
+    assert recorder.name == "torch.xpu.XPUGraph"
+
+
+def test_a_device_with_no_graph_class_is_unavailable():
+    with pytest.raises(Unavailable, match="no graph recorder for mps"):
+        recorder_for("mps")
