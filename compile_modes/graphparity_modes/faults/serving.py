@@ -19,7 +19,7 @@ from graphparity_modes.serve.pool import BlockPool
 from graphparity_modes.serve.scheduler import Scheduler, Seat
 from graphparity_modes.serve.server import Server
 
-_serving = partial(fault, needs=Stage.SCHEDULE)
+_serving_fault = partial(fault, needs=Stage.SCHEDULE)
 _CHUNKS = "state not carried between chunks"
 _LAST_CHUNK = "last chunk taken for a decode"
 _HIT = "prefix hit restores wrong state"
@@ -28,7 +28,7 @@ _TABLE = "block table taken to be in order"
 _UPDATE = "copy outlives a weight update"
 
 
-@_serving(_CHUNKS)
+@_serving_fault(_CHUNKS)
 def chunk_restarts_state(injection: Injection) -> None:
     """A prompt's second chunk starts the recurrent state from zero."""
 
@@ -40,7 +40,7 @@ def chunk_restarts_state(injection: Injection) -> None:
     _before_step(restart)
 
 
-@_serving(_CHUNKS)
+@_serving_fault(_CHUNKS)
 def chunk_loses_last_key(injection: Injection) -> None:
     """A chunk that ends inside a block leaves its last value unwritten for the next."""
 
@@ -51,7 +51,7 @@ def chunk_loses_last_key(injection: Injection) -> None:
     _before_step(lose)
 
 
-@_serving("row order assumed in a mixed step")
+@_serving_fault("row order assumed in a mixed step")
 def decodes_taken_for_first(injection: Injection) -> None:
     """A mixed step's logits come back with the decodes first, wherever their rows stood."""
 
@@ -64,20 +64,20 @@ def decodes_taken_for_first(injection: Injection) -> None:
     injection.with_executor(lambda executor: around(executor, "chunks", chunks))
 
 
-@_serving(_LAST_CHUNK)
+@_serving_fault(_LAST_CHUNK)
 def last_chunk_as_decode(injection: Injection) -> None:
     """A last chunk of one token is taken for a decode, and is fed the last sampled token: there is none."""
     _misread_last_chunk(injection, 1)
 
 
-@_serving(_LAST_CHUNK)
+@_serving_fault(_LAST_CHUNK)
 def last_chunk_as_verify(injection: Injection) -> None:
     """A last chunk of the draft length plus one is taken for proposals, which are not there."""
     if injection.site.spec and (draft := injection.site.spec.mode.traits.draft_length):
         _misread_last_chunk(injection, draft + 1)
 
 
-@_serving(_HIT)
+@_serving_fault(_HIT)
 def block_key_ignores_prefix(injection: Injection) -> None:
     """A cached block is known by its own tokens alone, and not by those before it."""
 
@@ -92,7 +92,7 @@ def block_key_ignores_prefix(injection: Injection) -> None:
     around(Scheduler, "take_prefix", take_prefix)
 
 
-@_serving(_HIT)
+@_serving_fault(_HIT)
 def generated_block_cached_early(injection: Injection) -> None:
     """A block of generated tokens is cached when its last is sampled, before that one is computed."""
 
@@ -103,7 +103,7 @@ def generated_block_cached_early(injection: Injection) -> None:
     _before_step(lose)
 
 
-@_serving(_HIT)
+@_serving_fault(_HIT)
 def whole_hit_feeds_twice(injection: Injection) -> None:
     """After a hit of the whole prompt, the last token is fed again one position too late."""
 
@@ -115,7 +115,7 @@ def whole_hit_feeds_twice(injection: Injection) -> None:
     around(Server, "chunk", chunk)
 
 
-@_serving(_HIT)
+@_serving_fault(_HIT)
 def hit_past_window_freed(injection: Injection) -> None:
     """A hit that is longer than the window finds the window's oldest positions freed."""
     window = min(windows(text_config(injection.model)), default=0)
@@ -128,13 +128,13 @@ def hit_past_window_freed(injection: Injection) -> None:
     _before_step(lose)
 
 
-@_serving(_HIT)
+@_serving_fault(_HIT)
 def hit_keeps_slot_state(injection: Injection) -> None:
     """A prefix hit restores the keys, and leaves the recurrent state that the slot held before."""
     around(PagedCache, "restore_state", lambda original, cache, slot, state: injection.fire())
 
 
-@_serving(_REUSE)
+@_serving_fault(_REUSE)
 def shared_block_freed(injection: Injection) -> None:
     """A shared block is freed when the first of its holders ends."""
     running: list[Seat] = []
@@ -159,7 +159,7 @@ def shared_block_freed(injection: Injection) -> None:
     around(BlockPool, "release", release)
 
 
-@_serving(_REUSE)
+@_serving_fault(_REUSE)
 def preempted_request_not_recomputed(injection: Injection) -> None:
     """A preempted request gets new blocks, and goes on as if they held its tokens."""
     kept: dict[Seat, int] = {}
@@ -177,7 +177,7 @@ def preempted_request_not_recomputed(injection: Injection) -> None:
     around(Scheduler, "take_prefix", take_prefix)
 
 
-@_serving(_TABLE)
+@_serving_fault(_TABLE)
 def blocks_taken_in_order(injection: Injection) -> None:
     """A row's blocks are taken to follow its first."""
 
@@ -189,7 +189,7 @@ def blocks_taken_in_order(injection: Injection) -> None:
     _before_step(lambda server, seat: injection.fire(len(seat.blocks) > 1 and server.cache.has_attention))
 
 
-@_serving(_TABLE)
+@_serving_fault(_TABLE)
 def table_not_updated_in_decode(injection: Injection) -> None:
     """A block that a row gets in decode never reaches its table, which keeps an earlier request's."""
 
@@ -221,7 +221,7 @@ def packed_weight_kept(injection: Injection) -> None:
             injection.model.register_load_state_dict_post_hook(loaded)
 
 
-@_serving(_UPDATE)
+@_serving_fault(_UPDATE)
 def prefixes_outlive_update(injection: Injection) -> None:
     """The prefix cache is not emptied when the weights change."""
     stale: set[Any] = set()

@@ -25,13 +25,17 @@ PAGED_ATTENTION = "graphparity_paged"
 
 _ATTENTION = ("full_attention", "sliding_attention", "chunked_attention", "moe", "mlp")
 _RECURRENT = ("conv", "linear_attention", "mamba", "hybrid", "hybrid_sliding")
+# These also keep one entry for each group of tokens, and the last group's tokens until it is full.
+_GROUPED = ("compressed_sparse_attention", "heavily_compressed_attention")
+_SPARSE = ("indexed_attention", *_GROUPED) if hasattr(cache_utils.Cache, "update_compressed_states") else ()
 
 
 def layer_kinds(config: Any) -> list[str]:
     config = config.get_text_config(decoder=True)
-    kinds = list(getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers)
+    count = getattr(config, "decoder_layers", None) or config.num_hidden_layers  # BART's are its encoder's
+    kinds = list(getattr(config, "layer_types", None) or ["full_attention"] * count)
     for kind in kinds:
-        if kind not in _ATTENTION + _RECURRENT:
+        if kind not in _ATTENTION + _RECURRENT + _SPARSE:
             raise Unavailable(
                 f"{config.model_type} keeps state that the KV cache cannot hold ({kind} layers)"
             )
@@ -39,7 +43,12 @@ def layer_kinds(config: Any) -> list[str]:
 
 
 def is_recurrent(config: Any) -> bool:
-    return any(kind in _RECURRENT for kind in layer_kinds(config))
+    return any(kind in _RECURRENT + _GROUPED for kind in layer_kinds(config))
+
+
+def is_sparse(config: Any) -> bool:
+    """Whether some layers attend to keys that they choose or compress."""
+    return any(kind in _SPARSE for kind in layer_kinds(config))
 
 
 class SlotCache:
@@ -60,6 +69,7 @@ class SlotCache:
         self.keys: list[Any] = [None] * len(self.kinds)  # by layer: [cells, heads, head size]
         self.values: list[Any] = [None] * len(self.kinds)
         self.states: list[dict[str, Tensor]] = [{} for _ in self.kinds]  # by layer: [slots + 1, ...]
+        self.compressed: list[dict[str, Tensor]] = [{} for _ in self.kinds]  # by layer: [cells, size]
 
     def _place(self, capacities: Sequence[int]) -> int:
         """Give each slot its cells, and return how many there are. The spare slot gets the next one."""
@@ -86,7 +96,7 @@ class SlotCache:
     def places(self) -> list[tuple[Any, Any]]:
         """A container and a key for each tensor that a step writes."""
         kept = [(each, at) for each in (self.keys, self.values) for at, s in enumerate(each) if s is not None]
-        return [*kept, *((states, name) for states in self.states for name in states)]
+        return [*kept, *((states, name) for states in (*self.states, *self.compressed) for name in states)]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -191,7 +201,8 @@ class StepCache(cache_utils.Cache):  # type: ignore[misc]
             real = positions >= 0
         self.attention_mask = None if exact and real.all() else real.long()
         classes = [_RecurrentLayer if kind in _RECURRENT else _AttentionLayer for kind in cache.kinds]
-        super().__init__(layers=[layer(cache, index, writes, reads) for index, layer in enumerate(classes)])
+        layers = [layer(cache, index, writes, reads) for index, layer in enumerate(classes)]
+        cache_utils.Cache.__init__(self, layers=layers)
         for layer in self.layers if exact else ():
             layer.is_compileable = False
         self.cache, self.positions, self.slots, self.writes, self.exact = (

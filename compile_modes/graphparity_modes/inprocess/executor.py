@@ -16,13 +16,13 @@ from graphparity.base.workload import Workload
 from graphparity.rule.tolerance import fixed_tolerance
 from graphparity.workers.serve import heartbeat
 from graphparity.workloads.shapes import scores_in_step_parts
-from graphparity_modes.inprocess.cache import EXACT_SPAN
+from graphparity_modes.inprocess.cache import EXACT_SPAN, is_sparse
 from graphparity_modes.inprocess.routes import RouteReader
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
 from graphparity_modes.inprocess.step import prepare_step, step_inputs
 from graphparity_modes.models.experts import expert_blocks
-from graphparity_modes.models.layers import own_decoder
+from graphparity_modes.models.layers import own_decoder, text_config
 
 Wrap = Callable[[TensorFunction], TensorFunction]
 
@@ -104,8 +104,9 @@ class Executor:
         self.span = self._spans.longest  # the running batch's
         self.requests: dict[int, int] = {}  # the running batch's, by slot
         most_rows = max((len(layout.capacities), *mode.traits.buckets))
-        # Only a measured tolerance has an oracle to follow them.
-        blocks = expert_blocks(model) if site.spec and not fixed_tolerance(site.spec.case) else []
+        # Only a measured tolerance has an oracle to follow them, and none follows a choice of keys.
+        followed = site.spec and not fixed_tolerance(site.spec.case) and not is_sparse(text_config(model))
+        blocks = expert_blocks(model) if followed else []
         self.routes = RouteReader(blocks, max(layout.most_tokens, most_rows * decode_width))
         step, self.cache = prepare_step(model, layout.capacities, site.device, layout.serving)
         self.routes.begin()

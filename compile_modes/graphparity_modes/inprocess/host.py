@@ -97,7 +97,9 @@ class ModelHost(AbstractContextManager["ModelHost"]):
 def context_of(model: Any) -> int:
     config = text_config(model)
     contexts = [getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS]
-    return next((context for context in contexts if context > 0), _UNBOUNDED_CONTEXT)
+    return next(
+        (context for context in contexts if context > 0), _UNBOUNDED_CONTEXT
+    ) - positions.first_position(model)
 
 
 def _settle_torch(device: torch.device, seed: int) -> None:

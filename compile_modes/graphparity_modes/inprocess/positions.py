@@ -7,8 +7,14 @@ from graphparity_modes.inprocess.cache import layer_kinds
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 # Llama 4 scales its queries, sparse attention begins to drop keys, and a scan starts its second chunk.
-_LANDMARKS = ("floor_scale", "index_topk", "chunk_size", "mamba_chunk_size")
+_LANDMARKS = ("floor_scale", "index_topk", "indexer_budget", "chunk_size", "mamba_chunk_size")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+def first_position(model: Any) -> int:
+    """RoBERTa and its kin number their positions from just after the id of padding."""
+    counting = (m for m in model.modules() if hasattr(m, "create_position_ids_from_input_ids"))
+    return next((m.padding_idx + 1 for m in counting if hasattr(m, "position_embeddings")), 0)
 
 
 def windows(config: Any) -> tuple[int, ...]:
@@ -19,7 +25,13 @@ def windows(config: Any) -> tuple[int, ...]:
 
 def landmarks(config: Any) -> tuple[int, ...]:
     originals = [_original_length(config, rope) for rope in _rope_settings(config)]
-    return _positions([*originals, *(getattr(config, name, None) for name in _LANDMARKS)])
+    rates = getattr(config, "compress_rates", None) or {}  # and there the budget counts groups of tokens
+    grouped = (
+        [*rates.values(), rates.get("compressed_sparse_attention", 0) * getattr(config, "index_topk", 0)]
+        if rates
+        else []
+    )
+    return _positions([*originals, *grouped, *(getattr(config, name, None) for name in _LANDMARKS)])
 
 
 def table_switch(config: Any) -> int | None:

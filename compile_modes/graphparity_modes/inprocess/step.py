@@ -10,12 +10,14 @@ from torch import Tensor
 
 from graphparity.base.errors import Unavailable
 from graphparity.base.serving import Serving
-from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache, StepCache
+from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache
+from graphparity_modes.inprocess.cache_views import view_class
 from graphparity_modes.inprocess.own_cache import OwnCache
 from graphparity_modes.inprocess.paging import make_cache
+from graphparity_modes.inprocess.positions import first_position
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.models.decoder import call_decoder
-from graphparity_modes.models.layers import unwrapped
+from graphparity_modes.models.layers import text_config, unwrapped
 
 NO_POSITION = -1  # marks left padding
 
@@ -41,6 +43,7 @@ def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
     if isinstance(cache, OwnCache):
         return _own_step(model, cache.decoder.vocabulary, getattr(cache.decoder, "ragged", True))
     cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+    view_of, offset = view_class(text_config(model)), first_position(model)
     counts_columns = "position_ids" not in accepted and any(
         hasattr(module, "embed_positions") for module in model.modules()
     )
@@ -50,7 +53,7 @@ def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
 
         Returns logits: [B, T, vocabulary] for every position, or else [B, 1, vocabulary] for the last.
         """
-        view = StepCache(cache, positions, slots, span)
+        view = view_of(cache, positions, slots, span)
         if counts_columns and view.attention_mask is not None:
             raise Unavailable(
                 "this model takes no positions, and would count padding as tokens; "
@@ -58,7 +61,7 @@ def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
             )
         inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": view.attention_mask}
         if "position_ids" in accepted:
-            inputs["position_ids"] = positions.clamp(min=0)
+            inputs["position_ids"] = positions.clamp(min=0) + offset if offset else positions.clamp(min=0)
         if "logits_to_keep" in accepted:
             inputs["logits_to_keep"] = 0 if every_position else 1
         if cache.read_by_kernel:  # a model hands unknown keywords on to its attention function

@@ -1,7 +1,7 @@
-"""A model of one's own: any module of this shape may stand in for a transformers model."""
+"""A model of one's own: a module of the shape in docs/own-model.md, in place of a transformers model."""
 
 import inspect
-from typing import Any, Protocol
+from typing import Any
 
 import transformers
 from torch import Tensor, nn
@@ -9,18 +9,6 @@ from torch import Tensor, nn
 from graphparity.base.errors import UsageError
 
 _ARGUMENTS = {"allocate": ("slots", "positions"), "forward": ("tokens", "positions", "slots")}
-
-
-class Decoder(Protocol):
-    vocabulary: int
-    context: int
-    ragged: bool = True  # optional; False if all rows of a call must share their positions
-
-    def allocate(self, slots: int, positions: int) -> None:
-        """Make an empty cache. Called after the move to the device and dtype, and perhaps again."""
-
-    def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        """[B, T], [B, T] with -1 for left padding, [B] -> logits [B, T, V]. Writes the cache."""
 
 
 def is_decoder(module: nn.Module) -> bool:

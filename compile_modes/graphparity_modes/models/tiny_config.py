@@ -34,16 +34,12 @@ _WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "window_size")
 _LATENT = {"num_key_value_heads": _HEADS, "head_dim": 8}
 _WITH_LATENTS = ("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "minicpm3", "sarvam_mla", "youtu")
 _ENCODERS_BY_DEFAULT = (
-    "bert",
-    "bert-generation",
-    "big_bird",
-    "electra",
-    "ernie",
-    "megatron-bert",
-    "rembert",
-    "roc_bert",
-    "roformer",
+    "bert bert-generation big_bird camembert data2vec-text electra ernie megatron-bert rembert roberta "
+    "roberta-prelayernorm roc_bert roformer xlm-roberta xlm-roberta-xl"
 )
+# With few heads, many keys would score exactly 0, and any of them could rightly be chosen.
+_INDEX_BUDGET, _INDEX_HEADS = 24, 32
+_INDEXER = {"index_topk": _INDEX_BUDGET, "index_n_heads": _INDEX_HEADS, "index_head_dim": _HEAD_SIZE}
 
 
 def _particular(architecture: str, layers: int) -> dict[str, Any]:
@@ -55,14 +51,36 @@ def _particular(architecture: str, layers: int) -> dict[str, Any]:
     windowed = {"layer_types": alternating("sliding_attention", "full_attention")}
     gated = {"layer_types": alternating("linear_attention", "full_attention")}
     delta = {"linear_head_dim": _HEAD_SIZE, "linear_num_heads": _HEADS, "num_experts_per_token": 2, **gated}
+    decoder = {"decoder_layers": layers, "decoder_attention_heads": _HEADS, "decoder_ffn_dim": _FEED_FORWARD}
+    pooled = {
+        "layer_types": alternating("linear_attention", "indexed_attention"),
+        "indexer_budget": _INDEX_BUDGET,
+        "indexer_n_heads": _INDEX_HEADS,
+        "indexer_head_dim": _HEAD_SIZE,
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": 4,
+    }
     table: dict[str, dict[str, Any]] = {
         **dict.fromkeys(_WITH_LATENTS, _LATENT),
-        **{name: {"is_decoder": True} for name in _ENCODERS_BY_DEFAULT},
+        **{name: {"is_decoder": True} for name in _ENCODERS_BY_DEFAULT.split()},
+        **dict.fromkeys(("axk2", "deepseek_v32", "glm_moe_dsa", "hy_v4"), _LATENT | _INDEXER),
+        **dict.fromkeys(("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"), pooled),
+        **dict.fromkeys(("blenderbot", "plbart", "whisper"), decoder),
         "bailing_hybrid": {"num_expert_group": 1, **_LATENT, **delta},
         "bamba": {"attn_layer_indices": [1]},
         "cohere": {"logit_scale": 1.0},
         "cohere2": {"logit_scale": 1.0, **windowed},
         "cwm": {"bos_token_id": 1, "eos_token_id": 2, **windowed},
+        "deepseek_v4": {
+            **_INDEXER,
+            "index_topk": _INDEX_BUDGET // 4,
+            "layer_types": alternating("compressed_sparse_attention", "heavily_compressed_attention"),
+            "mlp_layer_types": alternating("moe", "hash_moe"),
+            "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+            "num_key_value_heads": 1,
+            "o_groups": 2,
+            "o_lora_rank": 32,
+        },
         "gemma2": {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 12.0},  # low enough to bite
         "gemma3_text": windowed,
         "gpt_neo": {"attention_types": [[alternating("global", "local"), 1]]},
@@ -73,12 +91,15 @@ def _particular(architecture: str, layers: int) -> dict[str, Any]:
         "lfm2_moe": {"layer_types": alternating("conv", "full_attention"), "num_dense_layers": 1},
         "longcat_flash": {"moe_topk": 2, "zero_expert_num": 2, "expert_ffn_hidden_size": 32, **_LATENT},
         "mamba2": {"num_heads": 8},
+        "minimax": {"block_size": _HEAD_SIZE},
         "modernbert-decoder": dict.fromkeys(
             ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1
         ),
         "olmo3": windowed,
         "qwen3_5_text": gated,
         "qwen3_next": gated,
+        "xmod": {"is_decoder": True, "default_language": "en_XX"},
+        "zamba2": {"layers_block_type": alternating("linear_attention", "hybrid")},
         "zaya": {"num_experts_per_tok": 1},
     }
     return table.get(architecture, {})

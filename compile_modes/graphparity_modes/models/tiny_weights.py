@@ -20,6 +20,9 @@ _EMBEDDING_SPREAD = 0.25  # small, as in real models, so that a norm's epsilon m
 def fill_weights(model: Any, seed: int) -> None:
     head = model.get_output_embeddings()
     for prefix, module in model.named_modules():
+        if (table := getattr(module, "tid2eid", None)) is not None:  # each token's experts, by a hash
+            noise = _unit_noise(f"{seed}:{prefix}", torch.Size((len(table), module.num_experts)))
+            table.copy_(noise.argsort(stable=True)[:, : table.shape[1]])
         for name, weight in module.named_parameters(recurse=False):
             noise = _unit_noise(f"{seed}:{prefix}.{name}", weight.shape)
             if weight.ndim < 2 or "norm" in type(module).__name__.lower():

@@ -16,6 +16,7 @@ from graphparity.base.trace import Guide, Path, Step, Trace
 from graphparity.base.workload import Workload
 from graphparity.rule.noise import gap
 from graphparity.workers.serve import heartbeat, progress
+from graphparity_modes.inprocess.positions import first_position
 from graphparity_modes.inprocess.readout import read_steps, sample
 from graphparity_modes.inprocess.step import forward_parameters
 from graphparity_modes.models.decoder import call_decoder
@@ -44,6 +45,7 @@ class Passes:
         self._model, self._device, self._guide, self._top_k = model, device, guide, top_k
         self._accepted, self._blocks = forward_parameters(model), expert_blocks(model)
         self._takes_positions = "logits_to_keep" in self._accepted and _takes_positions(model, device)
+        self._offset = first_position(model)
         sequences, self._own = list(_sequences(workload, guide)), own_decoder(model)
         self._passes = _grouped(sequences) if self._own is None else [[each] for each in sequences]
 
@@ -102,6 +104,8 @@ class Passes:
 
         def run(keep: Tensor | int) -> Tensor:
             options = {"logits_to_keep": keep} if "logits_to_keep" in self._accepted else {}
+            if self._offset:  # or else it would skip each token that has the id of padding
+                options["position_ids"] = self._offset + torch.arange(tokens.shape[1]).to(tokens)[None]
             with routing or nullcontext():
                 if self._own is not None:
                     return _in_fresh_cache(self._model, self._own, tokens)
