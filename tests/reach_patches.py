@@ -54,3 +54,8 @@ def long_rope_phi():
 
 def long_table_forgotten(model):
     model.config.rope_parameters["long_factor"] = [1.0] * 8
+
+
+def smaller_budget(model):
+    for layer in model.model.layers:
+        layer.self_attn.indexer.index_topk -= 1

@@ -53,7 +53,9 @@ def test_experts_that_are_only_numbered_otherwise_pass():
 
 
 def test_routes_that_cannot_be_read_need_the_twin():
-    assert "choice of experts cannot be read" in reasons(small_check(patch("fused_blocks"), MODEL, **HALF))
+    assert "choice of experts or keys cannot be read" in reasons(
+        small_check(patch("fused_blocks"), MODEL, **HALF)
+    )
     result = small_check(patch("fused_blocks"), MODEL, **HALF | {"twin": True})
     assert result.ok and result.checks[0].tally.jumpy, result
 
