@@ -40,6 +40,11 @@ _ENCODERS_BY_DEFAULT = (
 # With few heads, many keys would score exactly 0, and any of them could rightly be chosen.
 _INDEX_BUDGET, _INDEX_HEADS = 24, 32
 _INDEXER = {"index_topk": _INDEX_BUDGET, "index_n_heads": _INDEX_HEADS, "index_head_dim": _HEAD_SIZE}
+_ENDS = {"bos_token_id": 1, "eos_token_id": 2}  # for configs that refuse None
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+_EAR = dict.fromkeys(
+    ("num_blocks", "ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels"), 16
+)
 
 
 def _particular(architecture: str, layers: int) -> dict[str, Any]:
@@ -52,6 +57,7 @@ def _particular(architecture: str, layers: int) -> dict[str, Any]:
     gated = {"layer_types": alternating("linear_attention", "full_attention")}
     delta = {"linear_head_dim": _HEAD_SIZE, "linear_num_heads": _HEADS, "num_experts_per_token": 2, **gated}
     decoder = {"decoder_layers": layers, "decoder_attention_heads": _HEADS, "decoder_ffn_dim": _FEED_FORWARD}
+    sections = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
     pooled = {
         "layer_types": alternating("linear_attention", "indexed_attention"),
         "indexer_budget": _INDEX_BUDGET,
@@ -66,11 +72,17 @@ def _particular(architecture: str, layers: int) -> dict[str, Any]:
         **dict.fromkeys(("axk2", "deepseek_v32", "glm_moe_dsa", "hy_v4"), _LATENT | _INDEXER),
         **dict.fromkeys(("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"), pooled),
         **dict.fromkeys(("blenderbot", "plbart", "whisper"), decoder),
+        **{name: {"unpadded_vocab_size": VOCABULARY} for name in ("inkling2_text", "inkling2_loop_text")},
         "bailing_hybrid": {"num_expert_group": 1, **_LATENT, **delta},
         "bamba": {"attn_layer_indices": [1]},
         "cohere": {"logit_scale": 1.0},
         "cohere2": {"logit_scale": 1.0, **windowed},
-        "cwm": {"bos_token_id": 1, "eos_token_id": 2, **windowed},
+        "cohere_compass_text": {"logit_scale": 1.0, "rope_parameters": {"full_attention": sections}},
+        "cwm": _ENDS | windowed,
+        "dbrx": {
+            "attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0},
+            "ffn_config": {"hidden_size": _HIDDEN, "ffn_hidden_size": _FEED_FORWARD, "moe_top_k": 2},
+        },
         "deepseek_v4": {
             **_INDEXER,
             "index_topk": _INDEX_BUDGET // 4,
@@ -96,6 +108,7 @@ def _particular(architecture: str, layers: int) -> dict[str, Any]:
             ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1
         ),
         "olmo3": windowed,
+        "phi4_multimodal": {"vision_config": _TOWER, "audio_config": _TOWER | _EAR},
         "qwen3_5_text": gated,
         "qwen3_next": gated,
         "xmod": {"is_decoder": True, "default_language": "en_XX"},
@@ -110,13 +123,20 @@ def tiny_config(architecture: str, layers: int) -> Any:
     kind = transformers.CONFIG_MAPPING[architecture]
     if "text_config" in kind.sub_configs and (text := kind().text_config.model_type) in CAUSAL_TYPES:
         return tiny_config(text, layers)
+    if architecture == "emu3":  # whose text config is no type of its own
+        text_kind = kind.sub_configs["text_config"]
+        return kind(text_config=text_kind(**_shrunk_fields(text_kind, layers) | _ENDS))
+    return kind(**_shrunk_fields(kind, layers) | _particular(architecture, layers))
+
+
+def _shrunk_fields(kind: Any, layers: int) -> dict[str, Any]:
     defaults = kind().to_dict()
     small = {name: value for value, names in _SMALL.items() for name in names.split()}
     small |= dict.fromkeys(_LAYER_FIELDS, layers)
     small |= {name: WINDOW for name in _WINDOW_FIELDS if defaults.get(name)}
     fields = {name: value for name, value in small.items() if name in defaults and _is_settable(kind, name)}
     # The head is untied, since with a tied one each token would mostly predict itself.
-    return kind(**fields | {"tie_word_embeddings": False} | _particular(architecture, layers))
+    return fields | {"tie_word_embeddings": False}
 
 
 def _is_settable(kind: Any, name: str) -> bool:

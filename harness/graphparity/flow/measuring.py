@@ -104,6 +104,8 @@ def by_samples(
         anchor = replace(anchor, logit_scale=np.full(len(anchor.tokens), _USUAL_LOGIT))
     # An engine's kernels may be as coarse as half precision, whatever its dtype.
     precision = reference.facts.precision or ("float16" if case.dtype == FULL_PRECISION else case.dtype)
+    if precision != case.dtype and not reference.facts.precision:
+        source += f"; with {precision}'s floor, since the engine names no precision"
     centre = around or anchor
     noise = measure_noise(centre, samples, centre.top_ids, precision, source)
     return _plausible(Measured(anchor, noise, case.strict_prefill))

@@ -18,8 +18,8 @@ from graphparity.rule.tolerance import MIN_FREE_RUN_SHARE, MIN_ROUTED_SHARE, Fix
 
 MAX_FINDINGS = 200  # the tally still counts every step that differs
 MOSTLY_WIDENED = (
-    "the choice of experts or keys cannot be read, so near ties widened most limits, and no float32 twin ran; "
-    "check it with its twin, or with --dtype float32"
+    "the choice of experts or keys cannot be read, so near ties widened most limits, "
+    "and no float32 twin ran; check it with its twin, or with --dtype float32"
 )
 
 

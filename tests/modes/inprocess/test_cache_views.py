@@ -5,7 +5,6 @@ from graphparity import check
 
 # Past the indexer's budget, a window, and two of the largest groups.
 FAR = {"prompts": ["The tide goes out twice a day", "def count_words(text):", "Seven"], "steps": 16}
-REPETITIVE = {"prompts": ["one two " * 6, "def f(x):" * 4, "The sea"], "steps": 48}
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "minimax", "roberta"])
@@ -14,7 +13,7 @@ def test_its_steps_agree_with_one_pass_when_captured_and_in_chunks(name):
 
 
 def test_an_indexer_s_keys_roll_back_after_a_rejected_token():
-    small_check("ngram", "tiny:glm_moe_dsa", **REPETITIVE).assert_ok()
+    small_check('draft(model="tiny:glm_moe_dsa,layers=2", k=3)', "tiny:glm_moe_dsa", **FAR).assert_ok()
 
 
 def test_the_built_workload_finds_an_indexer_that_drops_one_key_too_many():
