@@ -4,9 +4,11 @@ import importlib.util
 import os
 
 import pytest
+import transformers
 
 from graphparity import SHORT_PROMPTS, Verdict, check, check_invariance, compare_logprobs
 from graphparity.base.serving import Event
+from graphparity.cli.main import main
 from graphparity_modes.engines.servers.process import Process
 from modes.engines.recorded_vllm import CROWDED, MODEL, NGRAM, SMALL, serve_words
 
@@ -31,6 +33,8 @@ def _one_process():
 def _triton(monkeypatch):
     """Speculation needs Triton, which a CPU build keeps on only if it is shown no device."""
     if os.environ.get("TRITON_INTERPRET"):
+        if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0":
+            pytest.skip("Triton's interpreter cannot run the n-gram kernel of model runner V2")
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
@@ -74,6 +78,14 @@ def test_compiled_passes_in_bfloat16_with_evidence():
     assert found.ok
     assert found.evidence["vllm"]["compiled"]
     assert found.tally.steps == 64
+
+
+def test_a_saved_miniature_passes(tmp_path):
+    transformers.Qwen3Config(num_key_value_heads=8).save_pretrained(tmp_path / "full")
+    assert main(["mini", str(tmp_path / "full"), "-o", str(tmp_path / "mini")]) == 0
+    result = check(str(tmp_path / "mini"), spec(), prompts=SHORT_PROMPTS, steps=8)
+    print(repr(result))
+    assert "float64 oracle" in result.assert_ok().checks[0].noise.source
 
 
 @pytest.mark.usefixtures("_triton")
