@@ -17,6 +17,7 @@ pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="vLLM is not installed"),
 ]
 
+INTERPRETED_V2 = "TRITON_INTERPRET" in os.environ and os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0"
 WRONG_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 90000}}
 REPEATING = ["one two three " * 13 + "one", "a b c d " * 11 + "a", "red green blue " * 9 + "red"]
 
@@ -32,9 +33,9 @@ def _one_process():
 @pytest.fixture
 def _triton(monkeypatch):
     """Speculation needs Triton, which a CPU build keeps on only if it is shown no device."""
+    if INTERPRETED_V2:
+        pytest.skip("Triton's interpreter cannot run the n-gram kernel of model runner V2")
     if os.environ.get("TRITON_INTERPRET"):
-        if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0":
-            pytest.skip("Triton's interpreter cannot run the n-gram kernel of model runner V2")
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
@@ -119,14 +120,22 @@ def test_every_relation_of_invariance_holds_under_speculation():
     assert len(result.assert_ok().checks) == 4
 
 
-def test_vllm_serve_passes_and_is_invariant_while_it_runs(tmp_path, monkeypatch):
+@pytest.fixture
+def served(monkeypatch):
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
-    keys = SMALL | {"distributed_executor_backend": "uni", "block_size": 32, "dtype": "float32"}
-    eager = serve_words(**keys, enforce_eager=True)
-    (found,) = run(f"server(launch={serve_words(**keys)!r})", reference=f"server(launch={eager!r})")
+    return SMALL | {"distributed_executor_backend": "uni", "block_size": 32, "dtype": "float32"}
+
+
+@pytest.mark.skipif(INTERPRETED_V2, reason="on a CPU, its log says nothing of compilation")
+def test_vllm_serve_passes_with_the_evidence_of_its_log(served):
+    eager = serve_words(**served, enforce_eager=True)
+    (found,) = run(f"server(launch={serve_words(**served)!r})", reference=f"server(launch={eager!r})")
     assert found.ok
     assert "only the candidate used: compilation" in found.notes
-    process = Process(eager, str(tmp_path / "log"), "")
+
+
+def test_a_running_server_is_invariant(served, tmp_path):
+    process = Process(serve_words(**served, enforce_eager=True), str(tmp_path / "log"), "")
     try:
         result = check_invariance(MODEL, f'server("{process.url}", startup=300)', prompts=REPEATING, steps=6)
     finally:
