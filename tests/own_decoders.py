@@ -1,6 +1,7 @@
 """Decoders in plain PyTorch, and faults for them."""
 
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import torch
@@ -9,9 +10,11 @@ from torch import nn
 sys.path.append(str(Path(__file__).parents[1] / "examples" / "own_model"))
 from adapter import model as example
 
+Pair = namedtuple("Pair", "keys values")
+
 
 class InLockstep(nn.Module):
-    """Reads the first row's positions alone, and keeps its cache in plain tuples."""
+    """Reads the first row's positions alone, and keeps its cache in nested tuples."""
 
     vocabulary, context, ragged = 100, 200, False
 
@@ -23,7 +26,7 @@ class InLockstep(nn.Module):
 
     def allocate(self, slots, positions):
         shape = (slots, positions + 1, 32)
-        self.cache = [tuple(self.head.weight.new_zeros(shape) for _ in "kv") for _ in self.mixers]
+        self.cache = tuple(Pair(*(self.head.weight.new_zeros(shape) for _ in "kv")) for _ in self.mixers)
 
     def forward(self, tokens, positions, slots):
         length = self.cache[0][0].shape[1]

@@ -11,7 +11,7 @@ from torch.nn import functional
 from graphparity_modes.faults.library import Injection, around, harmless
 from graphparity_modes.inprocess.executor import Executor
 from graphparity_modes.inprocess.row import Feed
-from graphparity_modes.models.layers import text_config
+from graphparity_modes.models.layers import output_head, text_config
 
 
 @harmless("batch shape")
@@ -78,7 +78,8 @@ def split_matmul(injection: Injection) -> None:
 @harmless("matmul kernel")
 def wider_head(injection: Injection) -> None:
     """The logits stay in a wider dtype, so the result is nearer the truth than the reference's."""
-    head = injection.model.get_output_embeddings()
+    if (head := output_head(injection.model)) is None:
+        return
     wide = torch.float64 if injection.dtype is torch.float32 else torch.float32
 
     def forward(values: Tensor) -> Tensor:

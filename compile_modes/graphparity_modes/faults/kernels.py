@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphparity_modes.faults.library import Injection, fault, is_linear
 from graphparity_modes.inprocess.row import Feed
-from graphparity_modes.models.layers import text_config
+from graphparity_modes.models.layers import input_embeddings, text_config
 from graphparity_modes.quantization.schemes import quantized_layers
 
 _FUSION = "wrong or imprecise fusion"
@@ -102,7 +102,9 @@ def stride_ignored(injection: Injection) -> None:
         _, width, size = inputs[0].shape
         return (inputs[0].as_strided(inputs[0].shape, (width * size, size, 1)),)
 
-    injection.head.register_forward_pre_hook(flatten)
+    if (head := injection.head) is None:
+        return
+    head.register_forward_pre_hook(flatten)
     injection.fire_on(lambda feeds: len(feeds) > 1 and any(len(feed.tokens) > 1 for feed in feeds), "prefill")
 
 
@@ -113,7 +115,9 @@ def vocabulary_tail(injection: Injection) -> None:
     def lower(module: Any, inputs: Any, logits: Tensor) -> Tensor:
         return torch.cat([logits[..., :-8], logits[..., -8:] - 6], dim=-1)
 
-    injection.head.register_forward_hook(lower)
+    if (head := injection.head) is None:
+        return
+    head.register_forward_hook(lower)
     injection.fire()
 
 
@@ -156,7 +160,7 @@ def second_row_tile_skipped(injection: Injection) -> None:
 def last_embedding_unread(injection: Injection) -> None:
     """The embedding's bounds check is one too tight, so the last token id reads the row before it."""
     last = text_config(injection.model).vocab_size - 1
-    embedding = injection.model.get_input_embeddings()
+    embedding = input_embeddings(injection.model)
     embedding.register_forward_pre_hook(lambda module, inputs: (inputs[0].clamp(max=last - 1),))
     injection.fire_on(lambda feeds: any(last in feed.tokens for feed in feeds))
 
@@ -164,7 +168,7 @@ def last_embedding_unread(injection: Injection) -> None:
 @fault(_LAYOUT)
 def first_id_taken_for_padding(injection: Injection) -> None:
     """Token id 0 is taken for padding, and gets an embedding of zeros."""
-    embedding = injection.model.get_input_embeddings()
+    embedding = input_embeddings(injection.model)
     embedding.register_forward_hook(lambda module, inputs, output: output * (inputs[0] != 0)[..., None])
     injection.fire_on(lambda feeds: any(0 in feed.tokens for feed in feeds))
 
@@ -176,7 +180,9 @@ def prompt_scores_unwritten(injection: Injection) -> None:
     def last_only(module: Any, inputs: Any, logits: Tensor) -> Tensor:
         return logits[:, -1:].expand_as(logits)
 
-    injection.head.register_forward_hook(last_only)
+    if (head := injection.head) is None:
+        return
+    head.register_forward_hook(last_only)
     injection.fire_on(len, "score")
     injection.fire_on(lambda feeds: any(len(feed.tokens) > 1 for feed in feeds), "decode")
 

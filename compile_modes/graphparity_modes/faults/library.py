@@ -23,7 +23,7 @@ from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.runner import ModelRunner
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.inprocess.step import StepFunction
-from graphparity_modes.models.layers import decoder_layers
+from graphparity_modes.models.layers import decoder_layers, input_embeddings, output_head
 from graphparity_modes.speculation.loop import SpeculativeLoop
 
 Injector = Callable[["Injection"], None]
@@ -140,7 +140,8 @@ class Injection:
 
     @property
     def head(self) -> Any:
-        return self._named(self.model.get_output_embeddings())
+        """None where a decoder of one's own has no such module."""
+        return (head := output_head(self.model)) and self._named(head)
 
     def _named(self, module: torch.nn.Module) -> torch.nn.Module:
         """Record the faulted module's name in the evidence, so that `explain` can be scored."""
@@ -149,7 +150,9 @@ class Injection:
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.model.get_input_embeddings().weight.dtype
+        dtype: torch.dtype = next(
+            input_embeddings(self.model).parameters(), next(self.model.parameters())
+        ).dtype
         return dtype
 
 

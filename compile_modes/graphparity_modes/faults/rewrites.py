@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphparity_modes.faults.library import Injection, harmless
-from graphparity_modes.models.layers import text_config
+from graphparity_modes.models.layers import input_embeddings, text_config
 
 # From queries, keys, values, a float32 mask to add and the scale, to the output.
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
@@ -67,7 +67,7 @@ def fused_norms(injection: Injection) -> None:
 @harmless("norm kernel")
 def float32_residual(injection: Injection) -> None:
     """The residual stream stays in float32 from layer to layer, and only what the norms give is rounded."""
-    width, dtype = injection.model.get_input_embeddings().weight.shape[1], injection.dtype
+    width, dtype = input_embeddings(injection.model).weight.shape[1], injection.dtype
     norms = [norm for norm in _norms(injection) if norm.weight.shape == (width,)]
     for norm in norms:
         _compute_wide(norm, dtype)

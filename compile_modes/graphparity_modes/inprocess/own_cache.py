@@ -26,7 +26,7 @@ class OwnCache(SlotCache):
     def places(self) -> list[tuple[Any, Any]]:
         """Every tensor that is no parameter, since any of them may be the cache."""
         seen: set[int] = set()
-        return [place for module in self.decoder.modules() for place in _tensors_in(vars(module), seen)]
+        return [place for m in self.decoder.modules() for place in _tensors_in(vars(m), vars(m), seen)]
 
     def clear(self) -> None:
         """Does nothing: a rotary table may stand beside the keys, and a warm-up writes to the spare slot."""
@@ -42,29 +42,35 @@ class _Inside:
     outer: Any
     key: Any
 
-    def content(self) -> Any:
-        value = self.outer[self.key]
-        return value if isinstance(value, list | dict) else vars(value)
-
     def __getitem__(self, key: Any) -> Any:
-        return self.content()[key]
+        return _members(self.outer[self.key])[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.content()[key] = value
+        whole = self.outer[self.key]
+        if isinstance(whole, tuple):
+            items = (*whole[:key], value, *whole[key + 1 :])
+            self.outer[self.key] = getattr(whole, "_make", tuple)(items)
+        elif isinstance(whole, list | dict):
+            whole[key] = value
+        else:
+            object.__setattr__(whole, key, value)  # a dataclass may be frozen
 
 
-def _tensors_in(container: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
-    content = container.content() if isinstance(container, _Inside) else container
-    if id(content) in seen:
-        return
+def _members(value: Any) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if callable(value) or isinstance(value, ModuleType):
+        return {}
+    slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots}}
+
+
+def _tensors_in(container: Any, content: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
     seen.add(id(content))
-    for key, value in list(content.items() if isinstance(content, dict) else enumerate(content)):
-        if type(value) is tuple and value and all(isinstance(item, Tensor) for item in value):
-            value = content[key] = list(value)  # so that `export` can put its own tensors there
-        is_plain_object = hasattr(value, "__dict__") and not (
-            callable(value) or isinstance(value, ModuleType)
-        )
+    for key, value in _members(content).items():
         if isinstance(value, Tensor):
             yield from [(container, key)] * (not isinstance(value, nn.Parameter))
-        elif isinstance(value, list | dict) or is_plain_object:
-            yield from _tensors_in(_Inside(container, key), seen)
+        elif id(value) not in seen:
+            yield from _tensors_in(_Inside(container, key), value, seen)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers.models.auto import modeling_auto
 
@@ -35,6 +36,8 @@ def reading(name: str) -> Iterator[None]:
         raise import_failure(name, error) from None
     except (OSError, ValueError, SafetensorError) as error:
         raise _load_failure(name, error) from None
+    except (StrictDataclassError, ZeroDivisionError) as error:
+        raise UsageError(f"the config of {name} is invalid ({first_line(error)[:200]}); correct it") from None
 
 
 def load_config(name: str, trust_remote_code: bool) -> Any:

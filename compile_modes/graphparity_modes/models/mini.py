@@ -19,6 +19,11 @@ _MAX_WEIGHTS = 200_000_000
 def mini_config(name: str, trust_remote_code: bool) -> Any:
     source = name.removeprefix(MINI_PREFIX)
     config = load_config(source, trust_remote_code).get_text_config(decoder=True)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
+        raise UsageError(
+            f"transformers has no causal LM for the text model of {source} alone, so it cannot be shrunk; "
+            "check the whole checkpoint"
+        )
     try:
         small = shrunk(config, trust_remote_code)
         with torch.device("meta"):
@@ -42,8 +47,11 @@ def save_mini(source: str, folder: Path, trust_remote_code: bool) -> str:
     """Write it as a checkpoint, with a tokenizer that gives the same ids. Returns what it is, in words."""
     transformers.logging.disable_progress_bar()
     model = build_mini(source, trust_remote_code)
-    model.save_pretrained(folder)
-    as_transformers(model.config.vocab_size).save_pretrained(folder)
+    try:
+        model.save_pretrained(folder)
+        as_transformers(model.config.vocab_size).save_pretrained(folder)
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be written ({error.strerror}); name another folder") from None
     layers = model.config.num_hidden_layers
     return f"{type(model).__name__} with {layers} layers and {model.num_parameters():,} weights"
 

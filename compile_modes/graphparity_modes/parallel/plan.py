@@ -25,6 +25,8 @@ _BACKWARD_ONLY = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj"
 def sharding_plan(name: str, model: Any, size: int) -> dict[str, str]:
     """The style of each layer to split. Embeddings and fused experts stay whole on every rank."""
     require_transformers(model, "tp")
+    if getattr(model, "peft_config", None):
+        raise UsageError(f"{name} has an adapter, which tp cannot split; merge it into its base first")
     rules = getattr(model, "tp_plan", None) or {}
     head = model.get_output_embeddings()
     plan = {}

@@ -36,6 +36,7 @@ from graphparity.workloads.build import Encode
 
 _NOT_HERE = ("reference", "golden_answers", "update_weights", "modules")
 _UNSEEN = "a fault that both runs share (`graphparity check`)"
+_NO_PREFIX = "cold or warm prefix (the decoder keeps its own cache)"
 _UNMEASURED = "the runs differ, and no harmless change showed its rounding; give --atol or --exact"
 _op_watcher: Callable[[tuple[int, ...], int, RunSpec], Runner] = registry.OP_WATCHING_RUNNER
 
@@ -62,6 +63,8 @@ def check_invariance(
     for relation in (
         RELATIONS[key] for key in dict.fromkeys(relations or RELATIONS) if not refusals.get(key)
     ):
+        if not relations and relation.prefix_cache and run_in(case.dtype).shares_no_prefix:
+            continue
         check = run_in(case.dtype).check(relation)
         if check.tally.steps and wants_twin(case):
             facts = run_in(case.dtype).baseline.reference.facts
@@ -98,6 +101,14 @@ class _Run:
         self._case, self._mode, self._progress = case, case.reference, progress
         self._asked = cache(partial(preflight, case, self._mode))
         self.baseline = LiveBaseline(replace(case, reference=baseline_mode(self._mode)), self._plan, progress)
+
+    @property
+    def shares_no_prefix(self) -> bool:
+        try:
+            self._asked()
+            return self.baseline.reference.facts.own_cache
+        except CouldNotRun:
+            return False
 
     def _plan(self, facts: Facts, encode: Encode) -> tuple[Workload, None]:
         self._batched = batched_workload(without_chats(self._case), facts, encode)
@@ -145,7 +156,7 @@ class _Run:
             verdict=Verdict.of(check.findings, reasons),
             reasons=reasons,
             evidence={relation.name: {"steps": int(seen)}, **check.evidence},
-            coverage=Coverage(unseen=self._unseen),
+            coverage=Coverage(unseen=(_NO_PREFIX,) * reference.facts.own_cache + self._unseen),
         )
         return self._with_first_op(check, relation, mode) if self._case.exact and check.findings else check
 

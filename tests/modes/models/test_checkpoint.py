@@ -38,6 +38,8 @@ def test_a_lora_loads_on_its_base_and_passes(lora):
     small_check("graph", folder, dtype="bfloat16").assert_ok()
     ours, bare = (digest_weights(make_case(str(each), "graph")) for each in (folder, folder.parent / "base"))
     assert ours and bare and ours != bare
+    with pytest.raises(UsageError, match="merge it into its base"):
+        small_check("tp", folder)
 
 
 @pytest.mark.parametrize(

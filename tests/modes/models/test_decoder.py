@@ -5,7 +5,7 @@ import pytest
 
 from adopted_project import case, command, configure
 from checking import TRACED, reasons, small_check
-from graphparity import UsageError, check
+from graphparity import UsageError, check, check_invariance
 from graphparity.base.result import write_json
 from graphparity.base.serving import PAGED, Event
 from graphparity.cli.main import main
@@ -78,3 +78,13 @@ def test_it_has_golden_files(tmp_path, monkeypatch, capsys):
 def test_what_cannot_work_is_refused_with_its_cause(model, mode, words):
     with pytest.raises(UsageError, match=words):
         small_check(mode, model)
+
+
+def test_invariance_leaves_out_the_prefix_cache_and_says_so():
+    checks = check_invariance(EXAMPLE, effort="quick").assert_ok().checks
+    assert len(checks) == 3 and "keeps its own cache" in checks[0].coverage.unseen[0]
+
+
+@pytest.mark.parametrize("fault", ["last-embedding-unread", "prompt-scores-unwritten"])
+def test_the_audit_s_faults_reach_it(fault):
+    assert check(EXAMPLE, f'inject("{fault}")', effort="quick").verdict == "mismatch"

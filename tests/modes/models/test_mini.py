@@ -66,3 +66,17 @@ def test_a_saved_miniature_is_the_same_model_with_the_same_tokens(full_size, tmp
 def test_a_config_that_stays_large_is_refused(full_size):
     with pytest.raises(UsageError, match=r"cannot be shrunk .* weights"):
         mini_config(full_size("gpt2", n_positions=10**7), False)
+
+
+@pytest.mark.parametrize(
+    ("config", "output", "words"),
+    [
+        ('{"model_type": "llama", "hidden_size": "x"}', "out", "is invalid"),
+        ('{"model_type": "qwen3_vl"}', "out", "no causal LM for the text model"),
+        ('{"model_type": "gpt2"}', "config.json/out", "cannot be written"),
+    ],
+)
+def test_bad_input_is_a_usage_error(tmp_path, capsys, config, output, words):
+    (tmp_path / "config.json").write_text(config)
+    assert main(["mini", str(tmp_path), "-o", str(tmp_path / output)]) == 2
+    assert words in capsys.readouterr().err
