@@ -40,3 +40,7 @@ def test_an_error_that_pooling_would_hide_is_found(where, factor, clause):
 
 def test_one_value_that_is_not_a_number_is_over_the_limit():
     assert worst(scaling(np.s_[5, 5:6], np.nan)).margin > 1
+
+
+def test_a_first_token_may_round_further_than_the_others_and_a_fault_there_is_still_found():
+    assert worst(scaling(np.s_[0], 1.06)).margin < 1 < worst(scaling(np.s_[0], 1.25)).margin
