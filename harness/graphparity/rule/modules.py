@@ -30,6 +30,7 @@ _FLOOR_UNITS = 0.3
 _ANGLE_ERROR = 2.0**-24
 # A trained model's first token has a few huge activations. Its error is then one draw, not a mean of many.
 _FIRST_TOKEN = 4.0
+_HUGE_SHARE = 0.5  # of the length of the true output
 
 # Each limit is its first number for many tokens, plus its second over the root of their count.
 _RATIO = (2.2, 6.0)
@@ -96,7 +97,8 @@ def weigh(outputs: Outputs, precision: str) -> Weighed:
     own = _norms(plain_error) / size
     floor = np.maximum(_FLOOR_UNITS * rounding.unit, _ANGLE_ERROR * outputs.positions)
     # One token's error may be small by luck, so none is held to less than the median token's.
-    least = np.maximum(np.median(own), floor) * np.where(outputs.positions == 0, _FIRST_TOKEN, 1)
+    is_sink = (outputs.positions == 0) & (np.abs(wide).max(axis=1) > _HUGE_SHARE * size)
+    least = np.maximum(np.median(own), floor) * np.where(is_sink, _FIRST_TOKEN, 1)
     noise = size * np.maximum(own, least)
     ratios = _norms(error) / noise
     directions: dict[Clause, Floats | None] = {"size": wide, "scale": outputs.by_scale}

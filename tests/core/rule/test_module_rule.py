@@ -6,9 +6,10 @@ from graphparity.rule.modules import Outputs, weigh
 TOKENS, WIDTH, NOISE = 200, 256, 0.005
 
 
-def worst(change):
+def worst(change, first_value=None):
     draw = np.random.default_rng(0).standard_normal
     wide = draw((TOKENS, WIDTH))
+    wide[0, 0] = first_value or wide[0, 0]
     plain, candidate = (wide + NOISE * draw(wide.shape) for _ in range(2))
     change(candidate)
     places = np.arange(TOKENS)
@@ -42,5 +43,7 @@ def test_one_value_that_is_not_a_number_is_over_the_limit():
     assert worst(scaling(np.s_[5, 5:6], np.nan)).margin > 1
 
 
-def test_a_first_token_may_round_further_than_the_others_and_a_fault_there_is_still_found():
-    assert worst(scaling(np.s_[0], 1.06)).margin < 1 < worst(scaling(np.s_[0], 1.25)).margin
+def test_only_a_first_token_with_a_huge_activation_may_round_further_and_a_fault_there_is_still_found():
+    slightly, grossly = scaling(np.s_[0], 1.06), scaling(np.s_[0], 1.25)
+    assert worst(slightly, first_value=12).margin < 1 < worst(grossly, first_value=12).margin
+    assert worst(slightly).margin > 1
