@@ -75,15 +75,16 @@ class Server(BatchByBatch):
                     scheduler.finish(seat)
 
     def calls_of(self, plan: dict[Seat, int]) -> list[dict[Seat, int]]:
-        """A recurrent layer would take padding for tokens, so there only rows of one length share a call."""
+        calls: dict[object, dict[Seat, int]] = {}
+        for seat, tokens in plan.items():
+            calls.setdefault(self._shared_in_a_call(seat, tokens), {})[seat] = tokens
+        return list(calls.values())
+
+    def _shared_in_a_call(self, seat: Seat, tokens: int) -> object:
+        """What all rows of one call must have in common."""
         if not self.facts.ragged:  # and rows that speculate may each propose another number
-            places = {s: s if self._loop.decode_width > 1 else (s.computed, n) for s, n in plan.items()}
-            return [
-                {s: plan[s] for s in plan if places[s] == each} for each in dict.fromkeys(places.values())
-            ]
-        if not self.facts.recurrent:
-            return [plan] if plan else []
-        return [{seat: n for seat, n in plan.items() if n == each} for each in dict.fromkeys(plan.values())]
+            return seat if self._loop.decode_width > 1 else (seat.computed, tokens)
+        return tokens if self.facts.recurrent else None  # such a layer would take padding for tokens
 
     def step(self, plan: dict[Seat, int]) -> None:
         stories = {seat: self._narrator.story(seat, plan) for seat in plan}

@@ -87,7 +87,7 @@ class Engine(Part):
             for each in fields(self)
             if each.compare and each.name in written
         }
-        return own | {f"${name}": value for name, value in self.env.items()}
+        return own | variable_switches(self.env)
 
     def switched(self, switches: Mapping[str, Any]) -> "Engine":
         """This engine with these settings in place of its own."""
@@ -96,6 +96,10 @@ class Engine(Part):
             each.name: getattr(self, each.name) for each in fields(self) if each.init and not each.compare
         }
         return type(self)(**kept, **own, env=variables)
+
+
+def variable_switches(variables: Variables) -> dict[str, Any]:
+    return {f"${name}": value for name, value in variables.items()}
 
 
 def split_variables(switches: Mapping[str, Any]) -> tuple[Variables, dict[str, Any]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 WHOLE = 2**20  # a budget that cuts nothing
+UNCUT = 512  # a budget that cuts none of the prompts that `invariance` builds
 
 # An engine's features. IDLE is the value of one that was on, and had nothing to do.
 CHUNKED_PREFILL, PREFIX_CACHE = "chunked prefill", "prefix cache"

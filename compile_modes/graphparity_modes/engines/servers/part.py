@@ -8,12 +8,12 @@ from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from graphparity.base.case import Case
-from graphparity.base.engine import Engine, Settings, split_variables
+from graphparity.base.engine import Engine, Settings, split_variables, variable_switches
 from graphparity.base.errors import UsageError
 from graphparity.base.files import require_writable
 from graphparity.base.part import Traits
 from graphparity.base.runner import RunSpec
-from graphparity.base.serving import WHOLE, Serving
+from graphparity.base.serving import UNCUT, WHOLE, Serving
 from graphparity_modes.engines.servers.schedulers import SCHEDULERS, SchedulerFlags
 from graphparity_modes.engines.settings import (
     command_settings,
@@ -27,7 +27,6 @@ Words = str | tuple[str, ...]
 
 _SPECULATION_FLAGS = ("--spec", "--model-draft", "-md")
 _USUAL_DRAFT_LENGTH = 4
-_UNCUT = 512  # a budget that cuts none of the prompts that `invariance` builds
 _PROGRAM = "the program"
 
 
@@ -94,7 +93,7 @@ class BehindHttp(Engine):
             return {}
         program, flags = split_command(self.words)
         own = {} if self.prefix_cache is None else {"prefix_cache": self.prefix_cache}
-        return {_PROGRAM: program, **flags, **own, **{f"${name}": value for name, value in self.env.items()}}
+        return {_PROGRAM: program, **flags, **own, **variable_switches(self.env)}
 
     def switched(self, switches: Mapping[str, Any]) -> Self:
         variables, own = split_variables(switches)
@@ -112,9 +111,9 @@ class BehindHttp(Engine):
         if serving.prefix_cache and flags.no_cache in self.words:
             raise UsageError(f"{flags.no_cache} leaves it no prefix cache")
         switches, own = side.switches(), self._number(*flags.budget)
-        if serving.budget == WHOLE and not (own and own < _UNCUT):
+        if serving.budget == WHOLE and not (own and own < UNCUT):
             return side
-        budget = max(min(serving.budget, _UNCUT), flags.smallest_budget)
+        budget = max(min(serving.budget, UNCUT), flags.smallest_budget)
         if flags.budget_in_blocks:
             budget += -budget % (self._number(flags.block) or 1)
         switches = {
@@ -139,7 +138,7 @@ class BehindHttp(Engine):
             return Serving()
         block, pool = self._number(flags.block) or Serving.block, self._number(flags.pool)
         blocks = pool and max(1, pool - 1 if flags.pool_in_blocks else pool // block)
-        return Serving(block, min(self._number(*flags.budget) or _UNCUT, _UNCUT), blocks)
+        return Serving(block, min(self._number(*flags.budget) or UNCUT, UNCUT), blocks)
 
     def _number(self, *spellings: str) -> int | None:
         flags = split_command(self.words)[1] if self.words else {}

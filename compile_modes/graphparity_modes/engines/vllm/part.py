@@ -8,13 +8,19 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from graphparity.base.engine import Engine, Settings, require_valid_variables, split_variables
+from graphparity.base.engine import (
+    Engine,
+    Settings,
+    require_valid_variables,
+    split_variables,
+    variable_switches,
+)
 from graphparity.base.environment import Variables
 from graphparity.base.errors import Unavailable, UsageError, unknown
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part, Traits
 from graphparity.base.runner import RunSpec
-from graphparity.base.serving import WHOLE, Serving
+from graphparity.base.serving import UNCUT, WHOLE, Serving
 from graphparity_modes.engines.settings import engine_variables, option_settings
 
 COMPILATION_KEYS = ("compilation_config", "cudagraph_capture_sizes", "additional_config")
@@ -22,7 +28,6 @@ SPECULATION_KEYS = ("speculative_config", "spec_method", "spec_model", "spec_tok
 
 _LARGEST_AIMED_BUCKET = 512
 _USUAL_DRAFT_LENGTH = 3
-_UNCUT = 512  # a budget that cuts none of the prompts that `invariance` builds
 _TABLES = (
     "compilation_config",
     "additional_config",
@@ -115,7 +120,7 @@ class Vllm(Engine):
         caches = self.options.get("enable_prefix_caching") is not False
         # One block of its pool is never handed out.
         return Serving(
-            block or Serving.block, min(budget or _UNCUT, _UNCUT), blocks and max(1, blocks - 1), caches
+            block or Serving.block, min(budget or UNCUT, UNCUT), blocks and max(1, blocks - 1), caches
         )
 
     def scheduled(self, serving: Serving) -> "Vllm":
@@ -134,7 +139,7 @@ class Vllm(Engine):
                 "max_num_seqs": rows,
             }
         elif own := options.get("max_num_batched_tokens"):
-            options["max_num_batched_tokens"] = max(own, _UNCUT)
+            options["max_num_batched_tokens"] = max(own, UNCUT)
         return replace(self, options=options)
 
     def compilation(self, name: str) -> Any:
@@ -155,7 +160,7 @@ class Vllm(Engine):
         return option_settings(_plain(self.options)) | engine_variables(self.env)
 
     def switches(self) -> dict[str, Any]:
-        switches = {f"${name}": value for name, value in self.env.items()}
+        switches = variable_switches(self.env)
         for key, value in self.options.items():
             is_table = key in _TABLES and isinstance(value, Mapping)
             switches |= {f"{key}.{name}": item for name, item in value.items()} if is_table else {key: value}
