@@ -51,3 +51,10 @@ def drift_after_the_last_collective(model):
     head, forward = model.lm_head, model.lm_head.forward
     scale = 1.01 if dist.get_rank() == 1 else 1.0
     head.forward = lambda hidden: forward(hidden) * scale
+
+
+def fail_while_rank_0_is_stuck(model):
+    """As under NCCL, where a collective does not notice that a peer has gone."""
+    stuck = dist.get_rank() == 0
+    model.register_forward_pre_hook(lambda *_: time.sleep(3600) if stuck else 1 / 0)
+    Path(f"rank-{os.getpid()}").touch()

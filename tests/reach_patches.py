@@ -59,3 +59,7 @@ def long_table_forgotten(model):
 def smaller_budget(model):
     for layer in model.model.layers:
         layer.self_attn.indexer.index_topk -= 1
+
+
+def indexer_head_dropped(model):
+    model.model.layers[1].self_attn.indexer.weights_proj.weight[0] = 0

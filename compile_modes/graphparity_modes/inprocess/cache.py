@@ -30,6 +30,20 @@ _GROUPED = ("compressed_sparse_attention", "heavily_compressed_attention")
 _SPARSE = ("indexed_attention", *_GROUPED) if hasattr(cache_utils.Cache, "update_compressed_states") else ()
 
 
+# These would run, and compute something else than they do with their own cache.
+_UNCACHEABLE = {
+    "cpmant": "puts tokens of its own before every call",
+    "dory": "adds cache layers of its own for each loop",
+    "gpt_neox_japanese": "needs its cached keys in one contiguous tensor",
+    "openai-gpt": "takes no cache",
+    "prophetnet": "takes no positions, and counts them from its own kind of cache",
+    "recurrent_gemma": "keeps its recurrent state inside its modules",
+    "rwkv": "takes a state of its own in place of a cache",
+    "xlnet": "takes memories of its own in place of a cache",
+    "xlstm": "takes a state of its own in place of a cache",
+}
+
+
 def layer_kinds(config: Any) -> list[str]:
     config = config.get_text_config(decoder=True)
     count = getattr(config, "decoder_layers", None) or config.num_hidden_layers  # BART's are its encoder's
@@ -59,6 +73,8 @@ class SlotCache:
 
     def __init__(self, config: Any, capacities: Sequence[int], device: torch.device) -> None:
         """One slot for each capacity, and a spare one for padding to write to."""
+        if habit := _UNCACHEABLE.get(config.model_type):
+            raise Unavailable(f"{config.model_type} {habit}; wrap it as a decoder of your own")
         self.kinds = layer_kinds(config)
         self.states_per_layer = getattr(config, "number_of_conv_states", 1)
         self.has_attention = not set(self.kinds) <= {"conv", "linear_attention", "mamba"}

@@ -21,7 +21,7 @@ from graphparity_modes.inprocess.routes import RouteReader
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
 from graphparity_modes.inprocess.step import prepare_step, step_inputs
-from graphparity_modes.models.experts import expert_blocks
+from graphparity_modes.models.experts import choosers, key_budget
 from graphparity_modes.models.layers import own_decoder, text_config
 
 Wrap = Callable[[TensorFunction], TensorFunction]
@@ -104,10 +104,11 @@ class Executor:
         self.span = self._spans.longest  # the running batch's
         self.requests: dict[int, int] = {}  # the running batch's, by slot
         most_rows = max((len(layout.capacities), *mode.traits.buckets))
-        # Only a measured tolerance has an oracle to follow them, and none follows a choice of keys.
-        followed = site.spec and not fixed_tolerance(site.spec.case) and not is_sparse(text_config(model))
-        blocks = expert_blocks(model) if followed else []
-        self.routes = RouteReader(blocks, max(layout.most_tokens, most_rows * decode_width))
+        # Only a measured tolerance has an oracle to follow them, and it must follow every choice or none.
+        blocks = choosers(model) if site.spec and not fixed_tolerance(site.spec.case) else []
+        blocks = [] if is_sparse(text_config(model)) and not any(map(key_budget, blocks)) else blocks
+        longest = max(each.positions for each in site.workload.requests) if site.workload else 0
+        self.routes = RouteReader(blocks, max(layout.most_tokens, most_rows * decode_width), longest)
         step, self.cache = prepare_step(model, layout.capacities, site.device, layout.serving)
         self.routes.begin()
         decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
@@ -170,5 +171,5 @@ class Executor:
             for part in excused:
                 self.site.excuse(part)
             logits = step(*inputs, span, every_position)
-        self.routes.keep(feeds, inputs[0].shape[1], marks.padded_to)
+        self.routes.keep(feeds, inputs[0].shape[1], marks.padded_to, span)
         return logits, marks.path(len(feeds))

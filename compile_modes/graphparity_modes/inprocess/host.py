@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from graphparity.base.part import Stage
 from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.trace import Step
 from graphparity.rule.step_table import SHOWN_TOKENS
@@ -20,9 +21,10 @@ from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.machine.precision import precision_now, settle_precision
 from graphparity_modes.models.kernels import drop_hub_kernels, kernel_provenance
 from graphparity_modes.models.layers import own_decoder, text_config
-from graphparity_modes.models.load import load_model
+from graphparity_modes.models.load import read_model
 from graphparity_modes.models.masks import make_eager_mask_capturable
 from graphparity_modes.models.other_weights import change_weights
+from graphparity_modes.models.placement import place
 from graphparity_modes.quantization.schemes import quantize, require_scheme
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -61,9 +63,11 @@ class ModelHost(AbstractContextManager["ModelHost"]):
     def load(self, updated: bool = False) -> tuple[Any, Any, dict[str, Any]]:
         """A fresh model, its tokenizer, and what was quantized in it. `updated` gives it other weights."""
         case = self.spec.case
-        model, tokenizer = load_model(
-            case.model, case.dtype, self.device, case.trust_remote_code, case.round_all_weights
+        sharded = shards_as_it_loads(self.spec)
+        model, tokenizer = read_model(
+            case.model, case.dtype, case.trust_remote_code, case.round_all_weights, sharded and not updated
         )
+        model = model if sharded else place(model, self.device)
         if self.exact or self.device.type == "cuda":  # only now, since a model's own code may set them
             settle_precision(self.exact)
         if self.spec.role != "candidate":
@@ -92,6 +96,11 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             int(t) for steps in requests for step in steps for t in (step.token, *step.top_ids[:SHOWN_TOKENS])
         }
         return {token: self.tokenizer.decode([token]) for token in shown}
+
+
+def shards_as_it_loads(spec: RunSpec) -> bool:
+    """Whether a rank takes only its share to its device. A patch and a quantizer must see whole weights."""
+    return spec.mode.processes > 1 and not (spec.mode.at(Stage.MODEL) or spec.case.quantization)
 
 
 def context_of(model: Any) -> int:

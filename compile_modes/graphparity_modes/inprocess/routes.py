@@ -8,17 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphparity.base.routes import Experts
+from graphparity.base.routes import END_OF_EXPERTS, Experts
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.machine import private
-from graphparity_modes.models.experts import watch_choice
+from graphparity_modes.models.experts import key_budget, watch_choice
+from graphparity_modes.models.key_lists import LONGEST_LIST, as_lists, list_length
 
-_UNWRITTEN = -1
+_UNWRITTEN = -2  # an indexer writes -1
 
 
 class RouteReader:
-    def __init__(self, blocks: Sequence[Any], most_tokens: int) -> None:
+    def __init__(self, blocks: Sequence[Any], most_tokens: int, most_positions: int = 0) -> None:
         """The buffers are made in the first pass that follows, which shows how many experts a token gets."""
+        self._blocks = blocks
+        self._longest = max((list_length(n, most_positions) for n in map(key_budget, blocks) if n), default=0)
         self._rows = most_tokens + 1  # never filled, or a compiler would make a graph for that one size
         self._buffers: list[Any] = [None] * len(blocks)
         self._hooks = [
@@ -32,8 +35,9 @@ class RouteReader:
 
     def begin(self) -> None:
         """Call it after the first pass. If a block showed no choice there, nothing is read."""
-        shapes = {None if buffer is None else buffer.shape for buffer in self._buffers}
-        if None in shapes or len(shapes) > 1:
+        pairs = zip(self._blocks, self._buffers, strict=True)
+        shapes = {buffer.shape for block, buffer in pairs if buffer is not None and not key_budget(block)}
+        if any(buffer is None for buffer in self._buffers) or len(shapes) > 1 or self._longest > LONGEST_LIST:
             self.end()
 
     def end(self) -> None:
@@ -45,17 +49,36 @@ class RouteReader:
         for buffer in self._buffers:
             buffer.fill_(_UNWRITTEN)
 
-    def keep(self, feeds: Sequence[Feed], width: int, padded_to: int | None) -> None:
+    def keep(self, feeds: Sequence[Feed], width: int, padded_to: int | None, span: int) -> None:
         """Keep the routes of the step that has just run, if each block showed one for each of its tokens."""
         if not self._buffers:
             return
         shown = (padded_to or len(feeds)) * width
-        read = torch.stack([buffer[: shown + 1] for buffer in self._buffers], 1).sort().values.cpu().numpy()
-        whole = (read[:shown] != _UNWRITTEN).all() and (read[shown:] == _UNWRITTEN).all()
+        read = [buffer[: shown + 1].cpu().numpy() for buffer in self._buffers]
+        whole = all(
+            (each[:shown] != _UNWRITTEN).all() and (each[shown:] == _UNWRITTEN).all() for each in read
+        )
+        span = span or max(width, *(feed.start + len(feed.tokens) for feed in feeds))
         for row, feed in enumerate(feeds):
+            own = [each[row * width : (row + 1) * width][-len(feed.tokens) :] for each in read]
+            routes = self._routes(own, span - feed.start - len(feed.tokens)) if whole else None
+            unread = np.full((len(feed.tokens), 1, 1), _UNWRITTEN)
             known = self._by_slot.setdefault(feed.slot, {})
-            own = read[row * width : (row + 1) * width][-len(feed.tokens) :]
-            known.update(enumerate(own if whole else np.full_like(own, _UNWRITTEN), feed.start))
+            known.update(enumerate(unread if routes is None else routes, feed.start))
+
+    def _routes(self, choices: list[Any], padding: int) -> Any | None:
+        """One row's, as [tokens, layers, k]. An indexer of single tokens counts the columns of `padding`."""
+        if not self._longest:
+            return np.sort(np.stack(choices, 1))
+        pairs = list(zip(self._blocks, choices, strict=True))
+        length = 1 + max([self._longest, *(each.shape[1] for block, each in pairs if not key_budget(block))])
+        lists = [
+            as_lists(each - (0 if hasattr(block, "compress_rate") else padding), length)
+            if key_budget(block)
+            else np.pad(np.sort(each), ((0, 0), (0, length - each.shape[1])), constant_values=END_OF_EXPERTS)
+            for block, each in pairs
+        ]
+        return None if any(each is None for each in lists) else np.stack(lists, 1)  # type: ignore[arg-type]
 
     def at(self, slot: int, positions: range) -> dict[int, Experts]:
         known = self._by_slot.get(slot, {})
@@ -67,10 +90,9 @@ class RouteReader:
 
     def of_slot(self, slot: int, positions: int) -> Experts | None:
         known = self._by_slot.get(slot, {})
-        if not all(position in known for position in range(positions)):
+        if not all(position in known and known[position].min() >= 0 for position in range(positions)):
             return None
-        experts = np.stack([known[position] for position in range(positions)]).astype(np.int16)
-        return experts if experts.min() >= 0 else None
+        return np.stack([known[position] for position in range(positions)]).astype(np.int16)
 
     def _store(self, layer: int, experts: Tensor) -> None:
         if self._buffers[layer] is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphparity.base.errors import Unavailable
 from graphparity.base.part import Stage
 from graphparity.base.routes import Experts, Routes
 from graphparity.base.runner import RunSpec
@@ -22,6 +23,7 @@ from graphparity_modes.inprocess.schedule import BatchByBatch
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.inprocess.weights import load_in_place, reload_weights
 from graphparity_modes.models.layers import text_config
+from graphparity_modes.models.placement import waiting_places
 
 
 class ModelRunner(ModelHost):
@@ -39,9 +41,20 @@ class ModelRunner(ModelHost):
             self.site.note(
                 "this vision-language model is checked through its text path alone: it got no image"
             )
+        if places := " and ".join(waiting_places(self.model)):
+            self._refuse_or_note(places)
         self.facts = replace(self.facts, scores_prompts=True, recurrent=is_recurrent(config))
         self._stock = self.model
         self._weights: dict[bool, dict[str, Any]] = {}  # by `Batch.updated`
+
+    def _refuse_or_note(self, places: str) -> None:
+        mode = self.spec.mode
+        if whole := (*mode.at(Stage.LAUNCH), *mode.at(Stage.STEP), *mode.at(Stage.CAPTURE)):
+            raise Unavailable(
+                f"the model does not fit {self.device}, and {whole[0].name} needs it there in this mode; "
+                "add +tp(size=N) to a mode with no patch or quantization, or check mini:MODEL"
+            )
+        self.site.note(f"the model does not fit {self.device}, so some layers waited on {places}")
 
     def prepare_model(self, workload: Workload) -> None:
         """Apply the parts that change the model. They wait for the workload, on which a patch is proved."""

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from json import JSONDecodeError
 from pathlib import Path
@@ -18,6 +19,7 @@ from transformers.models.auto import modeling_auto
 from graphparity.base.dotted import import_failure
 from graphparity.base.errors import Unavailable, UsageError, first_line
 from graphparity_modes.models.hub import load_tokenizer, use_cache_if_offline
+from graphparity_modes.models.mapped import load_mapped
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _MODEL_FORMS = "give a hub id, a folder, tiny:ARCH, mini:MODEL or package.module:factory"
@@ -57,15 +59,19 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def load_checkpoint(name: str, dtype: torch.dtype, trust_remote_code: bool) -> tuple[Any, Any | None]:
-    """The model, on the host and with no hub kernels, and its tokenizer."""
+def load_checkpoint(
+    name: str, dtype: torch.dtype, trust_remote_code: bool, mapped: bool = False
+) -> tuple[Any, Any | None]:
+    """The model, on the host and with no hub kernels, and its tokenizer. See `load_mapped` for `mapped`."""
     base = base_of_adapter(name)
     config, source = load_config(name, trust_remote_code), base or name
     options = {"trust_remote_code": trust_remote_code, "use_safetensors": True, "use_kernels": False}
+    load = partial(
+        auto_class(config).from_pretrained, source, dtype=dtype, output_loading_info=True, **options
+    )
+    mapped &= not getattr(config, "quantization_config", None)  # whose loader computes in the dtype
     with reading(source):
-        model, report = auto_class(config).from_pretrained(
-            source, dtype=dtype, output_loading_info=True, **options
-        )
+        model, report = load_mapped(load, dtype) if mapped else load()
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
             f"{source} lacks weights for {missing[0]}, which would be random; use a whole checkpoint"

@@ -20,6 +20,7 @@ from graphparity_modes.models.decoder import require_decoder
 from graphparity_modes.models.kept import kept_in_float32
 from graphparity_modes.models.layers import own_decoder, text_config
 from graphparity_modes.models.mini import MINI_PREFIX, build_mini, mini_config
+from graphparity_modes.models.placement import place
 from graphparity_modes.models.scaled import scaled_names
 from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
 
@@ -36,24 +37,30 @@ def is_factory(name: str) -> bool:
 def load_model(
     name: str, dtype_name: str, device: torch.device, trust_remote_code: bool, round_all_weights: bool = False
 ) -> tuple[Any, Any]:
+    model, tokenizer = read_model(name, dtype_name, trust_remote_code, round_all_weights)
+    return place(model, device), tokenizer
+
+
+def read_model(
+    name: str, dtype_name: str, trust_remote_code: bool, round_all_weights: bool = False, mapped: bool = False
+) -> tuple[Any, Any]:
+    """The model, not yet on its device, and its tokenizer. A `mapped` one is fit only to be sharded."""
     dtype = getattr(torch, dtype_name)
-    if is_seeded(name):
-        model, tokenizer = (
-            build_tiny(name) if name.startswith(TINY_PREFIX) else build_mini(name, trust_remote_code),
-            None,
-        )
-    elif is_factory(name):
-        model, tokenizer = _from_factory(name)
+    if is_seeded(name) or is_factory(name):
+        model, tokenizer = _built(name, trust_remote_code)
+        if round_all_weights or name.startswith(TINY_PREFIX):  # goldens hold a tiny model's rounded values
+            _cast_weights(model, dtype)
+        if not round_all_weights:
+            _cast_weights(model, dtype, kept_in_float32(model, dtype))
     else:
-        model, tokenizer = load_checkpoint(name, dtype, trust_remote_code)
-        tokenizer = tokenizer or ByteTokenizer(text_config(model).vocab_size)
-        return model.to(device).eval().requires_grad_(False), tokenizer
-    if round_all_weights or name.startswith(TINY_PREFIX):  # golden files hold a tiny model's rounded values
-        _cast_weights(model, dtype)
-    if not round_all_weights:
-        _cast_weights(model, dtype, kept_in_float32(model, dtype))
-    tokenizer = tokenizer or ByteTokenizer(text_config(model).vocab_size)
-    return model.to(device).eval().requires_grad_(False), tokenizer
+        model, tokenizer = load_checkpoint(name, dtype, trust_remote_code, mapped)
+    return model.eval().requires_grad_(False), tokenizer or ByteTokenizer(text_config(model).vocab_size)
+
+
+def _built(name: str, trust_remote_code: bool) -> tuple[Any, Any]:
+    if name.startswith(TINY_PREFIX):
+        return build_tiny(name), None
+    return (build_mini(name, trust_remote_code), None) if is_seeded(name) else _from_factory(name)
 
 
 def load_skeleton(name: str, trust_remote_code: bool) -> Any | None:

@@ -20,7 +20,7 @@ from graphparity_modes.inprocess.positions import first_position
 from graphparity_modes.inprocess.readout import read_steps, sample
 from graphparity_modes.inprocess.step import forward_parameters
 from graphparity_modes.models.decoder import call_decoder
-from graphparity_modes.models.experts import expert_blocks
+from graphparity_modes.models.experts import choosers
 from graphparity_modes.models.layers import output_head, own_decoder
 from graphparity_modes.oracle.routing import Following, NearTies, Routing
 
@@ -43,7 +43,7 @@ class Passes:
         self, model: Any, device: torch.device, workload: Workload, guide: Guide, top_k: int
     ) -> None:
         self._model, self._device, self._guide, self._top_k = model, device, guide, top_k
-        self._accepted, self._blocks = forward_parameters(model), expert_blocks(model)
+        self._accepted, self._blocks = forward_parameters(model), choosers(model)
         self._takes_positions = "logits_to_keep" in self._accepted and _takes_positions(model, device)
         self._offset = first_position(model)
         sequences, self._own = list(_sequences(workload, guide)), own_decoder(model)

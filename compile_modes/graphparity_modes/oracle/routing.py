@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from graphparity_modes.models.experts import watch_choice
+from graphparity.base.routes import END_OF_EXPERTS
+from graphparity_modes.models.experts import key_budget, watch_choice
+from graphparity_modes.models.key_lists import as_mask
 
 # Flips can cancel, so they are tried all at once and also in interleaved groups of layers.
 _GROUPS = 3
@@ -43,6 +45,7 @@ class Following(Routing):
         self._blocks, self._experts = blocks, experts
         self._layer: int | None = None
         self._rivals: Tensor | None = None
+        self._chosen: Tensor | None = None  # by the running indexer
         self._followed = [False] * len(blocks)
         self.lead, self.scale = torch.zeros(2, *experts.shape[:2], 2, device=experts.device)
         self.lead += torch.inf
@@ -63,11 +66,13 @@ class Following(Routing):
 
     def topk(self, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
         layer, tokens, width = self._layer, len(self._experts), input.shape[-1]
+        if layer is not None and (budget := key_budget(self._blocks[layer])):
+            return self._keys(layer, budget, input, k)
         count = 0 if layer is None else getattr(self._blocks[layer].experts, "num_experts", width)
         by_token = input.numel() == tokens * width and dim in (-1, input.ndim - 1) and largest
         if layer is None or not by_token or k >= width or count % width:
             return torch.topk(input, k, dim, largest, sorted)
-        scores, experts, size = input.reshape(tokens, width).float(), self._experts[:, layer], count // width
+        scores, experts, size = input.reshape(tokens, width).float(), self._of(layer), count // width
         if experts.max() >= count:
             raise CannotFollow
         wanted = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, experts // size, True)
@@ -83,11 +88,36 @@ class Following(Routing):
         chosen = chosen.view(*input.shape[:-1], k)
         return torch.return_types.topk((input.gather(-1, chosen), chosen))
 
+    def _keys(self, layer: int, budget: int, input: Tensor, k: int) -> Any:
+        """An indexer's choice. Keys that a token cannot see are scored minus infinity."""
+        if not input.numel():
+            return torch.topk(input, k)
+        if input.shape[:-1].numel() != len(self._experts):
+            raise CannotFollow
+        scores = input.flatten(0, -2).float()
+        wanted = as_mask(self._experts[:, layer], budget, scores.shape[1]) & scores.isfinite()
+        chosen = scores.masked_fill(wanted, torch.inf).topk(k).indices.view(*input.shape[:-1], k)
+        if k < scores.shape[1]:
+            chooses = scores.isfinite().sum(1) > k
+            self.lead[:, layer, 0] = torch.where(chooses, _lead(scores, wanted, k), torch.inf)
+            self.scale[:, layer, 0] = scores.nan_to_num(neginf=0).abs().amax(1)
+        self._chosen = chosen.masked_fill(input.gather(-1, chosen).isneginf(), -1).flatten(0, -2)
+        return torch.return_types.topk((input.gather(-1, chosen), chosen))
+
+    def _of(self, layer: int) -> Tensor:
+        experts = self._experts[:, layer]
+        return experts[:, experts[0] < END_OF_EXPERTS]
+
     def _enter(self, layer: int | None, *hook_arguments: Any) -> None:
         self._layer, self._rivals = layer, None
 
     def _see(self, layer: int, experts: Tensor) -> None:
-        self._followed[layer] = torch.equal(experts.sort().values.long(), self._experts[:, layer])
+        if key_budget(self._blocks[layer]):  # it must hand on the very keys that it was given
+            given, self._chosen = experts[:, :0] if self._chosen is None else self._chosen, None
+            own, rest = experts.long().tensor_split([given.shape[1]], 1)
+            self._followed[layer] = torch.equal(own, given.long()) and bool((rest < 0).all())
+        else:
+            self._followed[layer] = torch.equal(experts.sort().values.long(), self._of(layer))
 
 
 def _lead(scores: Tensor, wanted: Tensor, k: int) -> Tensor:

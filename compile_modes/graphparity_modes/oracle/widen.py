@@ -6,6 +6,7 @@ import torch
 
 from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.models.layers import own_decoder
+from graphparity_modes.models.placement import change_while_running
 from graphparity_modes.models.scaled import apply_scales
 from graphparity_modes.quantization.schemes import dequantize
 
@@ -27,6 +28,9 @@ def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:
 
 
 def widen_layer_by_layer(model: Any, dtype: torch.dtype) -> None:
+    def wide(weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(dtype) if weight.is_floating_point() else weight
+
     for buffer in model.buffers():
         _widen_tensor(buffer, dtype)
     # A whole layer at a time, since a module may read its children's weights without calling them.
@@ -34,26 +38,7 @@ def widen_layer_by_layer(model: Any, dtype: torch.dtype) -> None:
     inside = {module for layer in layers for module in layer.modules()}
     for module in model.modules():
         if module in layers or module not in inside:
-            _widen_while_running(module, list(module.parameters(recurse=module in layers)), dtype)
-
-
-def _widen_while_running(
-    module: torch.nn.Module, weights: list[torch.nn.Parameter], dtype: torch.dtype
-) -> None:
-    stored: list[torch.Tensor] = []
-
-    def before(*hook_arguments: Any) -> None:
-        stored[:] = [weight.data for weight in weights]
-        for weight in weights:
-            _widen_tensor(weight, dtype)
-
-    def after(*hook_arguments: Any) -> None:
-        for weight, data in zip(weights, stored, strict=True):
-            weight.data = data
-        stored.clear()
-
-    module.register_forward_pre_hook(before)
-    module.register_forward_hook(after)
+            change_while_running(module, wide, recurse=module in layers)
 
 
 def _widen_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> None:

@@ -41,7 +41,9 @@ class TensorParallel(Part):
         require_ranks(case.device, self.size)
 
     def apply(self, subject: Any, site: Site) -> Any:
+        from graphparity_modes.inprocess.host import shards_as_it_loads
         from graphparity_modes.parallel.shard import shard
 
-        site.counts(self).update(shard(subject, self.size, site.device))
+        experts_too = bool(site.spec and shards_as_it_loads(site.spec))  # a patch may have packed them
+        site.counts(self).update(shard(subject, self.size, site.device, experts_too))
         return subject

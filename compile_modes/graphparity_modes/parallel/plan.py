@@ -23,20 +23,21 @@ _BACKWARD_ONLY = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj"
 
 
 def sharding_plan(name: str, model: Any, size: int) -> dict[str, str]:
-    """The style of each layer to split. Embeddings and fused experts stay whole on every rank."""
+    """The style of each layer to split. Embeddings stay whole on every rank."""
     require_transformers(model, "tp")
     if getattr(model, "peft_config", None):
         raise UsageError(f"{name} has an adapter, which tp cannot split; merge it into its base first")
     rules = getattr(model, "tp_plan", None) or {}
     head = model.get_output_embeddings()
+    tied = getattr(head, "weight", None) is model.get_input_embeddings().weight
     plan = {}
     for path, member in (*model.named_modules(), *model.named_parameters()):
         style = rules.get(re.sub(r"\.\d+(?=\.|$)", ".*", path))
         if style is None or style in _BACKWARD_ONLY or isinstance(member, nn.Embedding):
             continue
         if isinstance(member, nn.Linear) and style in SPLIT_DIMENSION:
-            # The head may stay whole, and does where its forward was replaced by one that we cannot split.
-            if member is not head or (member.out_features % size == 0 and "forward" not in vars(member)):
+            # A tied head is there whole in any case, and a forward that was replaced cannot be split.
+            if member is not head or not (tied or member.out_features % size or "forward" in vars(member)):
                 plan[path] = style
         elif "experts" not in path.split("."):
             raise UsageError(f"{name} splits {path} as {style!r}, which tp cannot do; choose another model")

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -44,6 +45,8 @@ class Ranks:
                     target=_follow, args=(theirs, rank, meeting, runner, spec), daemon=False
                 )
                 self._processes[rank].start()
+        self._stopped, self._reading = threading.Event(), threading.Lock()
+        threading.Thread(target=self._watch, daemon=True).start()
         with self.together():
             pass  # each has started, so none will be waited for in vain
         group.join(meeting[0], 0, *meeting[1:])
@@ -63,16 +66,32 @@ class Ranks:
         except BaseException as error:
             try:
                 if not isinstance(error, UsageError | CouldNotRun):
-                    self._blame(error)
+                    with self._reading:
+                        self._blame(error)
             finally:
                 self.stop()
             raise
 
     def stop(self) -> None:
+        self._stopped.set()
         for process in self._processes.values():
             process.kill()
             process.join()
         self._folder.cleanup()
+
+    def _watch(self) -> None:
+        """Report a lost rank that rank 0 does not notice: NCCL would wait for it until the timeout."""
+        wait([process.sentinel for process in self._processes.values()])
+        if self._stopped.wait(_LAST_WORDS_SECONDS):
+            return
+        with self._reading, suppress(OSError):
+            try:
+                while not self._stopped.is_set():  # its failure may stand behind an earlier answer
+                    self._blame(RuntimeError("lost by peer"))
+            except (UsageError, CouldNotRun) as failure:
+                if not self._stopped.is_set():
+                    self.stop()
+                    serve.give_up(failure)
 
     def _hear(self, rank: int, seconds: float) -> None:
         if not self._pipes[rank].poll(seconds):

@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from graphparity.base.errors import UsageError
 from graphparity_modes.machine import group
 from graphparity_modes.machine.opaque import call_opaque
+from graphparity_modes.models.experts import expert_blocks
+from graphparity_modes.models.mapped import taken
+from graphparity_modes.parallel.experts import can_split, split_experts
 from graphparity_modes.parallel.plan import SPLIT_DIMENSION, sharding_plan
 from graphparity_modes.quantization.schemes import is_quantized
 
 
-def shard(model: Any, size: int, device: torch.device) -> dict[str, Any]:
-    """Shard the model in place over the first `size` ranks. Returns what was done, as evidence."""
+def shard(model: Any, size: int, device: torch.device, experts_too: bool = False) -> dict[str, Any]:
+    """Shard the model in place over the first `size` ranks, onto `device`. Returns evidence of that."""
     from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
     plan = sharding_plan("the model", model, size)
@@ -28,16 +31,25 @@ def shard(model: Any, size: int, device: torch.device) -> dict[str, Any]:
                 mine = _quantized_slice(path, value, SPLIT_DIMENSION[name], size)
             else:
                 style.shard_param(layer, parameter, mesh)
-                # The styles compute on local tensors in any case. A copy lets the whole weight go.
-                mine = getattr(layer, parameter).to_local().clone(memory_format=torch.contiguous_format)
+                # The styles compute on local tensors in any case.
+                mine = taken(value, getattr(layer, parameter).to_local().contiguous(), device)
             setattr(layer, parameter, nn.Parameter(mine, requires_grad=False))
         if name != "colwise":  # whose output stays split
             style.transform_output_post_forward = Join(style.transform_output_post_forward)
         style.install_forward(layer, mesh)
+    experts = [
+        block.experts for block in expert_blocks(model) if experts_too and can_split(block.experts, size)
+    ]
+    for each in experts:
+        split_experts(each, mesh, device)
+    for weight in model.parameters():
+        if not is_quantized(weight):
+            weight.data = taken(weight, weight, device)
+    model.to(device)
     return {
         "ranks": size,
         "backend": dist.get_backend(),
-        "sharded_layers": len(plan),
+        "sharded_layers": len(plan) + len(experts),
         "share_of_weights_on_a_rank": round(_weight_count(model) / whole, 2),
     }
 

@@ -1,4 +1,4 @@
-"""Routes: the experts that a mixture of experts gave each token, in each of its layers."""
+"""Routes: the experts that each token was given in each layer, and the keys that an indexer chose for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,9 @@ from graphparity.base.packing import FLAGS, SHORTS, pack, unpack
 from graphparity.base.workload import Workload
 
 Experts = NDArray[np.int16]  # [tokens, layers, experts a token], each token's in rising order
+
+# In a model with indexers, each list is filled up with at least one of these, which tell its kind.
+END_OF_EXPERTS, END_OF_KEYS = 32766, 32767
 
 
 @dataclass(frozen=True, eq=False)

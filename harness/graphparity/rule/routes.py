@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from graphparity.base.check import Finding
-from graphparity.base.routes import Routes
+from graphparity.base.routes import END_OF_EXPERTS, END_OF_KEYS, Experts, Routes
 from graphparity.base.trace import Bools, Floats, Ints, Trace, rows_of
 from graphparity.base.workload import Workload
 from graphparity.rule import noise, tolerance
@@ -91,8 +91,10 @@ def are_renumbered(measured: Tolerance, candidate: Trace) -> bool:
         np.concatenate([routes.of_request(at)[:count] for at, count in enumerate(counts)])
         for routes in (ours, theirs)
     )
-    shared = (left[..., None] == right[..., None, :]).any(axis=3)
-    return bool(shared.mean(axis=(0, 2)).min() < _SAME_NUMBERING)
+    layers = np.flatnonzero(left[0, :, -1] != END_OF_KEYS)
+    width = int((left[0, layers] < END_OF_EXPERTS).sum(axis=1).max(initial=1))
+    shared = (left[:, layers, :width, None] == right[:, layers, None, :width]).any(axis=3)
+    return bool(shared.mean(axis=(0, 2)).min(initial=1) < _SAME_NUMBERING)
 
 
 def judge_routes(workload: Workload, measured: Measured, candidate: Trace, pairs: Pairs) -> Routed:
@@ -109,7 +111,7 @@ def judge_routes(workload: Workload, measured: Measured, candidate: Trace, pairs
             count = position
             kept &= (pairs.requests != request) | (pairs.steps < _step_at(workload, request, position))
             if not routing.tied[first + position, layer]:
-                why = f"the reference's {ours.experts[first + position, layer].tolist()} were no near tie"
+                why = f"the reference's {_listed(ours.experts[first + position, layer])} were no near tie"
                 findings.append(_finding(workload, theirs, first + position, layer, why))
         judged[first : first + count] = True
     pooled = _regrets(workload, ours, routing.noise, judged) if routing.noise is not None else ()
@@ -125,7 +127,8 @@ def _regrets(workload: Workload, routes: Routes, each: Floats, judged: Bools) ->
     judged = judged & np.repeat(own_rows, np.diff(routes.offsets))  # a scored prompt counts once
     leads = np.where(judged[:, None, None], routes.lead / each, np.inf)
     token, layer, level = np.unravel_index(leads.argmin(), leads.shape)
-    why = f"by the oracle's scores another {('expert', 'group')[level]} leads by more than a near tie"
+    rival = "key" if routes.experts[token, layer, -1] == END_OF_KEYS else ("expert", "group")[level]
+    why = f"by the oracle's scores another {rival} leads by more than a near tie"
     worst = replace(
         _finding(workload, routes, int(token), int(layer), why),
         error=max(0.0, -float(routes.lead[token, layer, level])),
@@ -145,11 +148,17 @@ def _regrets(workload: Workload, routes: Routes, each: Floats, judged: Bools) ->
 def _finding(workload: Workload, routes: Routes, token: int, layer: int, why: str) -> Finding:
     request = int(np.searchsorted(routes.offsets, token, side="right")) - 1
     position = token - int(routes.offsets[request])
-    message = (
-        f"in expert layer {layer}, the token at position {position} got the experts "
-        f"{routes.experts[token, layer].tolist()}; {why}"
-    )
+    are_keys = routes.experts[token, :, -1] == END_OF_KEYS
+    number = int((are_keys[:layer] == are_keys[layer]).sum())
+    where, what = f"expert layer {number}", f"the experts {_listed(routes.experts[token, layer])}"
+    if are_keys[layer]:
+        where, what = f"indexer {number}", "other keys"
+    message = f"in {where}, the token at position {position} got {what}; {why}"
     return Finding("route", message, request, _step_at(workload, request, position))
+
+
+def _listed(choice: Experts) -> str:
+    return "keys" if choice[-1] == END_OF_KEYS else str(choice[choice < END_OF_EXPERTS].tolist())
 
 
 def _step_at(workload: Workload, request: int, position: int) -> int:

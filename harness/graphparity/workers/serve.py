@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import sys
+import threading
 import time
 import traceback
 from contextlib import ExitStack, suppress
@@ -14,12 +15,23 @@ from graphparity.base.errors import CouldNotRun, UsageError, first_line
 
 _parent: Connection | None = None
 _last_beat = 0.0
+_sending = threading.Lock()
 
 
 def progress(message: str) -> None:
     """Tell the user what is happening. It also shows the parent that this worker has not hung."""
+    _tell("progress", message)
+
+
+def give_up(error: UsageError | CouldNotRun) -> None:
+    """Answer the parent from another thread, for a main thread that is stuck. The worker is then killed."""
+    _tell("error", error)
+
+
+def _tell(kind: str, value: object) -> None:
     if _parent is not None:
-        _parent.send(("progress", message))
+        with _sending:
+            _parent.send((kind, value))
 
 
 def detach() -> None:

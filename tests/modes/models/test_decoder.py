@@ -6,6 +6,7 @@ import pytest
 from adopted_project import case, command, configure
 from checking import TRACED, reasons, small_check
 from graphparity import UsageError, check, check_invariance
+from graphparity.base.registry import known_parts
 from graphparity.base.result import write_json
 from graphparity.base.serving import PAGED, Event
 from graphparity.cli.main import main
@@ -63,6 +64,21 @@ def test_it_has_golden_files(tmp_path, monkeypatch, capsys):
     configure(case(model=EXAMPLE, modes=["graph"]))
     assert [graphparity("golden", action).code for action in ("update", "check")] == [0, 0]
     configure(case(model=EXAMPLE, modes=[FAULT]))
+    assert graphparity("golden", "check").code == 1
+
+
+def test_a_third_party_s_engine_has_it_as_its_oracle_and_has_golden_files(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(known_parts(), "whole", "own_engine:Whole")
+    monkeypatch.chdir(tmp_path)
+    graphparity, prompts = command(capsys), [[5, 9, 2], [7]]
+    (found,) = check(EXAMPLE, "whole(fast=True)", prompts=prompts).assert_ok().checks
+    assert (found.noise.precision, found.noise.source) == (
+        "float32",
+        "the reference against a float64 oracle",
+    )
+    configure(case(model=EXAMPLE, modes=["whole(fast=True)"], prompts=prompts))
+    assert [graphparity("golden", action).code for action in ("update", "check")] == [0, 0]
+    configure(case(model=EXAMPLE, modes=["whole(fast=True, gain=1.001)"], prompts=prompts))
     assert graphparity("golden", "check").code == 1
 
 

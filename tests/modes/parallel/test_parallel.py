@@ -9,6 +9,7 @@ from graphparity.base.runner import RunSpec
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.flow.api import make_case
 from graphparity.workers.worker import Worker, worker_for
+from graphparity_modes.models.load import read_model
 
 PROMPTS = ["The tide goes out twice", "def f(x):", "one two one two one"]
 SHORT = {"prompts": PROMPTS, "steps": 4}
@@ -20,6 +21,21 @@ def test_two_ranks_hold_half_the_weights_each_and_agree_with_one_through_a_reloa
     assert found.ok, found.reasons
     assert found.evidence["tp"]["share_of_weights_on_a_rank"] < 0.6 and found.evidence["tp"]["collectives"]
     assert "the same weights loaded again" in found.coverage.reached
+
+
+def test_experts_are_split_too():
+    (found,) = check("tiny:mixtral", "tp+graph(sizes=[4])", **SHORT).assert_ok().checks
+    assert found.evidence["tp"]["share_of_weights_on_a_rank"] < 0.6
+
+
+@pytest.mark.parametrize(("stored", "dtype"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_a_checkpoint_stays_in_its_file_until_a_rank_takes_its_share(stored, dtype, tmp_path):
+    read_model("tiny:qwen2", stored, False)[0].save_pretrained(tmp_path)
+    weight = read_model(str(tmp_path), dtype, False, mapped=True)[0].model.layers[0].mlp.up_proj.weight
+    (file,) = (each for each in psutil.Process().memory_maps(False) if each.path.startswith(str(tmp_path)))
+    first, last = (int(address, 16) for address in file.addr.split("-"))
+    assert first <= weight.data_ptr() < last
+    check(tmp_path, "tp", dtype=dtype, twin=False, update_weights=True, **SHORT).assert_ok()
 
 
 def test_quantized_weights_are_sharded_captured_and_reloaded():
@@ -69,6 +85,7 @@ def test_a_rank_that_disagrees_with_a_right_rank_0_is_a_mismatch():
         ("die", "rank 1 was killed (SIGKILL)"),
         ("fail", "rank 1 raised ZeroDivisionError"),
         ("fail_in_nccl", "rank 1 raised RuntimeError: NCCL error"),
+        ("fail_while_rank_0_is_stuck", "rank 1 raised ZeroDivisionError"),
         pytest.param("hang", "rank 1 hung", marks=pytest.mark.slow),
     ],
 )
