@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
 from graphparity.base.completions import Completion, best_of, trace_of
 from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.runner import RunSpec
+from graphparity.base.sampling import Sampling
 from graphparity.base.serving import CHUNKED_PREFILL, IDLE, PREFIX_CACHE, Event
 from graphparity.base.trace import Features, Guide, Path, Trace
 from graphparity.base.workload import Batch, Request, Workload
@@ -26,6 +27,7 @@ class Ask:
     arrives: int = 0  # after about this many steps of its batch
     cold: bool = False  # no cached prefix may serve it
     scored: int = 0  # its answer begins with the scores of this many prompt positions before the last
+    sampling: Sampling | None = None
 
 
 @dataclass
@@ -53,9 +55,14 @@ class Account:
             )
 
 
+def sampling_options(ask: Ask, no_top_k: int = -1) -> dict[str, float]:
+    """Under the names that every engine gives them. Empty for a greedy request."""
+    return asdict(ask.sampling) | {"top_k": ask.sampling.top_k or no_top_k} if ask.sampling else {}
+
+
 class Driven(Protocol):
     def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
-        """Run these together, greedily, past any end of text."""
+        """Run these together, past any end of text."""
 
     def account(self) -> Account: ...
 
@@ -94,7 +101,7 @@ def drive(
 
 def _ask(request: Request, guide: Guide | None, number: int) -> Ask:
     if guide is None:
-        return Ask(request.prompt, request.steps, arrives=request.arrives)
+        return Ask(request.prompt, request.steps, arrives=request.arrives, sampling=request.sampling)
     forced = tuple(guide.tokens_of(number))[: request.steps]
     return Ask(request.prompt, len(forced), forced, request.arrives)
 

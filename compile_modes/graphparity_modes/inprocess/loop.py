@@ -10,6 +10,7 @@ from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor, Layout
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.row import Feed, Row
+from graphparity_modes.inprocess.sampler import Sampler
 
 
 class PlainLoop:
@@ -18,6 +19,7 @@ class PlainLoop:
 
     def __init__(self, guide: Guide | None, top_k: int) -> None:
         self.guide, self.top_k = guide, top_k
+        self.sampler = Sampler(seed=0)
 
     def begin(self, host: ModelHost, layout: Layout) -> None:
         """A hook that is called before the first batch."""
@@ -31,7 +33,7 @@ class PlainLoop:
     def run_batch(self, executor: Executor, rows: Sequence[Row]) -> None:
         logits, path = executor.prefill([Feed(row.request.prompt, 0, row.slot) for row in rows])
         self.admit(executor, rows)
-        self.emit(rows, logits, readout.sample(logits), path)
+        self.emit(rows, logits, self.choose(rows, logits), path)
         while running := [row for row in rows if not row.ended]:
             self.decode(executor, running)
 
@@ -46,7 +48,13 @@ class PlainLoop:
 
     def decode(self, executor: Executor, rows: Sequence[Row]) -> None:
         logits, path = executor.decode([row.feed() for row in rows])
-        self.emit(rows, logits[:, 0], readout.sample(logits[:, 0]), path)
+        self.emit(rows, logits[:, 0], self.choose(rows, logits[:, 0]), path)
+
+    def choose(self, rows: Sequence[Row], logits: Tensor) -> list[int]:
+        """Each row's next token. The rows of a workload are all greedy or all sampled."""
+        if not (settings := [row.request.sampling for row in rows if row.request.sampling]):
+            return readout.sample(logits)
+        return self.sampler.draw(self.sampler.probabilities(logits, settings))
 
     def emit(self, rows: Sequence[Row], logits: Tensor, tokens: Sequence[int], path: Path) -> None:
         """Record one step for each row, and give the row its next token."""

@@ -19,6 +19,7 @@ from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.loop import PlainLoop
 from graphparity_modes.inprocess.row import Row
+from graphparity_modes.inprocess.sampler import Sampler
 from graphparity_modes.inprocess.schedule import BatchByBatch
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.inprocess.weights import load_in_place, reload_weights
@@ -43,7 +44,7 @@ class ModelRunner(ModelHost):
             )
         if places := " and ".join(waiting_places(self.model)):
             self._refuse_or_note(places)
-        self.facts = replace(self.facts, scores_prompts=True, recurrent=is_recurrent(config))
+        self.facts = replace(self.facts, scores_prompts=True, samples=True, recurrent=is_recurrent(config))
         self._stock = self.model
         self._weights: dict[bool, dict[str, Any]] = {}  # by `Batch.updated`
 
@@ -80,6 +81,7 @@ class ModelRunner(ModelHost):
         loop = PlainLoop(guide, self.spec.case.top_k)
         for part in self.spec.mode.at(Stage.LOOP):
             loop = part.apply(loop, self.site)
+        loop.sampler = Sampler(self.spec.case.seed)
         schedule = BatchByBatch(self.facts)
         for part in self.spec.mode.at(Stage.SCHEDULE):
             schedule = part.apply(schedule, self.site)

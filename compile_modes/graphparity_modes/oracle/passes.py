@@ -1,6 +1,6 @@
 """Scores a workload the plainest way: each request in one pass, with no cache and no mask."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -28,6 +28,12 @@ _POSITIONS_AT_ONCE = 32
 _TOKENS_AT_ONCE = 256
 _MOST_PADDING = 0.25  # as a share of the longest sequence in a pass
 
+Read = Callable[[Tensor, list[int]], list[Step]]  # from logits [N, vocabulary] and their rows in the guide
+
+
+def probing(guide: Guide, top_k: int) -> Read:
+    return lambda logits, rows: read_steps(logits, sample(logits), top_k, guide.probes[rows], Path())
+
 
 @dataclass(frozen=True)
 class _Sequence:
@@ -40,9 +46,9 @@ class _Sequence:
 
 class Passes:
     def __init__(
-        self, model: Any, device: torch.device, workload: Workload, guide: Guide, top_k: int
+        self, model: Any, device: torch.device, workload: Workload, guide: Guide, read: Read
     ) -> None:
-        self._model, self._device, self._guide, self._top_k = model, device, guide, top_k
+        self._model, self._device, self._guide, self._read = model, device, guide, read
         self._accepted, self._blocks = forward_parameters(model), choosers(model)
         self._takes_positions = "logits_to_keep" in self._accepted and _takes_positions(model, device)
         self._offset = first_position(model)
@@ -92,9 +98,7 @@ class Passes:
             inside = [(at, piece.index(position), row) for at, position, row in wanted if position in piece]
             for first in range(0, len(inside), _POSITIONS_AT_ONCE):
                 ats, columns, rows = map(list, zip(*inside[first : first + _POSITIONS_AT_ONCE], strict=True))
-                own = logits[ats, columns]
-                read = read_steps(own, sample(own), self._top_k, self._guide.probes[rows], Path())
-                steps.update(zip(rows, read, strict=True))
+                steps.update(zip(rows, self._read(logits[ats, columns], rows), strict=True))
         return steps
 
     def _logits(

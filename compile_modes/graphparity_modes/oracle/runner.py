@@ -6,14 +6,15 @@ from itertools import groupby
 
 import torch
 
-from graphparity.base.case import FULL_PRECISION
+from graphparity.base.case import FULL_PRECISION, Case
 from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.trace import Guide, OracleTrace, Trace
 from graphparity.base.workload import Workload
 from graphparity.rule.tolerance import PRECISIONS, RERUNS
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.oracle.alterations import MAKERS, nudged, with_error
-from graphparity_modes.oracle.passes import Passes
+from graphparity_modes.oracle.passes import Passes, probing
+from graphparity_modes.oracle.placing import Placing
 from graphparity_modes.oracle.routing import CannotFollow
 from graphparity_modes.oracle.widen import widen
 
@@ -56,11 +57,14 @@ class OracleRunner(ModelHost):
         return reduce(_joined, traces)
 
     def _run(self, workload: Workload, guide: Guide) -> OracleTrace:
+        if workload.requests[0].sampling:
+            return self._place_draws(workload, guide)
         case, measures = self.spec.case, self.spec.variant is None
         coarse = measures and self._precision != FULL_PRECISION and not self._widened
         if self._precision == FULL_PRECISION:
             self._widen()
-        passes, reruns, altered = Passes(self.model, self.device, workload, guide, case.top_k), [], {}
+        passes = Passes(self.model, self.device, workload, guide, probing(guide, case.top_k))
+        reruns, altered = [], {}
         for seed in range(RERUNS if coarse else 0):
             with nudged(self.model, seed):
                 reruns.append(passes.run(f"nudged run {seed + 1} of {RERUNS}, "))
@@ -71,6 +75,20 @@ class OracleRunner(ModelHost):
                 if applies:
                     altered[name] = passes.run(f"the effect of the {name}, ")
         return OracleTrace(**vars(truth), reruns=tuple(reruns), altered=altered)
+
+    def _place_draws(self, workload: Workload, guide: Guide) -> OracleTrace:
+        """float32 is exact enough for this. Where rounding is coarse, a run with it shows its noise."""
+        rounded = None
+        if self._precision != FULL_PRECISION:
+            if self._widened:  # by a run that could not follow the routes
+                self.model, self._widened = self.load()[0], False
+            with nudged(self.model, 0):
+                passes = Passes(self.model, self.device, workload, guide, probing(guide, Case.top_k))
+                rounded = passes.run("measuring rounding, ")
+            self._widen()
+        placing = Placing(workload, guide, rounded)
+        trace = Passes(self.model, self.device, workload, guide, placing).run("")
+        return OracleTrace(**vars(trace), draws=placing.draws)
 
     def _widen(self) -> None:
         if not self._widened:

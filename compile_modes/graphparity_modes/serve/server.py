@@ -14,7 +14,6 @@ from graphparity.base.routes import Experts
 from graphparity.base.runner import Facts
 from graphparity.base.serving import PAGED, Event, Serving
 from graphparity.base.workload import Batch, Workload
-from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor, Layout
 from graphparity_modes.inprocess.loop import PlainLoop
 from graphparity_modes.inprocess.paging import PagedCache
@@ -156,7 +155,7 @@ class Server(BatchByBatch):
         for row in seat.scored or [seat.row]:
             if not row.ended and (back := seat.computed - len(row.tokens)) >= 0:
                 own = logits[-1 - back][None]
-                self._loop.emit([row], own, readout.sample(own), path)
+                self._loop.emit([row], own, self._loop.choose([row], own), path)
 
     def _mark_other_routes(self, seat: Seat) -> None:
         """The oracle follows the last routes of a recomputed request, so it cannot judge steps on others."""

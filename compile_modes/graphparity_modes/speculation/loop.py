@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from graphparity.base.part import Part
@@ -27,6 +28,10 @@ class Proposer(ABC):
     @abstractmethod
     def propose(self, rows: Sequence[Row], most: Sequence[int]) -> list[list[int]]:
         """For each row, propose the tokens after its newest one, up to the row's limit in `most`."""
+
+    def distributions(self, row: Row, proposal: Sequence[int], vocabulary: int) -> Tensor:
+        """What each token of the row's latest proposal was drawn from. By default it was certain."""
+        return torch.nn.functional.one_hot(torch.tensor(proposal, dtype=torch.long), vocabulary).float()
 
 
 class SpeculativeLoop(PlainLoop):
@@ -54,7 +59,7 @@ class SpeculativeLoop(PlainLoop):
         proposals = self.proposer.propose(rows, room)
         scores, path = self.verify(executor, rows, proposals)
         for row, proposal, logits in zip(rows, proposals, scores, strict=True):
-            chosen = readout.sample(logits)
+            chosen = self.sample(row, proposal, logits) if row.request.sampling else readout.sample(logits)
             accepted = self.accept(proposal, chosen)
             self.roll_back(row, len(proposal) - accepted)
             burst = [*proposal[:accepted], chosen[accepted]]
@@ -77,6 +82,21 @@ class SpeculativeLoop(PlainLoop):
         for feed in feeds:
             self.cached[feed.slot] += len(feed.tokens)
         return [scores[-len(feed.tokens) :] for scores, feed in zip(logits, feeds, strict=True)], path
+
+    def sample(self, row: Row, proposal: Sequence[int], logits: Tensor) -> list[int]:
+        """Rejection sampling: the proposals that are kept, and then one token of the model's own."""
+        assert row.request.sampling
+        wanted = self.sampler.probabilities(logits, [row.request.sampling] * len(logits))
+        offered = self.proposer.distributions(row, proposal, logits.shape[1])
+        for at, token in enumerate(proposal):
+            if self.sampler.chance() * float(offered[at, token]) >= float(wanted[at, token]):
+                lacking = (wanted[at] - offered[at]).clamp(min=0)
+                return [*proposal[:at], self.resample(row, at, lacking if lacking.any() else wanted[at])]
+        return [*proposal, *self.sampler.draw(wanted[-1:])]
+
+    def resample(self, row: Row, at: int, lacking: Tensor) -> int:
+        """The token in place of a rejected one, from what the proposer gave too little weight."""
+        return self.sampler.draw(lacking[None])[0]
 
     def accept(self, proposal: Sequence[int], chosen: Sequence[int]) -> int:
         """How many proposed tokens are the ones that the model would have chosen."""

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
 
 from graphparity.base.mode import Mode
 from graphparity.base.part import Part
@@ -13,6 +15,7 @@ from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor, Layout
 from graphparity_modes.inprocess.host import ModelHost, context_of
 from graphparity_modes.inprocess.row import Feed, Row
+from graphparity_modes.inprocess.sampler import Sampler
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.machine import group
 from graphparity_modes.models.load import load_model
@@ -52,9 +55,11 @@ class DraftProposer(Proposer):
         self._executor: Executor | None = None  # on the ranks that hold the draft
         self._context = 0
         self._cached: dict[int, int] = {}  # by slot: how many positions the draft's cache holds
+        self._drawn_from: dict[int, list[Tensor]] = {}  # by slot, for its latest proposal
 
     def begin(self, host: ModelHost, layout: Layout) -> None:
         case, ranks = host.spec.case, self._ranks or host.spec.mode.processes
+        self.sampler = Sampler(case.seed + 2**31 + 1)  # the verifier must not share its noise
         if group.is_joined():
             self._site.counts(self._part)["ranks"] = ranks
             group.first_ranks(ranks)  # every rank must take part in making a group
@@ -78,7 +83,21 @@ class DraftProposer(Proposer):
             self._executor.prefill([Feed(row.tokens, 0, row.slot) for row in fitting])
 
     def propose(self, rows: Sequence[Row], most: Sequence[int]) -> list[list[int]]:
-        return group.from_first_rank(self._draft(self._executor, rows, most) if self._executor else [])
+        self._drawn_from = {row.slot: [] for row in rows}
+        proposals = self._draft(self._executor, rows, most) if self._executor else []
+        proposals, self._drawn_from = group.from_first_rank((proposals, self._drawn_from))
+        return proposals
+
+    def distributions(self, row: Row, proposal: Sequence[int], vocabulary: int) -> Tensor:
+        return torch.stack(self._drawn_from[row.slot]) if proposal else torch.empty(0, vocabulary)
+
+    def choose(self, rows: Sequence[Row], logits: Tensor) -> list[int]:
+        if not (settings := [row.request.sampling for row in rows if row.request.sampling]):
+            return readout.sample(logits)
+        probabilities = self.sampler.probabilities(logits, settings)
+        for row, own in zip(rows, probabilities, strict=True):
+            self._drawn_from[row.slot].append(own)
+        return self.sampler.draw(probabilities)
 
     def _draft(self, executor: Executor, rows: Sequence[Row], most: Sequence[int]) -> list[list[int]]:
         texts = {row.slot: row.tokens for row in rows}
@@ -93,7 +112,8 @@ class DraftProposer(Proposer):
             logits, _ = executor.decode(
                 [Feed(texts[s][self._cached[s] :], self._cached[s], s) for s in slots]
             )
-            for slot, token in zip(slots, readout.sample(logits[:, -1]), strict=True):
+            drafting = [row for row in rows if row.slot in slots]
+            for slot, token in zip(slots, self.choose(drafting, logits[:, -1]), strict=True):
                 self._cached[slot] = len(texts[slot])
                 texts[slot].append(token)
         return [texts[row.slot][len(row.tokens) :] for row in rows]

@@ -20,6 +20,7 @@ class Change:
     harmless: bool = False
     needs: Stage | None = None  # it cannot occur in a mode that has no such part
     half_only: bool = False  # it lives in code that float32 never runs, so the twin cannot see it
+    sampled: bool = False  # it is in the sampler, which only a sampled check runs
     sizes: tuple[float, ...] = ()  # rising; the audit looks for the smallest that is caught
     size_format: str = "{:g}"
 

@@ -13,6 +13,7 @@ from graphparity.base.part import Stage
 from graphparity.flow.baseline import live_baselines
 from graphparity.flow.memo import Memo
 from graphparity.flow.run import run_case, run_check
+from graphparity.flow.sampled import run_sampled
 from graphparity.rule.tolerance import DEFAULT_ATOL, HAND_WRITTEN_STEPS
 from graphparity.workers.worker import Progress, silent, worker_for
 from graphparity.workloads.text import SHORT_PROMPTS
@@ -64,6 +65,7 @@ class _Auditor:
             "modules": None,
             "exact": False,
             "update_weights": False,
+            "sampling": None,
         }
         self._fixed = replace(case, **prompts, **rule)  # type: ignore[arg-type]
 
@@ -86,6 +88,8 @@ class _Auditor:
         )
 
     def _obstacle(self, change: Change) -> str | None:
+        if change.sampled != bool(self._case.sampling) and not change.harmless:
+            return "it needs --sampling" if change.sampled else "it is for a check without --sampling"
         if change.needs and not self._case.modes[0].at(change.needs):
             return f"the mode has no {change.needs.name.lower()} part"
         return "it needs half precision" if change.half_only and self._case.dtype == FULL_PRECISION else None
@@ -114,6 +118,8 @@ class _Auditor:
             self._progress(f"{change.name}, {case.dtype}: {message}")
 
         mode = with_change(case.modes[0], change.name, size)
+        if case.sampling:
+            return run_sampled(case, mode, progress)[0]
         (baseline,) = live_baselines(case, [mode], progress, self._memo)
         return run_check(case, mode, baseline, progress, fail_fast=True)
 

@@ -12,6 +12,7 @@ from graphparity.base.errors import UsageError
 from graphparity.base.limits import MAX_BATCH_SIZE, MAX_PROMPTS, MAX_STEPS, MAX_TOP_K, require_comparable_size
 from graphparity.base.mode import Mode
 from graphparity.base.prompt import Prompt, as_prompt, require_length
+from graphparity.base.sampling import Sampling
 from graphparity.base.schema import fields_to_data, from_data
 
 Effort = Literal["quick", "default", "thorough"]
@@ -25,6 +26,17 @@ _DTYPE_ALIASES = {
     "half": "float16",
     "fp16": "float16",
 }
+
+_NOT_WITH_SAMPLING = (
+    "reference",
+    "golden_answers",
+    "update_weights",
+    "atol",
+    "decode_atol",
+    "exact",
+    "strict_prefill",
+    "modules",
+)
 
 _RANGES = {
     "steps": (1, MAX_STEPS),
@@ -69,6 +81,7 @@ class Case:
     effort: Effort = "default"
     seed: int = 0
     update_weights: bool = False  # midway, every side's weights change in place
+    sampling: Sampling | None = None  # the candidate draws its tokens, and the oracle judges the draws
     # The rule. With no atol, the tolerance is measured.
     atol: float | None = None
     decode_atol: float | None = None
@@ -110,7 +123,7 @@ class Case:
                 as_prompt(item, f"prompt {number}") if _has_fields(item) else item
                 for number, item in enumerate(given["prompts"], start=1)
             ]
-        if "reference" not in given and "modes" in given:
+        if "reference" not in given and "modes" in given and "sampling" not in given:
             given["modes"] = from_data(tuple[Mode, ...], given["modes"], "case.modes")
             given["reference"] = default_reference(given["modes"])
         return from_data(Case, given, "case")
@@ -140,6 +153,12 @@ class Case:
             raise UsageError(f"timeout must be a number of seconds above 0, not {self.timeout}")
 
     def _validate_switches(self) -> None:
+        for name in _NOT_WITH_SAMPLING if self.sampling else ():
+            if (value := getattr(self, name)) is not None and value is not False and value != Mode():
+                flag = f"--{name.replace('_', '-')}"
+                raise UsageError(
+                    f"--sampling judges draws by the oracle, and has no use for {flag}; keep one"
+                )
         if self.exact and (self.atol or self.decode_atol):
             raise UsageError("--exact allows no error, and a tolerance is given too; keep one")
         if self.update_weights and self.golden_answers:

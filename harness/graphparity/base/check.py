@@ -104,6 +104,8 @@ class Tally:
     smallest_fits: dict[str, float] = field(default_factory=dict)  # the relative errors that each would find
     rerouted: int = 0  # requests in which a token took other experts than in the reference, at a near tie
     uncompared: int = 0  # the steps after those, where no oracle could follow
+    draws: int = 0  # under sampling: the steps that had a choice among tokens that no rounding could cut
+    smallest_temperature: float | None = None  # a relative error in it that 9 checks in 10 would find
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,18 @@ from graphparity.base.engine import engine_of
 from graphparity.base.environment import is_secret
 from graphparity.base.schema import to_data
 
-_FLAGS = ("dtype", "device", "quantization", "steps", "batch_size", "effort", "atol", "decode_atol", "top_k")
+_FLAGS = (
+    "dtype",
+    "device",
+    "quantization",
+    "steps",
+    "batch_size",
+    "effort",
+    "sampling",
+    "atol",
+    "decode_atol",
+    "top_k",
+)
 _SWITCHES = {
     "strict_prefill": "--strict-prefill",
     "trust_remote_code": "--trust-remote-code",
@@ -22,7 +33,7 @@ _SWITCHES = {
 
 def rerun_command(case: Case) -> str:
     sides = [word for mode in case.modes for word in ("--mode", str(mode))]
-    if case.reference.parts or any(map(engine_of, case.modes)):
+    if case.reference.parts or (any(map(engine_of, case.modes)) and not case.sampling):
         sides += ["--reference", str(case.reference)]
     return command_line("check", case, sides)
 

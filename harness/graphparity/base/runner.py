@@ -60,6 +60,8 @@ class Facts:
     ragged: bool = True  # the rows of a call may stand at different positions
     forms_batches: bool = False  # its own scheduler decides what shares a step, so only paths show that
     remote: bool = False  # it was started elsewhere, so its model may be too large for an oracle here
+    samples: bool = False  # it honours `Request.sampling`
+    tempers_logprobs: bool = False  # a sampled request's log-probabilities come after its temperature
 
 
 class Runner(Protocol):

@@ -34,6 +34,8 @@ def headline(check: Check) -> str:
         words.append(check.case.quantization)
     if check.case and check.case.exact:
         words.append("exact")
+    if check.case and check.case.sampling:
+        words.append(f"sampling {check.case.sampling}")
     if check.relation:
         words.append(check.relation)
     if check.twin_of:
@@ -126,6 +128,9 @@ def _measurements(check: Check) -> Iterator[str]:
         top = f"any top-{tally.top_k} token's" if tally.top_k else "any top token's"
         which = top if check.noise and tally.top_k != 1 else "a chosen token's"
         yield f"{kind} tolerance: an error of {tally.sensitivity:.3g} in {which} log-probability is seen"
+    if (least := tally.smallest_temperature) is not None and least < 1:
+        yield f"{tally.draws} draws had a choice; would detect a temperature off by {_percent(least)}"
+        yield "a right sampler fails at most one check in a million"
     if tally.smallest_fits:
         sizes = (f"{name} {_percent(size)}" for name, size in tally.smallest_fits.items())
         yield f"smallest error that a fit finds: {', '.join(sizes)}"

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from graphparity.base.check import Finding
 from graphparity.base.routes import Routes
+from graphparity.base.sampling import Draws
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -145,6 +146,7 @@ class OracleTrace(Trace):
 
     reruns: tuple[Trace, ...] = ()  # in the reference's own precision, each with other rounding
     altered: dict[str, Trace] = field(default_factory=dict)  # with one likely error each, by its name
+    draws: Draws | None = None  # of a sampled workload
 
 
 @dataclass(frozen=True, eq=False)

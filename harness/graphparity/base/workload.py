@@ -5,9 +5,12 @@ import json
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from graphparity.base.errors import UsageError
 from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_STEPS
+from graphparity.base.sampling import Sampling
+from graphparity.base.schema import fields_to_data
 
 BATCH_SWITCHES = ("reload_weights", "scored", "crowded", "updated")
 
@@ -18,6 +21,7 @@ class Request:
     steps: int  # counts the prefill token
     stop_ids: tuple[int, ...] = ()
     arrives: int = 0  # under a scheduler: at this step of its batch
+    sampling: Sampling | None = None  # None is greedy
 
     def __post_init__(self) -> None:
         if not self.prompt or self.steps < 1:
@@ -28,6 +32,9 @@ class Request:
             raise UsageError(f"a request is over the limit of {MAX_STEPS:,} steps; use fewer")
         if not 0 <= min(self.prompt) <= max(self.prompt) <= LARGEST_TOKEN_ID:
             raise UsageError("a request's prompt holds a number that is no token id; correct it")
+
+    def to_data(self) -> dict[str, Any]:
+        return {name: value for name, value in fields_to_data(self).items() if value is not None}
 
     @property
     def positions(self) -> int:

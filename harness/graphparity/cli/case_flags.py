@@ -71,6 +71,7 @@ def add_case_flags(parser: argparse.ArgumentParser, one_side: bool = False) -> N
     flag("--effort", choices=get_args(Effort), help="how far the built workload reaches")
     flag("--seed", type=int, metavar="N", help="the same seed builds the same workload (default: 0)")
     flag("--update-weights", action="store_true", help="midway, load other weights in place on every side")
+    flag("--sampling", metavar="SETTINGS", help="check sampled decoding: 'temperature=0.8, top_p=0.9'")
 
     flag = parser.add_argument_group("rule").add_argument
     flag("--atol", type=float, metavar="X", help="a fixed tolerance in place of the measured one")

@@ -57,7 +57,7 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
     cells = [cell for cell in cells if cell not in excluded]
     known = _known_failures(_rules(own, "known_failure"), cells)
     group = own["name"].read(str).strip() if "name" in own else ""
-    golden = table["golden"].read(bool) if "golden" in table else True
+    golden = table["golden"].read(bool) if "golden" in table else "sampling" not in options
     entries, wanted = [], set(cells)
     for model, dtype in product(models, dtypes):
         if kept := [mode for mode in modes if (model, mode, dtype) in wanted]:

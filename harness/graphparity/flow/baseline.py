@@ -71,6 +71,10 @@ class LiveBaseline:
         self, case: Case, plan: Plan, progress: Progress, memo: Memo | None = None, plan_key: object = None
     ) -> None:
         """Baselines with one `memo` share their work, so `plan_key` must tell their plans apart."""
+        if case.sampling:
+            raise UsageError(
+                "sampled tokens have no reference; use `graphparity check`, or drop the sampling"
+            )
         self._case, self._plan, self._progress = case, plan, progress
         self._memo, self._key = memo or Memo(), [reference_key(case), plan_key]
         self._locks = {"reference": threading.Lock(), "tolerance": threading.Lock()}

@@ -36,7 +36,7 @@ def measure_tolerance(case: Case, reference: Side, progress: Progress) -> Measur
     if facts.variants:
         return _by_variants(case, reference, facts.variants, progress)
     try:
-        oracle = _run_oracle(case, reference, progress, following(reference, partial(_admit, case, facts)))
+        oracle = run_oracle(case, reference, progress, following(reference, partial(_admit, case, facts)))
     except (CouldNotRun, UsageError) as failure:
         if not facts.fallback_variants:
             raise
@@ -64,7 +64,7 @@ def follow_routes(
     if not numbers:
         return measured
     plan = workload.only(numbers), replace(reference.guide(), routes=theirs).only(numbers)
-    oracle = _run_oracle(case, reference, progress, lambda facts, encode: plan, "the candidate's routes")
+    oracle = run_oracle(case, reference, progress, lambda facts, encode: plan, "the candidate's routes")
     return with_followed(measured, workload, numbers, oracle.trace)
 
 
@@ -73,10 +73,10 @@ def _admit(case: Case, reference: Facts, oracle: Facts) -> None:
         raise CouldNotRun(f"{case.model} is not the reference's model: {clash}")
 
 
-def _run_oracle(
+def run_oracle(
     case: Case, reference: Side, progress: Progress, plan: Plan, variant: str | None = None
 ) -> Side:
-    if engine_of(case.reference) and (dtype := reference.facts.provenance.get("dtype")) in DTYPES:
+    if engine_of(reference.mode) and (dtype := reference.facts.provenance.get("dtype")) in DTYPES:
         case = replace(case, dtype=dtype)  # the weights as the engine rounded them
     return run_side(RunSpec(case, Mode(), variant, role="oracle"), plan, progress, _oracle_runner)
 

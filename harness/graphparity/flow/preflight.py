@@ -19,9 +19,10 @@ _preflight: Callable[[RunSpec], None] = registry.PREFLIGHT
 
 def preflight(case: Case, mode: Mode, memo: Memo | None = None) -> None:
     """Raise UsageError or Unavailable if a side cannot run. With a `memo`, no side is asked twice."""
-    require_tolerance(case, family_of(case.reference), family_of(mode))
+    if not case.sampling:
+        require_tolerance(case, family_of(case.reference), family_of(mode))
     memo = memo or Memo()
-    for side in (mode, case.reference):
+    for side in (mode,) if case.sampling else (mode, case.reference):
         memo.once(str(side), partial(_ask, RunSpec(case, side)))
 
 

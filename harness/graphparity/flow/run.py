@@ -12,12 +12,13 @@ from graphparity.base.check import Check
 from graphparity.base.errors import CouldNotRun, first_line
 from graphparity.base.mode import Mode
 from graphparity.base.result import Result
-from graphparity.base.runner import RunSpec
+from graphparity.base.runner import Facts, RunSpec
 from graphparity.flow.baseline import Baseline, LiveBaseline, live_baselines
 from graphparity.flow.judge import blank_check, finds_fault, judge
 from graphparity.flow.memo import Memo
 from graphparity.flow.modules import with_modules
 from graphparity.flow.preflight import preflight, require_comparable
+from graphparity.flow.sampled import run_sampled
 from graphparity.flow.side import Plan, following, run_side
 from graphparity.flow.twin import wants_twin, with_twin
 from graphparity.workers.concurrency import side_by_side, sides_at_once
@@ -71,9 +72,9 @@ def run_case(
     ran = iter(run.together(case, runnable, progress))
     checks: list[Check] = []
     for refusal in refusals:
-        check, baseline = (refusal, None) if refusal else next(ran)
-        if baseline and check.tally.steps and wants_twin(case):
-            checks += with_twin(check, baseline.reference.facts, run.twin, progress)
+        check, facts = (refusal, None) if refusal else next(ran)
+        if facts and wants_twin(case):
+            checks += with_twin(check, facts, run.twin, progress)
         else:
             checks.append(check)
     return Result(tuple(checks))
@@ -87,8 +88,16 @@ class _CaseRun:
     plan: Plan | None
     errors: dict[str, Exception] | None
 
-    def together(self, case: Case, modes: Sequence[Mode], progress: Progress) -> list[tuple[Check, Baseline]]:
-        """Check the modes: references first, then oracles and candidates, which may run in parallel."""
+    def together(
+        self, case: Case, modes: Sequence[Mode], progress: Progress
+    ) -> list[tuple[Check, Facts | None]]:
+        """Check the modes: references first, then oracles and candidates, which may run in parallel.
+
+        Each check that compared anything comes with its model's facts.
+        """
+        if case.sampling and not self.plan:
+            sampled = (self.guarded(case, mode, partial(run_sampled, case, mode, progress)) for mode in modes)
+            return [(ran, None) if isinstance(ran, Check) else ran for ran in sampled]
         started = time.monotonic()
         if self.plan:
             baselines = [LiveBaseline(case, self.plan, progress)] * len(modes)
@@ -105,7 +114,8 @@ class _CaseRun:
         checks = [check for check in side_by_side(jobs, at_once) if isinstance(check, Check)]
         shared = max(0.0, time.monotonic() - started - sum(check.seconds for check in checks))
         timed = (replace(check, seconds=round(check.seconds + shared / len(checks), 2)) for check in checks)
-        return list(zip(timed, baselines, strict=True))
+        pairs = zip(timed, baselines, strict=True)
+        return [(check, baseline.reference.facts if check.tally.steps else None) for check, baseline in pairs]
 
     def twin(self, case: Case, progress: Progress) -> Check:
         case = replace(case, modules=None) if case.modules else case  # its logits are sharp enough

@@ -66,8 +66,11 @@ def audit_totals(audit: Audit) -> Iterator[str]:
             total = len(trials)
             yield f"{label}: {ours} of {total}; the fixed rule (4 prompts, 3 tokens): {theirs} of {total}"
     for check in audit.clean:
-        smallest = check.tally.sensitivity
-        yield f"smallest error detected in {check.dtype}: {smallest:.3g} in one token's log-probability"
+        if (temperature := check.tally.smallest_temperature) is not None:
+            smallest = f"{temperature:.1%} in the temperature"
+        else:
+            smallest = f"{check.tally.sensitivity:.3g} in one token's log-probability"
+        yield f"smallest error detected in {check.dtype}: {smallest}"
     failed = (trial for trial in audit.trials if trial.measured in (Outcome.MISSED, Outcome.FALSE_ALARM))
     if first := next(failed, None):
         yield f"to look into one, run `graphparity check` with --mode '{first.mode}'"

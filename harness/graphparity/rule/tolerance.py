@@ -52,6 +52,18 @@ MIN_ROUTED_SHARE = 0.25
 # Where routes cannot be read, a step that a near tie can move is allowed this many times that move.
 JUMP_ALLOWANCE = 2.0
 
+# Sampled decoding. The most that a right sampler's chance of a finding can be, in one check.
+FALSE_ALARM_RISK = 1e-6
+SCORE_RANGE = 10.0  # tokens further behind the best, in nats, count as this far
+# The least noise of a step: float32's own is a tenth of this, but a sampler also sums in float32.
+LEAST_DRAW_NOISE = 1e-4
+# Rounding may move a sum by this many times its scatter over the contexts, and this share of its most.
+DRAW_SCATTER, DRAW_BIAS = 2.0, 0.1
+# Where rounding is coarse, this share of the draws may fall past the cut, at steps that are chaotic.
+CHAOTIC_DRAWS = 0.001
+# A check that would miss a temperature this far off has tested too little.
+BLIND_TEMPERATURE = 0.5
+
 
 @dataclass(frozen=True)
 class Precision:

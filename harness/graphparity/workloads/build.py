@@ -29,7 +29,7 @@ _REPEATED = 4
 
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
     """Build a case's workload. Any chat among its prompts must already be token ids."""
-    workload = (_from_shapes if case.prompts is None else _from_prompts)(case, traits, facts, encode)
+    workload = (_from_shapes if case.prompts is None else from_prompts)(case, traits, facts, encode)
     if not facts.ragged:
         workload = in_lockstep(workload, traits, facts.context, stretch=case.prompts is None)
     return _with_update(workload, traits) if case.update_weights else workload
@@ -62,7 +62,7 @@ def filled(shapes: Sequence[Shape], case: Case, encode: Encode) -> Workload:
     return Workload(tuple(map(text.batch, shapes)))
 
 
-def _from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
+def from_prompts(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
     prompts = cast(tuple[str | tuple[int, ...], ...], case.prompts)
     encoded = iter(encode([prompt for prompt in prompts if isinstance(prompt, str)]))
     default_steps = DEFAULT_SPECULATIVE_STEPS if traits.draft_length else DEFAULT_STEPS

@@ -56,6 +56,10 @@ def aim(traits: Traits) -> Traits:
     return replace(traits, buckets=traits.buckets or USUAL_BUCKETS)
 
 
+def is_small(facts: Facts) -> bool:
+    return 0 < facts.weight_count < _SMALL_MODEL
+
+
 def scores_in_step_parts(case: Case) -> bool:
     """Whether prompts are scored through a mode's step parts. That costs a compiler one more graph."""
     return case.effort == "thorough"
@@ -195,7 +199,7 @@ class _Planner:
         """Decodes that cross each boundary, in pairs of like length so that little of them is padding."""
         context = self._facts.context
         wanted = self._reach.boundaries
-        if self._facts.weight_count and self._facts.weight_count < _SMALL_MODEL:
+        if is_small(self._facts):
             wanted += tuple(2 * boundary for boundary in wanted[-1:])
         boundaries = sorted({min(boundary, context) for boundary in wanted}, reverse=True)
         rows = [Row(max(1, boundary - 2), self._steps) for boundary in boundaries]

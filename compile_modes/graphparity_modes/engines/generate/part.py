@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from graphparity.base import registry
@@ -6,6 +6,7 @@ from graphparity.base.engine import Engine
 from graphparity.base.errors import UsageError, first_line
 from graphparity.base.part import Traits
 from graphparity.base.runner import RunSpec
+from graphparity.base.sampling import Sampling
 from graphparity.base.schema import from_data
 from graphparity_modes.compile.part import Compile
 from graphparity_modes.machine.devices import require_device, require_versions
@@ -107,3 +108,8 @@ class Generate(Engine):
         self.generation_config()
         if self.compiles:
             self.compiler().preflight(spec)
+
+
+def sampling_config(sampling: Sampling) -> dict[str, Any]:
+    """The fields of a GenerationConfig. Its top_k of 0 is none, and its default would be 50."""
+    return asdict(sampling) | {"do_sample": True, "min_p": sampling.min_p or None}

@@ -19,7 +19,7 @@ from graphparity.workers.serve import heartbeat, progress
 from graphparity_modes.compile.function import CompiledFunction
 from graphparity_modes.engines.driving import Account
 from graphparity_modes.engines.generate.caching import CacheWatch
-from graphparity_modes.engines.generate.part import Generate
+from graphparity_modes.engines.generate.part import Generate, sampling_config
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.readout import read_steps
 from graphparity_modes.inprocess.site import Site, StepTensors
@@ -49,7 +49,9 @@ class GenerateRunner(ModelHost):
             "generate": f"(transformers {transformers.__version__})",
         }
         largest = 1 if self._part.speculates else None
-        return replace(self.facts, provenance=provenance, largest_batch=largest, reloads_weights=False)
+        return replace(
+            self.facts, provenance=provenance, largest_batch=largest, reloads_weights=False, samples=True
+        )
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         requests: list[list[Step]] = []
@@ -59,8 +61,15 @@ class GenerateRunner(ModelHost):
             # Every row runs as long as the longest, and transformers speculates for one row only.
             reach = max(len(r.prompt) for r in batch.requests) + max(r.steps for r in batch.requests) - 1
             together = not self._part.speculates and reach <= self.facts.context
-            for group in [rows] if together else [{number: row} for number, row in rows.items()]:
-                requests += self._generate(group, guide)
+            groups: dict[object, dict[int, Request]] = {}
+            for number, request in rows.items():  # one call has one way to sample
+                groups.setdefault(request.sampling if together else number, {})[number] = request
+            answers = {
+                number: steps
+                for group in groups.values()
+                for number, steps in zip(group, self._generate(group, guide), strict=True)
+            }
+            requests += [answers[number] for number in rows]
         self._site.log.close()
         account = self._account()
         return Trace.of(
@@ -80,6 +89,8 @@ class GenerateRunner(ModelHost):
         forcing = _Forcing(guide.tokens[guided].tolist()) if guide and not self._part.speculates else None
         config = copy.deepcopy(self._config)
         config.max_new_tokens = steps
+        if sampling := next(iter(rows.values())).sampling:
+            config.update(**sampling_config(sampling))
         self._prompt_width, self._widths = width, []
         output = self.model.generate(
             input_ids=ids.clamp(min=0),

@@ -8,12 +8,14 @@ import torch
 import transformers
 
 from graphparity.base.check import Finding
+from graphparity.base.completions import bare_step
 from graphparity.base.errors import CouldNotRun, Unavailable
 from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.serving import CHUNKED_PREFILL, PREFIX_CACHE, Event
 from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
 from graphparity.workers.serve import heartbeat, progress
+from graphparity_modes.engines.generate.part import sampling_config
 from graphparity_modes.engines.generate_batch.part import GenerateBatch
 from graphparity_modes.engines.passes import follow_pass
 from graphparity_modes.inprocess import readout
@@ -45,31 +47,34 @@ class GenerateBatchRunner(ModelHost):
     def describe(self) -> Facts:
         provenance = {self._part.name: f"(transformers {transformers.__version__})"}
         facts = super().describe()
-        return replace(facts, provenance=facts.provenance | provenance, reloads_weights=False)
+        return replace(facts, provenance=facts.provenance | provenance, reloads_weights=False, samples=True)
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
-        self._loop, rows, findings = PlainLoop(guide, self.spec.case.top_k), [], []
+        self._loop, findings = PlainLoop(guide, self.spec.case.top_k), []
+        rows = [Row(number, request, slot=0) for number, request in enumerate(workload.requests)]
         # Short of room it evicts every cached block, so by default the whole workload fits.
         needs = (self._part.serving.blocks_for(request.positions + 1) for request in workload.requests)
         room = sum(needs) * len(set(layer_kinds(self.model.config))) * 2
-        greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=_NO_END_TOKEN)
-        manager = self.model.continuous_batching_context_manager(
-            generation_config=greedy, continuous_batching_config=self._part.config(room), timeout=5
-        )
-        with manager as self._manager, self.model.register_forward_hook(self._after_pass):
-            for index, (numbers, batch) in enumerate(workload.numbered()):
-                progress(f"batch {index + 1} of {len(workload.batches)}")
-                own = [
-                    Row(number, request, slot=0)
-                    for number, request in zip(numbers, batch.requests, strict=True)
-                ]
-                findings += self._serve(own)
-                rows += own
+        settings = dict.fromkeys(request.sampling for request in workload.requests)
+        for sampling in settings:  # a manager has one way to sample
+            options = sampling_config(sampling) if sampling else {"do_sample": False}
+            manager = self.model.continuous_batching_context_manager(
+                generation_config=transformers.GenerationConfig(**options, eos_token_id=_NO_END_TOKEN),
+                continuous_batching_config=self._part.config(room),
+                timeout=5,
+            )
+            with manager as self._manager, self.model.register_forward_hook(self._after_pass):
+                for index, (numbers, _) in enumerate(workload.numbered()):
+                    progress(f"batch {index + 1} of {len(workload.batches)}")
+                    findings += self._serve(
+                        [rows[n] for n in numbers if rows[n].request.sampling == sampling]
+                    )
         seen = {event for row in rows for step in row.steps for event in step.path.events}
         features = {name: event in seen for name, event in _FEATURES.items()}
         return Trace.of(
             requests := [row.steps for row in rows],
             forced=guide is not None,
+            tokens_only=any(settings),
             features={"continuous batching": self._passes > 0, **features},
             counts={self._part.name: {"passes": self._passes}},
             findings=tuple(findings),
@@ -89,7 +94,10 @@ class GenerateBatchRunner(ModelHost):
             if answer.error:
                 raise CouldNotRun(f"generate_batch failed a request: {answer.error}")
             row = self._seats[answer.request_id].row
-            if list(answer.generated_tokens) != row.generated:
+            if row.request.sampling:  # it drew them after our hook had run
+                pairs = zip(answer.generated_tokens, row.steps, strict=False)
+                row.steps = [bare_step(token, step.path) for token, step in pairs]
+            elif list(answer.generated_tokens) != row.generated:
                 told = f"its answer is {answer.generated_tokens}, though its logits chose {row.generated}"
                 findings.append(Finding("emitted-token", told, row.number, place=f"request {row.number}"))
         return findings
@@ -122,7 +130,8 @@ class GenerateBatchRunner(ModelHost):
         for (seat, path), logits in zip(paths.items(), output.logits[0], strict=False):
             own = logits[None]
             self._loop.emit([seat.row], own, readout.sample(own), replace(path, ran=(str(self._part),)))
-            own.fill_(torch.finfo(own.dtype).min)[0, seat.row.generated[-1]] = 0
+            if not seat.row.request.sampling:
+                own.fill_(torch.finfo(own.dtype).min)[0, seat.row.generated[-1]] = 0
         self._passes += 1
         self._admit()
 

@@ -61,7 +61,9 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
         provenance[self._part.name] = f"({self._facts.engine} {provenance.pop('version')}".strip() + ")"
         if self._process:
             provenance["log"] = str(self._process.log_path)
-        return replace(self._facts, provenance=provenance, forms_batches=True, remote=not self._process)
+        return replace(
+            self._facts, provenance=provenance, forms_batches=True, samples=True, remote=not self._process
+        )
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:
         with self._blamed():

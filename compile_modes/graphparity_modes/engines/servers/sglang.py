@@ -7,7 +7,7 @@ from graphparity.base.case import DTYPES
 from graphparity.base.completions import Completion
 from graphparity.base.errors import CouldNotRun
 from graphparity.base.runner import Facts
-from graphparity_modes.engines.driving import Account, Ask
+from graphparity_modes.engines.driving import Account, Ask, sampling_options
 from graphparity_modes.engines.servers.dialect import Dialect, Served, counter, logprob, require_length
 from graphparity_modes.engines.servers.witness import Answer
 
@@ -54,7 +54,7 @@ class SglangDialect(Dialect):
         )
         # No counter shows that compiled code ran, so this is no feature.
         compiles = {"torch_compile": "asked for"} if info.get("enable_torch_compile") else {}
-        return replace(facts, provenance=facts.provenance | compiles)
+        return replace(facts, provenance=facts.provenance | compiles, tempers_logprobs=True)
 
     def account(self) -> Account:
         info, account = self._info, Account(budget=self.budget)
@@ -85,7 +85,7 @@ class SglangDialect(Dialect):
     def answer(self, ask: Ask, top_k: int) -> Answer:
         body = {
             "input_ids": ask.prompt,
-            "sampling_params": {"max_new_tokens": ask.steps, **_GREEDY},
+            "sampling_params": {"max_new_tokens": ask.steps, **_GREEDY, **sampling_options(ask)},
             "return_logprob": True,
             "top_logprobs_num": top_k,
             "cache_salt": self.salt(ask),

@@ -8,7 +8,7 @@ from graphparity.base.completions import Completion
 from graphparity.base.errors import CouldNotRun
 from graphparity.base.runner import Facts
 from graphparity.base.trace import Features
-from graphparity_modes.engines.driving import Account, Ask
+from graphparity_modes.engines.driving import Account, Ask, sampling_options
 from graphparity_modes.engines.servers.client import Refused
 from graphparity_modes.engines.servers.dialect import Dialect, Served, counter, logprob, require_length
 from graphparity_modes.engines.servers.witness import Answer
@@ -87,7 +87,7 @@ class VllmDialect(Dialect):
             "cache_salt": self.salt(ask),
         } | ({"prompt_logprobs": top_k} if ask.scored else {})
         try:
-            choice = self.client.json("/v1/completions", body | _GREEDY)["choices"][0]
+            choice = self.client.json("/v1/completions", body | _GREEDY | sampling_options(ask))["choices"][0]
         except Refused as refusal:
             if "not JSON compliant" in refusal.reason:
                 self._not_numbers = True

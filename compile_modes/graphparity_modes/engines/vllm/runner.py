@@ -17,7 +17,7 @@ from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
 from graphparity.compat.request_outputs import read_output
 from graphparity.workers.serve import progress
-from graphparity_modes.engines.driving import ALONE, PREFILLED, Account, Ask, drive
+from graphparity_modes.engines.driving import ALONE, PREFILLED, Account, Ask, drive, sampling_options
 from graphparity_modes.engines.precision import exact_float32
 from graphparity_modes.engines.vllm.batches import run_together, with_paths
 from graphparity_modes.engines.vllm.evidence import weigh
@@ -46,7 +46,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         self._switches = exact_float32()
         self._vllm = vllm = import_module("vllm")
         arguments = llm_arguments(vllm, part, spec.case)
-        forces = part.force and not part.speculates
+        forces = part.force and not (part.speculates or spec.case.sampling)
         self._feeding, needed = choose_feeding(vllm, arguments) if forces else (None, {})
         self._llm = vllm.LLM(**arguments | needed)
         self._config = self._llm.llm_engine.vllm_config
@@ -77,6 +77,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
             precision=dtype if plain else "bfloat16" if dtype == "bfloat16" else "float16",
             largest_batch=self._config.scheduler_config.max_num_seqs,
             forms_batches=True,
+            samples=True,
             scores_prompts=True,
             provenance={
                 "vllm": self._vllm.__version__,
@@ -158,7 +159,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
 
             forcing = {"extra_args": {ARGUMENT: fed}}
         return self._vllm.SamplingParams(
-            temperature=0,
+            **{"temperature": 0, **sampling_options(ask)},
             max_tokens=ask.steps,
             logprobs=top_k,
             ignore_eos=True,
