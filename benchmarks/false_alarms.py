@@ -4,7 +4,7 @@
 
 Each seed draws one model, dtype and workload. `tiny` tries `graph` and every harmless change on it,
 `inductor` tries real Inductor, `pretrained` tries three changes on a real model, and `serve` tries six
-schedulers on the workload that was built for the first. A seed that is in the log is not run again, and the
+schedulers on the workload that was built for the first. `sampled` tries one right sampler. A seed that is in the log is not run again, and the
 table covers the whole log. The limits were set on seeds below 1000.
 """
 
@@ -33,6 +33,15 @@ from graphparity_modes.faults.library import catalogue
 EXPERTS = ("mixtral", "gpt_oss", "deepseek_v3")
 PRETRAINED = ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2")
 HARMLESS = [with_change(Mode(), name) for name, change in catalogue().items() if change.harmless]
+SAMPLED_MODES = {  # and their shares
+    "graph": 3,
+    'inject("split-matmul")': 3,
+    'inject("unfused-attention")': 3,
+    "generate()": 3,
+    "serve(budget=128)": 1,
+    "ngram": 2,
+    'draft(model="tiny:llama,layers=1")': 1,
+}
 
 
 def is_capturable(architecture: str, dtype: str, device: str) -> bool:
@@ -75,11 +84,22 @@ def serve(seed: int, dtype: str, device: str) -> tuple[Case, list[Mode]]:
     return case, list(map(parse_mode, dict.fromkeys(specs)))
 
 
+def sampled(seed: int, dtype: str, device: str) -> tuple[Case, list[Mode]]:
+    draw = random.Random(seed)
+    sampling = {"temperature": draw.choice([0.5, 0.7, 1.0, 1.3])}
+    cuts = {"top_p": [0.5, 0.9, 0.99], "top_k": [5, 50], "min_p": [0.02, 0.1]}
+    sampling |= {name: draw.choice(values) for name, values in cuts.items() if draw.random() < 0.45}
+    (mode,) = draw.choices(list(SAMPLED_MODES), list(SAMPLED_MODES.values()))
+    model = f"tiny:{draw.choice(['llama', 'qwen3', 'gemma2', 'gpt2', 'mixtral', 'phi3'])},seed={seed}"
+    case = make_case(model, mode, dtype=dtype, device=device, sampling=sampling, effort="quick")
+    return case, list(case.modes)
+
+
 def few_prompts(draw: random.Random) -> dict[str, object]:
     return {"prompts": draw.sample(SHORT_PROMPTS, draw.randint(2, 8)), "steps": draw.choice([2, 3, 8, 16])}
 
 
-SWEEPS = {sweep.__name__: sweep for sweep in (tiny, inductor, pretrained, serve)}
+SWEEPS = {sweep.__name__: sweep for sweep in (tiny, inductor, pretrained, serve, sampled)}
 
 
 def harmless_checks(

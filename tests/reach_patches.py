@@ -63,3 +63,7 @@ def smaller_budget(model):
 
 def indexer_head_dropped(model):
     model.model.layers[1].self_attn.indexer.weights_proj.weight[0] = 0
+
+
+def logits_rolled(model):
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.roll(1, -1))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graphparity.invariance.run import check_invariance as check_invariance
     from graphparity.ops.api import assert_op as assert_op
     from graphparity.ops.api import check_op as check_op
+    from graphparity.rollouts.score import score as score
     from graphparity.scorers.compare import compare_scorers as compare_scorers
     from graphparity.workloads.text import LONG_PROMPTS as LONG_PROMPTS
     from graphparity.workloads.text import SHORT_PROMPTS as SHORT_PROMPTS
@@ -41,6 +42,7 @@ _HOMES = {
     "compare_logprobs": "compat.runner_kwargs",
     "compare_outputs": "compat.request_outputs",
     "compare_scorers": "scorers.compare",
+    "score": "rollouts.score",
 }
 __all__ = list(_HOMES)
 

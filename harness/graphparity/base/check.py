@@ -169,6 +169,7 @@ class Check:
     golden: bool = False  # compared with a golden file, not with a live reference
     likely_cause: str = ""  # of a regression: what changed since that file was written
     relation: str = ""  # in which one side was compared with itself
+    figures: dict[str, dict[str, float]] = field(default_factory=dict)  # of scored rollouts
 
     @property
     def ok(self) -> bool:

@@ -37,6 +37,7 @@ SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
 
 # Each is given its type where it is used.
 ORACLE_RUNNER = Named("graphparity_modes.oracle.runner:OracleRunner")
+ROLLOUT_SCORER = Named("graphparity_modes.oracle.rollouts:RolloutScorer")
 FAULT_CATALOGUE = Named("graphparity_modes.faults.library:catalogue")
 MODULE_RECORDER = Named("graphparity_modes.modules.record:record_modules")
 MODULE_EXAMINER = Named("graphparity_modes.modules.examine:examine_modules")

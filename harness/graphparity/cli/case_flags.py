@@ -35,6 +35,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="a hub id, a folder, tiny:ARCH, mini:MODEL or package.module:factory (default: %(default)s)",
     )
     flag("--dtype", metavar="D", help=f"{', '.join(DTYPES)} (default: {Case.dtype})")
+    add_loading_flags(parser)
+    flag(
+        "--no-twin", dest="twin", action="store_false", help="do not repeat a half-precision check in float32"
+    )
+
+
+def add_loading_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
     flag("--device", metavar="D", help=f"as torch names it (default: {Case.device})")
     flag("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     flag(
@@ -42,9 +50,6 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="S",
         help=f"a worker this long silent has hung (default: {Case.timeout:g})",
-    )
-    flag(
-        "--no-twin", dest="twin", action="store_false", help="do not repeat a half-precision check in float32"
     )
 
 

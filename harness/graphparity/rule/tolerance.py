@@ -64,6 +64,10 @@ CHAOTIC_DRAWS = 0.001
 # A check that would miss a temperature this far off has tested too little.
 BLIND_TEMPERATURE = 0.5
 
+# Rollouts. One token may be this many times as far off as rounding's worst, or as its mean.
+TOKEN_WORST_MULTIPLE, TOKEN_MEAN_MULTIPLE = 5.0, 60.0
+LEAST_LOGPROB_ERROR = 1e-5  # a file may keep only four or five decimals
+
 
 @dataclass(frozen=True)
 class Precision:

@@ -11,10 +11,11 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from graphparity.base.completions import Completion, Top, best_of
+from graphparity.base.errors import CouldNotRun
 from graphparity.base.runner import Facts
 from graphparity.base.trace import Features
 from graphparity.workers.serve import heartbeat
-from graphparity_modes.engines.driving import ALONE, Account, Ask
+from graphparity_modes.engines.driving import ALONE, Account, Ask, sampling_options
 from graphparity_modes.engines.servers.client import Refused
 from graphparity_modes.engines.servers.dialect import Dialect, Served, logprob
 from graphparity_modes.engines.servers.witness import Answer
@@ -38,6 +39,8 @@ _GREEDY = {
     "post_sampling_probs": False,
     "return_tokens": True,
 }
+_SAMPLERS = ["temperature", "top_k", "top_p", "min_p"]  # by default the temperature comes last
+_MOST_LOST = 0.02  # of the sampled answers
 _SPLIT_CHARACTER = re.compile(r"Failed to parse input|UTF-8")
 _CERTAIN = 1e4  # a bias that no logit outweighs
 _SINGLY_FED = 4  # how many of the prompt's last tokens IN_PIECES feeds one by one
@@ -54,7 +57,7 @@ class LlamaCppDialect(Dialect):
             served.card["meta"]["size"] < _HALF_PRECISION_BYTES * served.card["meta"]["n_params"]
         )
         self._timings: list[dict[str, Any]] = []
-        self._decoded = self._fed_singly = self._prefilled = 0
+        self._decoded = self._fed_singly = self._prefilled = self._lost = 0
         self._slots: dict[Ask, int] = {}  # where each request of the running batch ran
         if sizes := re.search(r"n_ubatch += (\d+)", served.log()):  # never above the scheduler's own n_batch
             self.budget = int(sizes[1])
@@ -80,6 +83,11 @@ class LlamaCppDialect(Dialect):
         return str(self.client.json("/detokenize", {"tokens": tokens})["content"])
 
     def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
+        if asks[0].sampling:
+            return [
+                self._with_tops(ask, each, top_k)
+                for ask, each in zip(asks, super().complete(asks, top_k), strict=True)
+            ]
         if self.served.spec.variant == IN_PIECES:
             starts = [self.answer(ask, top_k, self._feed_in_pieces(ask.prompt)).completion for ask in asks]
         else:
@@ -115,6 +123,8 @@ class LlamaCppDialect(Dialect):
 
     def answer(self, ask: Ask, top_k: int, primed_slot: int | None = None) -> Answer:
         """Send the request in one call, and keep the usable part of its answer."""
+        if ask.sampling:
+            return self._sampled(ask, top_k)
         place: dict[str, Any] = {"cache_prompt": bool(self.served.prefix_cache) and not ask.cold}
         place |= {} if primed_slot is None else {"cache_prompt": True, "id_slot": primed_slot}
         try:
@@ -134,6 +144,41 @@ class LlamaCppDialect(Dialect):
             timings.get("cache_n", 0),
             len(tokens) - timings.get("draft_n_accepted", 0),
         )
+
+    def _sampled(self, ask: Ask, top_k: int) -> Answer:
+        """Go on after an end token. An answer that is not UTF-8 is lost, and must be drawn again."""
+        tokens: list[int] = []
+        tops: list[Top] = []
+        options = sampling_options(ask, no_top_k=0) | {"samplers": _SAMPLERS, "cache_prompt": False}
+        while len(tokens) < ask.steps:
+            try:
+                answer = self._post([*ask.prompt, *tokens], ask.steps - len(tokens), top_k, **options)
+            except Refused as refusal:
+                if refusal.status != 500 or not _SPLIT_CHARACTER.search(refusal.reason):
+                    raise
+                self._lost += 1
+                if self._lost > _MOST_LOST * max(len(self._timings), 100):
+                    raise CouldNotRun(
+                        "it withholds answers that are not UTF-8, too many here to judge the rest; "
+                        "lower the temperature"
+                    ) from None
+                continue
+            self._timings.append(answer["timings"])
+            drawn, listed = answer["tokens"], _tops(answer)
+            whole = len(listed) == len(drawn) and not answer["timings"].get("draft_n")
+            tokens, tops = tokens + drawn, tops + (listed if whole else [{}] * len(drawn))
+            self._decoded += len(drawn) - 1
+        return Answer(Completion(tokens, tops))
+
+    def _with_tops(self, ask: Ask, drawn: Completion, top_k: int) -> Completion:
+        """Ask again for each list that a split character or speculation kept back."""
+        tops = list(drawn.tops)
+        for step, token in enumerate(drawn.tokens):
+            if not tops[step]:
+                context = (*ask.prompt, *drawn.tokens[:step])
+                top = next(iter(_tops(self._next_token(context, 0, top_k, cached=True))), {})
+                tops[step] = {token: min(top.values(), default=0.0) - 1, **top}
+        return replace(drawn, tops=tops)
 
     def _finish(self, ask: Ask, start: Completion, slot: int, top_k: int) -> Completion:
         forced = () if self._speculates else ask.forced

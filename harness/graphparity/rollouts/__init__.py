@@ -1,0 +1,1 @@
+"""`score`: an RL run's recorded log-probabilities, judged against the oracle."""

@@ -1,0 +1,153 @@
+"""Takes each chunk's scores into the sums of both sides, and words the checks at the end."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from graphparity.base.check import Check, Coverage, Finding, Tally, Verdict
+from graphparity.base.sampling import Sampling
+from graphparity.base.trace import Floats
+from graphparity.rollouts.file import SIDES, Rollout
+from graphparity.rollouts.reading import RAW, Reading
+from graphparity.rollouts.rule import span_under, weigh
+from graphparity.rollouts.sums import Gap, Group, Sums
+from graphparity.rule.tolerance import LEAST_LOGPROB_ERROR, PRECISIONS
+
+_FEWEST_TOKENS = 16
+_UNSEEN = ("whether the tokens were drawn from these probabilities (check --sampling)",)
+_FIGURES = {
+    "mean_absolute_difference": "mean absolute difference",
+    "k3_kl": "k3 KL",
+    "mean_probability_ratio": "mean probability ratio",
+}
+
+
+def shifted(values: Floats, shift: int) -> Floats:
+    """Each value at its own token's place. One end is then NaN."""
+    padded = np.pad(values, 1, constant_values=np.nan)
+    return padded[1 - shift : len(padded) - 1 - shift]
+
+
+class Ledger:
+    def __init__(self, readings: dict[str, Reading], declared: Sampling | None, precision: str) -> None:
+        self._readings, self._declared, self._precision = readings, declared, precision
+        self.settings = list(dict.fromkeys(reading.sampling for reading in readings.values()))
+        self._sums = {side: Sums() for side in readings}
+        self._between, self._between_reruns = Gap(), Gap()
+
+    def add(self, chunk: Sequence[Rollout], rounded: Floats, exact: dict[str, Floats]) -> None:
+        end = 0
+        for rollout in chunk:
+            span = slice(end, end := end + len(rollout.scored))
+            for side in self._readings:
+                self._add(
+                    rollout, side, rounded[:, :, span], {name: each[:, span] for name, each in exact.items()}
+                )
+            if len(rollout.values) > 1:
+                with np.errstate(invalid="ignore"):
+                    apart = (rollout.values["trainer"] - rollout.values["sampler"])[rollout.scored]
+                self._between.add(apart[np.isfinite(apart)])
+                self._between_reruns.add(np.diff(rounded[0, :, span].mean(axis=2), axis=0)[0, rollout.scored])
+
+    def _add(self, rollout: Rollout, side: str, rounded: Floats, exact: dict[str, Floats]) -> None:
+        reading = self._readings[side]
+        at = self.settings.index(reading.sampling)
+        kept = rollout.scored & (shifted(rollout.scored.astype(float), reading.shift) == 1)
+        least, most = exact[""][at, kept].T
+        values, reruns = shifted(rollout.values[side], reading.shift)[kept], rounded[at][:, kept].mean(axis=2)
+        truth = (least + most) / 2
+        # A trainer may store its values in the model's dtype, which rounds them by about this much.
+        stored = np.abs(truth) * 2.0 ** -(PRECISIONS[self._precision].fraction_bits + 3) + LEAST_LOGPROB_ERROR
+        with np.errstate(invalid="ignore"):
+            self._sums[side].add(
+                rollout.line,
+                rollout.first + np.flatnonzero(kept),
+                values - values.clip(least, most),
+                np.nan_to_num(reruns - reruns.clip(least, most), posinf=0, neginf=0),
+                truth,
+                np.nan_to_num(stored, posinf=0),
+                {name: each[at, kept].mean(axis=1) - truth for name, each in exact.items() if name},
+            )
+
+    def checks(self, blank: Check) -> list[Check]:
+        checks = [self._check(blank, side) for side in SIDES if side in self._sums]
+        if len(checks) == 1:
+            return checks
+        off = [f"the {check.mode}" for check in checks if check.findings]
+        notes = [f"against the sampler: {_beside(self._between, self._between_reruns)}"]
+        notes += [f"{' and '.join(off)} {'is' if len(off) == 1 else 'are both'} off"] * bool(off)
+        figures = checks[1].figures | {"against_the_sampler": _figures(self._between, self._between_reruns)}
+        return [checks[0], replace(checks[1], notes=(*checks[1].notes, *notes), figures=figures)]
+
+    def _check(self, blank: Check, side: str) -> Check:
+        sums, reading = self._sums[side], self._readings[side]
+        findings, margin = weigh(sums, self._precision)
+        findings = [*self._misread(side), *findings]
+        few = f"only {sums.whole.count} tokens could be scored; give more rollouts"
+        reasons = (few,) * (sums.whole.count < _FEWEST_TOKENS and not findings)
+        notes = [f"against the oracle: {_beside(sums.own, sums.rounding)}"]
+        notes += [f"its values are {reading}, and were judged as such"] * (reading.sampling != RAW)
+        notes += [f"the figures are with its values moved by {reading.shift:+d}"] * bool(reading.shift)
+        groups = {"position": sums.by_position, "request length": sums.by_length}
+        notes += [
+            f"by {name}, as multiples of rounding: {_spans(each)}" for name, each in groups.items() if each
+        ]
+        figures = {"against_the_oracle": _figures(sums.own, sums.rounding)}
+        figures |= {f"by_{name.replace(' ', '_')}": _multiples(each) for name, each in groups.items()}
+        return replace(
+            blank,
+            mode=side,
+            verdict=Verdict.of(findings, reasons),
+            findings=tuple(findings),
+            reasons=reasons,
+            notes=tuple(notes),
+            tally=Tally(requests=sums.requests, steps=sums.whole.count, margin=margin),
+            figures=figures,
+            coverage=Coverage(unseen=_UNSEEN),
+        )
+
+    def _sides_differ(self) -> bool:
+        """Two readings may differ by less than rounding, and then either may have been chosen."""
+        rounding = self._sums[SIDES[0]].whole
+        usual = PRECISIONS[self._precision].rms_multiple * rounding.rounding / max(rounding.count, 1)
+        return self._between.figures["mean_absolute_difference"] > usual
+
+    def _misread(self, side: str) -> Iterator[Finding]:
+        reading, declared, place = self._readings[side], self._declared, "over all tokens"
+        if reading.shift:
+            other = "next" if reading.shift > 0 else "previous"
+            yield Finding("shift", f"off by one: each value is that of the {other} token", place=place)
+        if reading.sampling not in (RAW, declared, declared and Sampling(declared.temperature)):
+            message = f"its values look {reading}; if they are meant to, give --sampling '{reading.sampling}'"
+            yield Finding("processed", message, place=place)
+        elif reading.sampling != RAW and self._sides_differ():
+            # The side that does more to its values is named.
+            others = [each for each in self._readings.values() if each.sampling != reading.sampling]
+            if others and (others[0].sampling == RAW or reading.sampling == declared):
+                message = (
+                    f"its values are {reading} and the other side's are {others[0]}, which biases their ratio"
+                )
+                yield Finding("processed", message, place=place)
+
+
+def _figures(own: Gap, rounding: Gap) -> dict[str, float]:
+    return own.figures | {f"{name}_of_rounding": value for name, value in rounding.figures.items()}
+
+
+def _beside(own: Gap, rounding: Gap) -> str:
+    def shown(gap: Gap, name: str) -> str:
+        return f"{gap.figures[name]:.{6 if 'ratio' in name else 3}g}"
+
+    return ", ".join(
+        f"{words} {shown(own, name)} (rounding alone {shown(rounding, name)})"
+        for name, words in _FIGURES.items()
+    )
+
+
+def _multiples(groups: dict[int, Group]) -> dict[str, float]:
+    return {span_under(power): each.error / each.rounding for power, each in sorted(groups.items())}
+
+
+def _spans(groups: dict[int, Group]) -> str:
+    return ", ".join(f"{span}: {multiple:.3g}" for span, multiple in _multiples(groups).items())

@@ -1,0 +1,118 @@
+"""Running sums of one side's errors beside rounding's, so that a file of any size takes the same memory."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphparity.base.trace import Floats, Ints
+from graphparity.rule.likely_errors import LIKELY_ERRORS
+
+_LARGEST_EXPONENT = 20.0
+
+
+@dataclass
+class Gap:
+    """Differences in log-probability, as RL teams summarise them."""
+
+    count: int = 0
+    sums: Floats = field(default_factory=lambda: np.zeros(3))
+
+    def add(self, differences: Floats) -> None:
+        ratios = np.exp(bounded := differences.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+        self.count += differences.size
+        self.sums += [np.abs(differences).sum(), (ratios - bounded - 1).sum(), ratios.sum()]
+
+    @property
+    def figures(self) -> dict[str, float]:
+        names = ("mean_absolute_difference", "k3_kl", "mean_probability_ratio")
+        return dict(zip(names, (self.sums / max(self.count, 1)).tolist(), strict=True))
+
+
+@dataclass
+class Group:
+    """Some of the tokens: how many, and the sizes of the side's errors and of rounding's."""
+
+    count: int = 0
+    error: float = 0.0
+    rounding: float = 0.0
+
+    def add(self, errors: Floats, rounding: Floats) -> None:
+        self.count += len(errors)
+        self.error += float(np.abs(errors).sum())
+        self.rounding += float(rounding.sum())
+
+
+@dataclass
+class Along:
+    """A weighted least-squares fit along one likely error. Rounding alone sets its scatter."""
+
+    weight: float = 0.0
+    product: float = 0.0
+    squares: float = 0.0
+    by_token: float = 0.0
+    by_request: float = 0.0
+
+    def add(self, effect: Floats, errors: Floats, reruns: Floats) -> None:
+        self.weight += float(effect @ effect)
+        self.product += float(effect @ errors)
+        self.squares += float(errors @ errors)
+        self.by_token += float(np.square(reruns * effect).sum(axis=1).mean())
+        self.by_request += float(np.square(reruns @ effect).mean())
+
+
+class Sums:
+    def __init__(self) -> None:
+        self.own, self.rounding, self.whole = Gap(), Gap(), Group()
+        # By the power of two that a position, or a request's length, is under.
+        self.by_position: dict[int, Group] = defaultdict(Group)
+        self.by_length: dict[int, Group] = defaultdict(Group)
+        self.fits: dict[str, Along] = defaultdict(Along)
+        self.requests, self.worst_rounding = 0, 0.0
+        self.worst_token = (0.0, 0, 0)  # its error, line and position
+        self.worst_request = (0.0, 0, Group())  # how far it stands out, and its line
+        self.not_numbers = (0, 0)  # how many, and the first one's line
+
+    def add(
+        self,
+        line: int,
+        positions: Ints,
+        errors: Floats,
+        reruns: Floats,
+        truth: Floats,
+        floor: Floats,
+        effects: dict[str, Floats],
+    ) -> None:
+        """One request's. `reruns` [runs, tokens] are rounding's errors, and `floor` that of storing."""
+        if not (real := np.isfinite(errors)).all():
+            self.not_numbers = (self.not_numbers[0] + int((~real).sum()), self.not_numbers[1] or line)
+        if not real.any():
+            return
+        positions, errors, reruns, truth = positions[real], errors[real], reruns[:, real], truth[real]
+        rounding, request = np.abs(reruns).mean(axis=0) + floor[real], Group()
+        self.requests += 1
+        self.own.add(errors)
+        self.rounding.add(reruns)
+        for group in (self.whole, request, self.by_length[_power_above(positions[-1] + 1)]):
+            group.add(errors, rounding)
+        powers = np.array(list(map(_power_above, positions)))
+        for power in set(powers.tolist()):
+            self.by_position[power].add(errors[powers == power], rounding[powers == power])
+        worst = int(np.abs(errors).argmax())
+        self.worst_token = max(self.worst_token, (abs(float(errors[worst])), line, int(positions[worst])))
+        self.worst_rounding = max(self.worst_rounding, float((np.abs(reruns) + floor[real]).max()))
+        if (excess := request.error / self.usual(request)) > self.worst_request[0]:
+            self.worst_request = (excess, line, request)
+        # A token that is nearly certain has next to no error, from rounding or from anything else.
+        scale = np.sqrt(1 - np.exp(np.minimum(truth, 0))) + 0.05
+        for name in effects.keys() & LIKELY_ERRORS.keys():
+            self.fits[name].add(effects[name][real] / scale, errors / scale, reruns / scale)
+
+    def usual(self, group: Group) -> float:
+        """The sum of rounding's errors over a group, with room for a few chaotic tokens in a small one."""
+        mean = self.whole.rounding / self.whole.count
+        return max(group.rounding, mean * group.count) * (1 + 12 / group.count**0.5)
+
+
+def _power_above(position: int) -> int:
+    return max(32, 1 << int(position).bit_length())
