@@ -4,8 +4,9 @@
 
 Each seed draws one model, dtype and workload. `tiny` tries `graph` and every harmless change on it,
 `inductor` tries real Inductor, `pretrained` tries three changes on a real model, and `serve` tries six
-schedulers on the workload that was built for the first. `sampled` tries one right sampler. A seed that is in the log is not run again, and the
-table covers the whole log. The limits were set on seeds below 1000.
+schedulers on the workload that was built for the first. `sampled` tries one right sampler.
+A seed that is in the log is not run again, and the table covers the whole log.
+The limits were set on seeds below 1000.
 """
 
 import argparse

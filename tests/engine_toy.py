@@ -11,6 +11,7 @@ import random
 import subprocess
 import sys
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 VOCABULARY = 128
@@ -42,6 +43,13 @@ def generate(prompt, steps, top_k, quirks=(), choose=lambda emitted, values: val
         tokens.append(choose(tokens, values))
         tops.append({token: values[token] for token in (tokens[-1], *best)})
     return tokens, tops
+
+
+def _draw(body, quirks, emitted, values):
+    best = sorted(range(VOCABULARY), key=lambda token: -values[token])
+    best = best[: body["top_k"]] if body["top_k"] > 0 else best
+    temperature = 1 if "ignores-temperature" in quirks else body["temperature"]
+    return random.choices(best, [math.exp(values[token] / temperature) for token in best])[0]
 
 
 class Toy(ThreadingHTTPServer):
@@ -106,7 +114,8 @@ class Toy(ThreadingHTTPServer):
         prompt = body["prompt" if vllm else "input_ids"]
         steps = body["max_tokens"] if vllm else body["sampling_params"]["max_new_tokens"]
         top_k = 5 if "capped" in self.quirks else body["logprobs" if vllm else "top_logprobs_num"]
-        tokens, tops = generate(prompt, steps - ("ends-early" in self.quirks), top_k, self.quirks)
+        how = {"choose": partial(_draw, body, self.quirks)} if vllm and body.get("temperature") else {}
+        tokens, tops = generate(prompt, steps - ("ends-early" in self.quirks), top_k, self.quirks, **how)
         if "false-values" in self.quirks:
             tops[1:] = [{token: 0.0} for token in tokens[1:]]
         if vllm:

@@ -25,6 +25,7 @@ from graphparity.rule.compare import Comparison
 from graphparity.rule.draws import place
 from graphparity.rule.evidence import weigh_evidence
 from graphparity.rule.sampled import judge_draws
+from graphparity.rule.tolerance import MORE_DRAWS, SUSPECT_MARGIN
 from graphparity.workers.worker import Progress
 from graphparity.workloads.build import Encode
 from graphparity.workloads.draws import draw_workload
@@ -35,19 +36,27 @@ _UNSEEN = ("small errors in the logits, and most shapes (drop --sampling)", "pen
 
 def run_sampled(case: Case, mode: Mode, progress: Progress) -> tuple[Check, Facts | None]:
     """The check, and the candidate's facts if it ran."""
-    started, check, facts = time.monotonic(), blank_check(case, mode), None
-    try:
-        candidate = run_side(RunSpec(case, mode), partial(_plan, case, mode), progress)
-        check, facts = _judged(check, case, candidate, progress), candidate.facts
-    except CouldNotRun as failure:
-        check = check.not_run(failure)
+    started, blank = time.monotonic(), blank_check(case, mode)
+
+    def attempt(case: Case, times: int) -> tuple[Check, Facts | None]:
+        try:
+            candidate = run_side(RunSpec(case, mode), partial(_plan, case, mode, times), progress)
+            return _judged(blank, case, candidate, progress), candidate.facts
+        except CouldNotRun as failure:
+            return blank.not_run(failure), None
+
+    check, facts = attempt(case, 1)
+    if check.ok and (margin := check.tally.margin) > SUSPECT_MARGIN:
+        check, facts = attempt(replace(case, seed=case.seed ^ 2**30), MORE_DRAWS)
+        again = f"a first run came to {margin:.0%} of a limit, so this one has {MORE_DRAWS} times the draws"
+        check = replace(check, notes=(*check.notes, again))
     return replace(check, seconds=round(time.monotonic() - started, 2)), facts
 
 
-def _plan(case: Case, mode: Mode, facts: Facts, encode: Encode) -> tuple[Workload, None]:
+def _plan(case: Case, mode: Mode, times: int, facts: Facts, encode: Encode) -> tuple[Workload, None]:
     if not (case.sampling and facts.samples):
         raise Unavailable(f"{mode.short_name} cannot be asked to sample; its runner must set Facts.samples")
-    return draw_workload(without_chats(case), case.sampling, mode.traits, facts, encode), None
+    return draw_workload(without_chats(case), case.sampling, mode.traits, facts, encode, times), None
 
 
 def _judged(check: Check, case: Case, candidate: Side, progress: Progress) -> Check:

@@ -35,9 +35,9 @@ def _row(trial: Trial, dtype: str) -> tuple[str, str, str, str]:
         size = trial.change.size_format.format(trial.size)
         details.append(f"down to {size}" if trial.finding else f"even at {size}")
     if trial.finding:
-        details.append(
-            f"{'' if trial.dtype == dtype else f'by the {trial.dtype} twin, '}at {trial.finding.place}"
-        )
+        by = "" if trial.dtype == dtype else f"by the {trial.dtype} twin, "
+        at = "" if trial.finding.place.startswith(("over ", "in ", "from ", "at ", "two ")) else "at "
+        details.append(by + at + trial.finding.place)
     elif trial.measured is Outcome.UNVERIFIED:
         details.append(trial.reason)
     else:

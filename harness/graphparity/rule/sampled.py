@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphparity.base.check import Finding, Tally
-from graphparity.base.sampling import Draws
+from graphparity.base.sampling import Draws, Sampling
 from graphparity.base.trace import Bools, Floats, Ints, Trace
 from graphparity.base.workload import Workload
 from graphparity.rule import tolerance
@@ -42,21 +42,23 @@ class _Seats:
     batch: Ints
     row: Ints
     step: Ints
-    narrow: Bools
+    setting: Ints  # an index into `settings`
     context: Ints  # the same for draws after the same tokens, which share their rounding
+    settings: list[Sampling | None]
 
     @staticmethod
     def of(workload: Workload, trace: Trace) -> "_Seats":
         seats, contexts = [], dict[object, int]()
+        settings = list(dict.fromkeys(request.sampling for request in workload.requests))
         for index, (numbers, batch) in enumerate(workload.numbered()):
             for row, (number, request) in enumerate(zip(numbers, batch.requests, strict=True)):
                 context = contexts.setdefault(request.prompt, len(contexts))
-                narrow = request.sampling != workload.requests[0].sampling
+                setting = settings.index(request.sampling)
                 for step, token in enumerate(trace.tokens[trace.span(number)].tolist()):
-                    seats.append((index, row, step, narrow, context))
+                    seats.append((index, row, step, setting, context))
                     context = contexts.setdefault((context, token), len(contexts))
-        batch_of, row_of, step_of, narrow_of, context_of = np.array(seats).T
-        return _Seats(batch_of, row_of, step_of, narrow_of.astype(bool), context_of)
+        batch_of, row_of, step_of, setting_of, context_of = np.array(seats).T
+        return _Seats(batch_of, row_of, step_of, setting_of, context_of, settings)
 
     def pairs(self, batches: int, rows: int, steps: int) -> tuple[Ints, Ints]:
         """The draws that have another so far on, and those others."""
@@ -80,8 +82,8 @@ def judge_draws(workload: Workload, trace: Trace, draws: Draws, seed: int, coars
     others = [*_marginal(draws, points, seats), *_dependence(placed, points, seats)]
     risks = [_TEMPERATURE_SHARE, *[(1 - _TEMPERATURE_SHARE) / len(others)] * len(others)]
     tests = [temperature, *others]
-    limits = [
-        _limit(test, risk * tolerance.FALSE_ALARM_RISK) + _rounding(test, draws["noise"], seats.context)
+    limits = [  # half of the risk is kept for a second run
+        _limit(test, risk * tolerance.FALSE_ALARM_RISK / 2) + _rounding(test, draws["noise"], seats.context)
         for test, risk in zip(tests, risks, strict=True)
     ]
     found = sorted(map(_finding, tests, limits), key=lambda each: -_share(each))
@@ -112,8 +114,10 @@ def _marginal(draws: Draws, points: dict[str, Floats], seats: _Seats) -> Iterato
     placed = draws["placed"]
     groups = {
         "over all draws": placed,
-        "under the given settings": placed & ~seats.narrow,
-        "in the narrow rows": placed & seats.narrow,
+        **{
+            f"in the rows with {each}": placed & (seats.setting == at)
+            for at, each in enumerate(seats.settings)
+        },
         "at prefill": placed & (seats.step == 0),
     }
     for index, (where, among) in enumerate(groups.items()):
@@ -170,7 +174,7 @@ def _finding(test: _Test, limit: float) -> Finding:
         off = total / max(float(test.variances.sum()), 1e-9)
         way = "low" if off > 0 else "high"
         message += f", as if the temperature were {abs(off):.1%} too {way}" * (abs(off) < 0.3)
-    place = f"{test.where} ({len(test.rows)})"
+    place = f"{test.where} ({len(test.rows)} draws)"
     return Finding(
         f"sampling-{test.kind}", message, place=place, error=abs(total) / count, limit=limit / count
     )

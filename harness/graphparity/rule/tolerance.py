@@ -54,6 +54,8 @@ JUMP_ALLOWANCE = 2.0
 
 # Sampled decoding. The most that a right sampler's chance of a finding can be, in one check.
 FALSE_ALARM_RISK = 1e-6
+# At this share of a limit, which one right run in 30 reaches, a new run with more draws decides.
+SUSPECT_MARGIN, MORE_DRAWS = 0.5, 4
 SCORE_RANGE = 10.0  # tokens further behind the best, in nats, count as this far
 # The least noise of a step: float32's own is a tenth of this, but a sampler also sums in float32.
 LEAST_DRAW_NOISE = 1e-4

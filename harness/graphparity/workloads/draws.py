@@ -1,7 +1,8 @@
 """The workload of a sampled check: wide batches, since a small error needs thousands of draws.
 
 Each prompt stands in two neighbouring rows and each batch runs twice, so that shared random numbers show.
-A third of the rows may draw only from the best three tokens, where a small bias is plainest.
+A third of the rows have no cut, which shows the temperature best. Another third draw from the best three
+tokens, where a small bias is plainest.
 """
 
 from dataclasses import replace
@@ -22,8 +23,10 @@ _ROWS, _STEPS, _PROMPT, _NARROW = 96, 32, 8, 3
 _FEW_ROWS = 8  # an engine that runs fewer at once gets a quarter of the draws
 
 
-def draw_workload(case: Case, sampling: Sampling, traits: Traits, facts: Facts, encode: Encode) -> Workload:
-    wanted = _DRAWS[case.effort] * (2 if is_small(facts) else 1)
+def draw_workload(
+    case: Case, sampling: Sampling, traits: Traits, facts: Facts, encode: Encode, times: int = 1
+) -> Workload:
+    wanted = times * _DRAWS[case.effort] * (2 if is_small(facts) else 1)
     wanted //= 4 if (facts.largest_batch or _ROWS) < _FEW_ROWS else 1
     steps = max(1, min(case.steps or _STEPS, facts.context - _PROMPT))
     rows = case.batch_size or min(_ROWS, max(6, wanted // steps // 2))
@@ -38,7 +41,7 @@ def draw_workload(case: Case, sampling: Sampling, traits: Traits, facts: Facts, 
     else:
         requests = cycle(from_prompts(case, Traits(), facts, encode).requests)
     narrow = replace(sampling, top_k=min(sampling.top_k or _NARROW, _NARROW))
-    settings, batches = cycle([sampling, sampling, narrow]), []
+    settings, batches = cycle([sampling, Sampling(sampling.temperature), narrow]), []
     for size in sizes:
         own: list[Request] = []
         while len(own) < size:

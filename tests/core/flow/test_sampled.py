@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from graphparity import UsageError, check
@@ -40,9 +42,10 @@ def test_a_fault_in_the_sampler_is_found_and_named(fault, kind):
 
 
 @pytest.mark.slow
-def test_the_audit_catches_a_temperature_that_is_five_percent_off():
-    assert (
-        caught("serve(budget=512)", ["wrong-temperature"], effort="default")["wrong-temperature"].size <= 0.05
+def test_a_temperature_that_is_five_percent_off_is_found_and_measured():
+    result = check(MODEL, 'inject("wrong-temperature", size=0.05)', sampling=NUCLEUS["sampling"])
+    assert any(re.search(r"temperature were [3-7]\.\d% too low", each.message) for each in result.findings), (
+        result
     )
 
 
@@ -50,6 +53,12 @@ def test_the_audit_catches_a_temperature_that_is_five_percent_off():
 def test_rejection_sampling_is_right_and_a_faulty_verifier_is_caught():
     caught('draft(model="tiny:llama,layers=2")', ["verifier-ignores-temperature"])
     assert check(MODEL, "ngram", **NUCLEUS).assert_ok().checks[0].evidence["ngram"]["accepted"]
+
+
+@pytest.mark.slow
+def test_a_suspect_run_is_decided_by_a_longer_one():
+    (found,) = check(MODEL, 'inject("wrong-temperature", size=0.045)', **NUCLEUS).checks
+    assert found.verdict == "mismatch" and "4 times the draws" in found.notes[-1]
 
 
 @pytest.mark.slow
@@ -69,8 +78,8 @@ def test_transformers_own_samplers_pass(mode):
 
 
 def test_draws_that_have_no_choice_prove_nothing():
-    (found,) = check(MODEL, "serve(budget=512)", sampling="top_k=1", effort="quick").checks
-    assert found.verdict == "unverified" and "only 0 draws had a choice" in found.reasons[0]
+    (found,) = check(MODEL, "serve(budget=512)", sampling="temperature=1e-6", effort="quick").checks
+    assert found.verdict == "unverified" and "draws had a choice of tokens, too few" in found.reasons[0]
 
 
 @pytest.mark.parametrize(

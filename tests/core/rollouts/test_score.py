@@ -95,8 +95,8 @@ def test_any_other_file_is_read_by_naming_its_fields(made, saved):
     assert verdicts(result) == {"sampler": "pass"} and result.checks[0].tally.steps == 8 * 48
 
 
-@pytest.mark.parametrize("lines", [[], [LINE | {"sample_loss_mask": [0.0]}], [LINE]])
-def test_too_little_is_unverified(lines, saved):
+@pytest.mark.parametrize("lines", [[], [LINE | {"sample_loss_mask": [0.0]}]])
+def test_nothing_to_score_is_unverified(lines, saved):
     assert score(MODEL, saved(lines)).verdict == "unverified"
 
 
