@@ -11,12 +11,15 @@ from graphparity.base.runner import Facts, RunSpec
 from graphparity.base.trace import Guide, OracleTrace, Trace
 from graphparity.base.workload import Workload
 from graphparity.rule.tolerance import PRECISIONS, RERUNS
-from graphparity_modes.inprocess.host import ModelHost
+from graphparity_modes.inprocess.host import ModelHost, context_of
+from graphparity_modes.models.load import load_model
 from graphparity_modes.oracle.alterations import MAKERS, nudged, with_error
 from graphparity_modes.oracle.passes import Passes, probing
 from graphparity_modes.oracle.placing import Placing
 from graphparity_modes.oracle.routing import CannotFollow
 from graphparity_modes.oracle.widen import widen
+
+_DRAFT_TOKENS = 64  # the best ones stand for its whole distribution
 
 
 class OracleRunner(ModelHost):
@@ -86,9 +89,20 @@ class OracleRunner(ModelHost):
                 passes = Passes(self.model, self.device, workload, guide, probing(guide, Case.top_k))
                 rounded = passes.run("measuring rounding, ")
             self._widen()
-        placing = Placing(workload, guide, rounded)
+        placing = Placing(workload, guide, rounded, self._draft_s_run(workload, guide))
         trace = Passes(self.model, self.device, workload, guide, placing).run("")
         return OracleTrace(**vars(trace), draws=placing.draws)
+
+    def _draft_s_run(self, workload: Workload, guide: Guide) -> Trace | None:
+        case = self.spec.case
+        for name in filter(None, (part.draft_model for mode in case.modes for part in mode.parts)):
+            draft = load_model(name, FULL_PRECISION, self.device, case.trust_remote_code)[0]
+            if max(each.positions for each in workload.requests) <= context_of(draft):
+                plain = replace(guide, routes=None)
+                return Passes(draft, self.device, workload, plain, probing(guide, _DRAFT_TOKENS)).run(
+                    "the draft, "
+                )
+        return None
 
     def _widen(self) -> None:
         if not self._widened:

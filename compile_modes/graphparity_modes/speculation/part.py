@@ -84,6 +84,10 @@ class Draft(Speculative):
         if not self.model.strip():
             raise UsageError(f"draft names no model; write it like {self.example}")
 
+    @property
+    def draft_model(self) -> str:
+        return self.model
+
     def ranks(self, mode: Mode) -> int:
         return mode.processes if self.tp is None else self.tp
 

@@ -70,6 +70,11 @@ class Part:
         """How many ranks a launch part runs the mode on, with a device each."""
         return 1
 
+    @property
+    def draft_model(self) -> str | None:
+        """The model whose proposals it verifies. A sampled check looks for a bias towards or against it."""
+        return None
+
     def refuse(self, mode: Any) -> None:
         """Raise UsageError if this part cannot work within this `Mode`."""
 

@@ -70,7 +70,7 @@ class Sampling:
 # One row for each drawn token. Probabilities are shares of the sure tokens: those that no rounding could cut.
 DRAW = np.dtype(
     [
-        ("placed", bool),  # it is one of at least two sure tokens, and the fields up to `score_variance` hold
+        ("placed", bool),  # it is one of at least two sure tokens, and the fields before `beyond` hold
         ("likelier", float),  # the probability of the sure tokens that are likelier
         ("tied", float),  # that of those exactly as likely, itself included
         ("earlier", float),  # that of those with a lower id
@@ -80,6 +80,9 @@ DRAW = np.dtype(
         ("is_last", bool),
         ("score", float),  # its log-probability less the mean; a temperature moves this most
         ("score_variance", float),
+        # With a draft model: two measures of how much it likes the token, each less its mean.
+        ("by_draft", float, 2),
+        ("by_draft_variance", float, 2),
         ("beyond", float),  # how far it lies past the last token that rounding could allow, in nats
         ("noise", float),  # of the step's log-probabilities, after the temperature
     ]

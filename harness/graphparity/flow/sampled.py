@@ -99,7 +99,7 @@ def _broken(candidate: Side) -> Finding | None:
 
 
 def _by_oracle(case: Case, candidate: Side, progress: Progress) -> tuple[Draws, str]:
-    oracle = run_oracle(case, candidate, progress, following(candidate))
+    oracle = run_oracle(replace(case, modes=(candidate.mode,)), candidate, progress, following(candidate))
     assert isinstance(oracle.trace, OracleTrace) and oracle.trace.draws is not None
     return oracle.trace.draws, "the oracle"
 

@@ -42,9 +42,17 @@ def cuts(
 
 
 def place(
-    logprobs: Floats, tokens: Ints, sampling: Sampling, noise: Floats, ids: Ints | None = None
+    logprobs: Floats,
+    tokens: Ints,
+    sampling: Sampling,
+    noise: Floats,
+    ids: Ints | None = None,
+    draft: Floats | None = None,
 ) -> Draws:
-    """Place each row's token. `logprobs` cover the vocabulary, or else the best tokens `ids`."""
+    """Place each row's token. `logprobs` cover the vocabulary, or else the best tokens `ids`.
+
+    `draft` holds a draft model's probabilities, over the vocabulary.
+    """
     draws, every = np.zeros(len(tokens), DRAW), np.arange(len(tokens))
     values = (logprobs - logprobs.max(axis=1, keepdims=True)) / sampling.temperature
     ranked = np.sort(values, axis=1)[:, ::-1]
@@ -79,7 +87,21 @@ def place(
     mean = (shares * scores).sum(axis=1)
     draws["score"] = np.maximum(own, -SCORE_RANGE) - mean
     draws["score_variance"] = (shares * np.square(scores - mean[:, None])).sum(axis=1)
+    if draft is not None:
+        chances = np.exp(values) * (values > above[:, None]) / total[:, None]
+        for column, feature in enumerate(_draft_features(chances, draft)):
+            centred = feature - (chances * feature).sum(axis=1, keepdims=True)
+            draws["by_draft"][:, column] = centred[every, tokens]
+            draws["by_draft_variance"][:, column] = (chances * np.square(centred)).sum(axis=1)
     return draws
+
+
+def _draft_features(chances: Floats, draft: Floats) -> tuple[Floats, Floats]:
+    """Which tokens the draft favours; and how much it likes the others, which replace a rejected token."""
+    ratios = np.minimum(draft / (chances + _TINY), 1.0)
+    lacking = chances * (1 - ratios)
+    usual = (lacking * ratios).sum(axis=1, keepdims=True) / (lacking.sum(axis=1, keepdims=True) + _TINY)
+    return (ratios == 1).astype(float), (1 - ratios) * (ratios - usual)
 
 
 def _unlisted_weight(logprobs: Floats, sampling: Sampling) -> Floats:

@@ -22,6 +22,10 @@ _RATES = 1.5 ** np.arange(-22, 4)  # the limit is the best of these bounds, each
 _TEMPERATURE_SHARE = 0.25  # of the risk of a false alarm
 _NINE_IN_TEN = 1.28  # standard deviations
 _MOST_FINDINGS = 8
+_BY_DRAFT = (
+    "tokens that the draft favours come too {}",
+    "after a rejection, tokens that the draft came near to proposing come too {}",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +138,9 @@ def _marginal(draws: Draws, points: dict[str, Floats], seats: _Seats) -> Iterato
             chance = chance[rows].clip(0, 1)
             yield _Test(kind, what, where, rows, happened[rows] - chance, chance * (1 - chance))
         yield from [_by_temperature(draws, among, where)] * (index > 0)
+        for column, what in enumerate(_BY_DRAFT if draws["by_draft_variance"].any() else ()):
+            terms, variances = (draws[name][rows, column] for name in ("by_draft", "by_draft_variance"))
+            yield _Test("draft", what, where, rows, terms, variances)
     for row in range(seats.row.max() + 1):
         yield _by_temperature(draws, placed & (seats.row == row), f"in row {row} of its batches")
 

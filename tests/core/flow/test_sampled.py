@@ -57,14 +57,14 @@ def test_rejection_sampling_is_right_and_a_faulty_verifier_is_caught():
 
 @pytest.mark.slow
 def test_a_suspect_run_is_decided_by_a_longer_one():
-    (found,) = check(MODEL, 'inject("wrong-temperature", size=0.045)', **NUCLEUS).checks
+    (found,) = check(MODEL, 'inject("wrong-temperature", size=0.028)', **NUCLEUS).checks
     assert found.verdict == "mismatch" and "4 times the draws" in found.notes[-1]
 
 
 @pytest.mark.slow
 def test_a_verifier_that_shares_noise_with_its_draft_is_caught():
     mode = 'inject("verifier-shares-noise")+draft(model="tiny:llama,layers=2")'
-    assert check("tiny:llama", mode, sampling=NUCLEUS["sampling"]).verdict == "mismatch"
+    assert "sampling-draft" in {finding.kind for finding in check("tiny:llama", mode, **NUCLEUS).findings}
 
 
 def test_a_fault_in_the_model_shows_in_its_draws():

@@ -10,7 +10,7 @@ from graphparity.base.workload import Batch, Request, Workload
 from graphparity.rule.draws import cuts, place
 from graphparity.rule.sampled import judge_draws
 
-ROWS, STEPS = 512, 32
+ROWS, STEPS = 768, 32
 
 
 def kinds(truth, drawn_from, sampling=Sampling(), seed=0, ids=None):  # noqa: B008

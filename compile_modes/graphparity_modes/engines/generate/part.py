@@ -72,6 +72,10 @@ class Generate(Engine):
         return bool(self.prompt_lookup_num_tokens or self.assistant_model)
 
     @property
+    def draft_model(self) -> str | None:
+        return self.assistant_model
+
+    @property
     def assistant_options(self) -> dict[str, Any]:
         """The options that transformers reads from the assistant's own generation config."""
         return {k: v for k, v in self.arguments().items() if "assistant" in k and k != "assistant_model"}

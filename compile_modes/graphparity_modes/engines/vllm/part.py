@@ -93,6 +93,12 @@ class Vllm(Engine):
         return "dtype" not in self.options
 
     @property
+    def draft_model(self) -> str | None:
+        speculation = self.options.get("speculative_config")
+        named = isinstance(speculation, Mapping) and speculation.get("method") == "draft_model"
+        return self.options["speculative_config"].get("model") if named else None
+
+    @property
     def speculates(self) -> bool:
         return any(self.options.get(key) for key in SPECULATION_KEYS)
 
