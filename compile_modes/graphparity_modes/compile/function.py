@@ -13,6 +13,7 @@ from graphparity_modes.compile import fallbacks
 from graphparity_modes.compile.ahead import CompileAhead
 from graphparity_modes.compile.cuda_graphs import SKIPPED, replays_for
 from graphparity_modes.compile.settings import CompileSettings
+from graphparity_modes.compile.shapes import Shapes
 from graphparity_modes.compile.warm_up import WarmUp, has_spare_core
 from graphparity_modes.inprocess.site import Site, TensorFunction
 from graphparity_modes.machine import private
@@ -45,7 +46,8 @@ def find_backend(part: CompileSettings, device: str) -> Callable[..., Any]:
 
 class CompiledFunction:
     def __init__(self, part: CompileSettings, function: TensorFunction, site: Site) -> None:
-        self._part, self._site = part, site
+        self._part, self._site, self._function = part, site, function
+        self._shapes = Shapes(part, site)
         self._backend = find_backend(part, site.device.type)
         if in_parallel := part.backend == "inductor" and has_spare_core(site):
             self._backend = CompileAhead(self._backend, site)
@@ -66,11 +68,15 @@ class CompiledFunction:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._shapes.is_left_eager(args):
+            self._site.excuse(self._part)
+            return self._function(*args, **kwargs)
         self._graph_calls, self._weights_read = 0, set()
         # Tracing makes millions of objects that live on, and collecting them frees nothing.
         with (
             without_collection(),
             self._warm_up.around_call(),
+            self._shapes.hinting(args, self._site.counts(self._part)["graphs"]),
             fallbacks.doubting_suppressed_errors(self._site),
         ):
             output = self._replays.call(self._compiled, args, kwargs)

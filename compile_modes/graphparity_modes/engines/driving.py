@@ -75,7 +75,7 @@ def drive(
     """`scores` says that the engine gives the log-probabilities of a prompt's positions."""
     completions: list[Completion] = []
     for index, (numbers, batch) in enumerate(workload.numbered()):
-        progress(f"batch {index + 1} of {len(workload.batches)}")
+        progress(workload.progress_at(index))
         asks = [_ask(request, guide, number) for number, request in zip(numbers, batch.requests, strict=True)]
         # With a second entry, a token that is truly certain can be told from a placeholder.
         listed = max(top_k, 2)

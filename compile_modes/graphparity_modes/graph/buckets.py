@@ -52,6 +52,7 @@ class BucketedGraphs:
         self._counts["replays"][str(bucket)] += 1
         self._counts["padded"] += rows < bucket
         self._site.log.marks.ran |= graph.marks.ran
+        self._site.log.marks.excused |= graph.marks.excused
         self._site.log.marks.padded_to = bucket
         self._site.mark(self._part)
         return self.read(graph, rows)

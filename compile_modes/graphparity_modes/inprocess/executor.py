@@ -116,7 +116,9 @@ class Executor:
         padding = step_inputs([Feed([0], 0, self.cache.spare_slot)], site.device, decode_width)
         padding_row = (*padding, self._spans.longest, decode_width > 1)
         places = (*self.cache.places, *self.routes.places)
-        site = replace(site, tensors=StepTensors(model, places, weights, padding_row))
+        site = replace(
+            site, tensors=StepTensors(model, places, weights, padding_row, len(set(layout.spans)) > 1)
+        )
         self._unwrapped_step = outside_capture(inside_capture(step))
         for part in mode.at(Stage.STEP):
             step = part.apply(step, site)

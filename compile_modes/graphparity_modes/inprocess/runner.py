@@ -95,7 +95,7 @@ class ModelRunner(ModelHost):
         for index, (numbers, batch) in enumerate(workload.numbered()):
             if index and until and until(Trace.of(requests, forced=forced, **_so_far(routes, workload))):
                 break
-            progress(f"batch {index + 1} of {len(workload.batches)}")
+            progress(workload.progress_at(index))
             if batch.updated != updated:
                 load_in_place(self.model, self._stock, self._weights[updated := batch.updated])
                 schedule.forget()

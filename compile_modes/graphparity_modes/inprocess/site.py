@@ -57,6 +57,7 @@ class StepTensors:
     places: tuple[tuple[Any, Any], ...] = ()  # a container and a key for each tensor that it writes
     weights: tuple[torch.Tensor, ...] = ()  # those of the decoder, which every step must read
     padding_row: tuple[Any, ...] = ()  # a decode step's arguments for one row that harms nothing
+    spans_vary: bool = False  # over the workload
 
     @property
     def state(self) -> list[torch.Tensor]:

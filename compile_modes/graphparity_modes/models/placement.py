@@ -32,7 +32,7 @@ def place(model: Any, device: torch.device) -> Any:
 def spread(model: Any, device: torch.device, rooms: Mapping[torch.device, float]) -> Any:
     """Fill each device's room, in bytes, with whole layers. Those that are left stay on the host."""
     layers = list(decoder_layers(model).values())
-    left, homes = dict(rooms), {}
+    left, homes = dict(rooms), dict[int, torch.device]()
     left[device] -= _size(model) - sum(map(_size, layers))
     for layer in layers:
         home = next((each for each, room in left.items() if room >= _size(layer)), _HOST)

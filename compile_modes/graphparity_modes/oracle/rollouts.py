@@ -53,7 +53,7 @@ class RolloutScorer(OracleRunner):
                 runs.append(self._bounds(chunk, settings))
         return np.stack(runs, axis=1)
 
-    def exact(self, chunk: Sequence[Rollout], settings: Sequence[Sampling], fits: bool) -> dict[str, Floats]:
+    def true(self, chunk: Sequence[Rollout], settings: Sequence[Sampling], fits: bool) -> dict[str, Floats]:
         self._widen()
         found = {"": self._bounds(chunk, settings)}
         for name in MAKERS if fits else ():

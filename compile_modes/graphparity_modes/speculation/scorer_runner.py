@@ -63,7 +63,7 @@ class ScorerRunner(ModelHost):
         requests: list[list[Step]] = []
         findings: list[Finding] = []
         for index, (numbers, batch) in enumerate(workload.numbered()):
-            progress(f"batch {index + 1} of {len(workload.batches)}")
+            progress(workload.progress_at(index))
             target = Target(self.model, step, layout.spans[index], self.device)
             proposals = [
                 Proposal(request.prompt, tuple(guide.tokens_of(number)[:-1]), slot)

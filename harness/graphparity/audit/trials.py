@@ -121,7 +121,7 @@ class _Auditor:
         if case.sampling:
             return run_sampled(case, mode, progress)[0]
         (baseline,) = live_baselines(case, [mode], progress, self._memo)
-        return run_check(case, mode, baseline, progress, fail_fast=True)
+        return run_check(case, mode, baseline, progress, fail_fast=True, twin=case.dtype != self._case.dtype)
 
 
 def _never_fired(check: Check) -> bool:

@@ -92,6 +92,8 @@ class Case:
     modules: bool | None = None  # judge each module on its own input; by default, where rounding is coarse
     # As release e2926fc loaded a factory's model, and so as its golden files and traces need it.
     round_all_weights: bool = False
+    cache: bool | None = None  # keep the baseline between runs; by default, unless it runs the user's code
+    fail_fast: bool = False  # stop at the first sure finding
     # The workers.
     timeout: float = 900.0
     env: Variables = field(default_factory=dict)

@@ -170,6 +170,7 @@ class Check:
     likely_cause: str = ""  # of a regression: what changed since that file was written
     relation: str = ""  # in which one side was compared with itself
     figures: dict[str, dict[str, float]] = field(default_factory=dict)  # of scored rollouts
+    reused_baseline: bool = False  # its reference was kept from an earlier run
 
     @property
     def ok(self) -> bool:

@@ -91,7 +91,7 @@ def write_text(path: str | Path, text: str) -> None:
             with suppress(BrokenPipeError):  # its reader has had enough
                 Path(path).write_bytes(data)
         else:
-            _replace(Path(path).resolve(), data)
+            replace_file(Path(path).resolve(), data)
     except (OSError, RuntimeError) as error:
         raise _unwritable(path, error) from None
 
@@ -119,7 +119,7 @@ def _unwritable(path: str | Path, error: Exception) -> UsageError:
     return UsageError(f"cannot write {path}: {_cause(error)}; {'make room, or ' * full}choose another place")
 
 
-def _replace(target: Path, data: bytes) -> None:
+def replace_file(target: Path, data: bytes) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:

@@ -47,6 +47,7 @@ PARTLY_COMPILED_RUNNER = Named("graphparity_modes.explain.runner:PartlyCompiledR
 COMPILER_STAGES = Named("graphparity_modes.explain.stages:compiler_stages")
 COMPILER_BISECTOR = Named("graphparity_modes.explain.bisector:bisect_inductor")
 WEIGHTS_DIGEST = Named("graphparity_modes.models.digest:digest_weights")
+FINGERPRINT = Named("graphparity_modes.models.fingerprint:fingerprint")
 CHAT_TEMPLATE = Named("graphparity_modes.models.chat:apply_template")
 MINI_SAVER = Named("graphparity_modes.models.mini:save_mini")
 DOCTOR = Named("graphparity_modes.preflight:examine")

@@ -28,6 +28,7 @@ _SWITCHES = {
     "twin": "--no-twin",
     "update_weights": "--update-weights",
     "exact": "--exact",
+    "fail_fast": "--fail-fast",
 }
 
 
@@ -42,6 +43,8 @@ def command_line(command: str, case: Case, sides: Sequence[str]) -> str:
     words = ["graphparity", command, case.model, *sides, *changed_flags(case, _FLAGS)]
     if case.modules is not None:
         words.append("--modules" if case.modules else "--no-modules")
+    if case.cache is not None:
+        words.append("--cache" if case.cache else "--no-cache")
     if case.prompt_file:
         words += ["--prompts", case.prompt_file]
         words += [f"--prompt-field={case.prompt_field}"] * bool(case.prompt_field)

@@ -23,6 +23,7 @@ class RunSpec:
     role: Literal["reference", "candidate", "oracle"] = "candidate"
     # Asked between batches, with the trace so far. A runner may stop once it says yes, and need not ask.
     until: Callable[[Trace], bool] | None = None
+    twin: bool = False  # it repeats in float32 a check that has just run
 
     @property
     def name(self) -> str:

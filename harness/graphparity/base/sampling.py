@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ class Sampling:
             pairs = [(str(name), str(value)) for name, value in data.items()]
         else:
             raise UsageError(f"sampling is written like {_EXAMPLE}, not {str(data)[:80]!r}")
-        kinds, settings = {each.name: type(each.default) for each in fields(Sampling)}, dict[str, Any]()
+        kinds, settings = {name: type(value) for name, value in asdict(Sampling()).items()}, dict[str, Any]()
         for spelt, value in pairs:
             if (name := spelt.lower().replace("-", "_")) not in kinds:
                 raise unknown("sampling setting", spelt, kinds)

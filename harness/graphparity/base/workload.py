@@ -5,6 +5,7 @@ import json
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from graphparity.base.errors import UsageError
@@ -114,6 +115,15 @@ class Workload:
         for batch in self.batches:
             yield range(first, first + len(batch.requests)), batch
             first += len(batch.requests)
+
+    def progress_at(self, index: int) -> str:
+        return f"batch {index + 1} of {len(self.batches)} ({100 * self._costs[index] // self._costs[-1]}%)"
+
+    @cached_property
+    def _costs(self) -> list[int]:
+        """Before each batch, and in all. A decode step takes about as long as 16 tokens of a prefill."""
+        each = (batch.prefill_tokens + 16 * max(r.steps for r in batch.requests) for batch in self.batches)
+        return [0, *accumulate(each)]
 
     def only(self, requests: Container[int]) -> "Workload":
         """These requests, in their batches and their order."""

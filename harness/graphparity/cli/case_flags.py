@@ -92,6 +92,14 @@ def add_case_flags(parser: argparse.ArgumentParser, one_side: bool = False) -> N
     add_server_flags(parser)
 
 
+def add_cache_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache",
+        action=argparse.BooleanOptionalAction,
+        help="keep the reference and its limits between runs (default: unless it is an engine or your code)",
+    )
+
+
 def case_from(arguments: argparse.Namespace) -> Case:
     return make_case(**case_options(arguments), mode=modes_from(arguments))
 

@@ -1,58 +1,23 @@
-"""What commands show and write: progress on standard error, the result on standard output, and files."""
+"""What commands show and write: the result on standard output, and files."""
 
 import argparse
-import math
 import os
-import shutil
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from graphparity.base.errors import UsageError
 from graphparity.base.files import require_writable
 from graphparity.base.result import Result, write_json
-from graphparity.base.text import printable
 from graphparity.reports.html.page import Page, result_page, write_page
 from graphparity.reports.retire import retire
-from graphparity.workers.worker import Progress, silent
 
-_LOG_INTERVAL = 10.0
 _REPORT_FLAGS = ("json", "html", "junit", "markdown")
 T = TypeVar("T")
 
 
 def add_quiet(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
-
-
-@contextmanager
-def show_progress(quiet: bool) -> Iterator[Progress]:
-    """Show progress: one changing line on a terminal; in a log, a line per activity every few seconds."""
-    started, live = time.monotonic(), sys.stderr.isatty()
-    last_shown: dict[str, float] = {}  # by activity, since sides that run together take turns to speak
-
-    def show(message: str) -> None:
-        now, activity = time.monotonic(), message.translate(dict.fromkeys(b"0123456789"))
-        line = f"[{now - started:4.0f}s] {printable(message)}"
-        if live:
-            print(
-                f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}",
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
-        elif now - last_shown.get(activity, -math.inf) > _LOG_INTERVAL:
-            print(f"{line}\n", end="", file=sys.stderr, flush=True)  # one write, so that lines do not mix
-            last_shown[activity] = now
-
-    try:
-        yield silent if quiet else show
-    finally:
-        if live and not quiet:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def add_outputs(parser: argparse.ArgumentParser, html: bool = True) -> None:

@@ -4,6 +4,7 @@ import argparse
 import shlex
 from typing import Any
 
+from graphparity.cli.case_flags import add_cache_flag
 from graphparity.cli.outputs import add_quiet
 from graphparity.config.matrix import Entry
 from graphparity.config.op_entry import OpEntry
@@ -19,11 +20,13 @@ def add_project_flags(parser: argparse.ArgumentParser) -> None:
     flag("names", nargs="*", metavar="NAME", help="only these cases (default: all)")
     flag("--config", metavar="FILE", help="default: the nearest graphparity.toml or pyproject.toml")
     flag("--device", metavar="D", help="run every case on this device")
+    add_cache_flag(parser)
     add_quiet(parser)
 
 
 def project_from(arguments: argparse.Namespace) -> Project:
     project = read_project(arguments.config)
+    project = project if arguments.cache is None else project.with_cache(arguments.cache)
     return project.on_device(arguments.device) if arguments.device else project
 
 

@@ -32,6 +32,13 @@ class Project:
         found = orphans(self.root / self.golden_dir, (entry.name for entry in self.entries if entry.golden))
         return [self.golden_dir / path.name for path in found]
 
+    def with_cache(self, cache: bool) -> "Project":
+        entries = (
+            replace(each, case=replace(each.case, cache=cache)) if isinstance(each, Entry) else each
+            for each in self.entries
+        )
+        return replace(self, entries=tuple(entries))
+
     def on_device(self, device: str) -> "Project":
         return replace(self, entries=tuple(entry.on_device(device) for entry in self.entries))
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol, TypeVar
 
 from graphparity.base import registry
@@ -11,19 +12,20 @@ from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.mode import Mode
 from graphparity.base.part import Traits
 from graphparity.base.prompt import Chat
-from graphparity.base.runner import RunSpec
+from graphparity.base.runner import Facts
 from graphparity.base.schema import to_data
 from graphparity.base.trace import Trace
 from graphparity.base.workload import Workload
+from graphparity.flow.keeping import Keeper
 from graphparity.flow.measuring import follow_routes, measure_tolerance
 from graphparity.flow.memo import Memo, reference_key
-from graphparity.flow.side import Plan, Side, run_side
+from graphparity.flow.side import Plan, Side
 from graphparity.rule.align import malformed
 from graphparity.rule.compare import unfit_reference
 from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
 from graphparity.workers.worker import Progress, worker_for
-from graphparity.workloads.build import build_workload
-from graphparity.workloads.shapes import aim
+from graphparity.workloads.build import Encode, build_workload
+from graphparity.workloads.shapes import OPENING_BATCHES, aim
 
 T = TypeVar("T")
 _apply_template: Callable[[Case, dict[int, Chat]], list[list[int]]] = registry.CHAT_TEMPLATE
@@ -70,13 +72,17 @@ class LiveBaseline:
     def __init__(
         self, case: Case, plan: Plan, progress: Progress, memo: Memo | None = None, plan_key: object = None
     ) -> None:
-        """Baselines with one `memo` share their work, so `plan_key` must tell their plans apart."""
+        """Baselines with one `memo` share their work, so `plan_key` must tell their plans apart.
+
+        Only one with a `plan_key` is kept between runs: the others are for files, or for one look.
+        """
         if case.sampling:
             raise UsageError(
                 "sampled tokens have no reference; use `graphparity check`, or drop the sampling"
             )
         self._case, self._plan, self._progress = case, plan, progress
         self._memo, self._key = memo or Memo(), [reference_key(case), plan_key]
+        self._keeper = Keeper(replace(case, cache=False) if plan_key is None else case, progress)
         self._locks = {"reference": threading.Lock(), "tolerance": threading.Lock()}
         self._failure: Exception | None = None
 
@@ -94,15 +100,16 @@ class LiveBaseline:
         return tolerance
 
     def _run_reference(self) -> Side:
-        side = run_side(
-            RunSpec(self._case, self._case.reference, role="reference"), self._plan, self._progress
-        )
+        side = self._keeper.reference(self._plan)
         if problem := unfit_reference(side.workload, side.trace):
             raise CouldNotRun(problem)
         return side
 
     def _measure(self) -> Measured:
-        return measure_tolerance(self._case, self.reference, self._progress)
+        reference = self.reference
+        return self._keeper.tolerance(
+            reference, partial(measure_tolerance, self._case, reference, self._progress)
+        )
 
     def _once(self, stage: str, compute: Callable[[], T]) -> T:
         """Compute a stage once. A failure is raised again on every call, so no candidate runs in vain."""
@@ -127,6 +134,16 @@ def live_baselines(case: Case, modes: Sequence[Mode], progress: Progress, memo: 
         return made.setdefault(key, LiveBaseline(case, aimed_at(case, traits), progress, memo, to_data(key)))
 
     return [baseline(mode.traits) for mode in modes]
+
+
+def opening_baseline(case: Case, mode: Mode, progress: Progress, memo: Memo) -> LiveBaseline:
+    """A baseline of the workload's first batches, in which a gross fault shows."""
+
+    def plan(facts: Facts, encode: Encode) -> tuple[Workload, None]:
+        whole = aimed_at(case, mode.traits)(facts, encode)[0]
+        return Workload(whole.batches[:OPENING_BATCHES]), None
+
+    return LiveBaseline(case, plan, progress, memo, ["opening", to_data(aim(mode.traits))])
 
 
 def aimed_at(case: Case, traits: Traits) -> Plan:

@@ -18,6 +18,7 @@ from graphparity.base.trace import Trace
 from graphparity.flow.answer_ties import with_answers
 from graphparity.flow.baseline import Baseline
 from graphparity.flow.blind_spots import blind_spots
+from graphparity.flow.keeping import REUSED
 from graphparity.flow.preflight import require_same_prompts
 from graphparity.flow.side import Side
 from graphparity.rule.align import Pairs
@@ -48,12 +49,13 @@ def judge(blank: Check, baseline: Baseline, candidate: Side) -> Check:
         else blank.dtype,
         findings=comparison.findings + trace.findings + reference.trace.findings,
         reasons=comparison.doubts,
-        notes=trace.notes,
+        notes=trace.notes + (REUSED,) * reference.reused,
         tally=comparison.tally,
         noise=tolerance.noise if isinstance(tolerance, Measured) else None,
         provenance={"graphparity": __version__, **candidate.facts.provenance, **_precisions(baseline)},
         workload=reference.workload,
         workload_digest=reference.workload.digest,
+        reused_baseline=reference.reused,
     )
     if (pairs := comparison.pairs) is not None and comparison.ratios is not None:
         check = replace(

@@ -40,7 +40,8 @@ class Memo:
 def reference_key(case: Case) -> object:
     """A memo key made of every field of a case that can change what its reference does."""
     engine = engine_of(case.reference)
-    return [to_data(case) | {"modes": None, "twin": None, "modules": None}, case.env, engine and engine.env]
+    idle = dict.fromkeys(("modes", "twin", "modules", "fail_fast", "cache"))
+    return [to_data(case) | idle, case.env, engine and engine.env]
 
 
 def _value_or_failure(compute: Callable[[], object]) -> object:

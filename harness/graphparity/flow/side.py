@@ -22,6 +22,7 @@ from graphparity.workloads.build import Encode
 Plan = Callable[[Facts, Encode], tuple[Workload, Guide | None]]
 RunnerFactory = Callable[[RunSpec], Runner]
 
+DONE = "done"  # a side's last word of progress
 _SHOWN_PROMPT_TOKENS = 128
 # Plain enough that two implementations of one tokenizer agree on it.
 _SENTENCE = "The ferry left the island at six each morning"
@@ -41,6 +42,8 @@ class Side:
     waiver: Waiver | None = None  # set where its features must show a fast path that the reference lacks
     departures: tuple[Departure, ...] = ()  # a reference's, from its golden answers
     rule: int = RULE  # a golden file's may be an earlier one
+    key: str | None = None  # under which a reference is kept between runs
+    reused: bool = False
 
     def guide(self) -> Guide:
         """The tokens to force on another side, so that it takes the same steps as this one."""
@@ -62,6 +65,7 @@ def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFacto
         departures = find_departures(case, workload, trace, guide, runner) if has_answers else ()
         prompts = _prompt_texts(workload, runner) if is_reference else ()
         worker.close()
+    progress(f"{spec.name}: {DONE}")
     return Side(
         spec.mode.short_name, facts, workload, trace, spec.mode, guide, prompts, _waiver(spec), departures
     )

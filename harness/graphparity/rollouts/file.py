@@ -106,7 +106,8 @@ def _rollout(number: int, data: dict[str, Any], fields: Fields) -> Rollout | Non
                     f"the {role} has {len(own)} values for {len(ids)} tokens; "
                     "if the prompt has a field of its own, name it with --prompt-field"
                 )
-            columns[role] = np.ma.concatenate([np.ma.masked_all(len(ids) - len(own)), own])  # they end alike
+            columns[role] = np.ma.array(np.zeros(len(ids)), mask=True)
+            columns[role][len(ids) - len(own) :] = own  # they end alike
     scored = ~np.any([np.ma.getmaskarray(each) for each in columns.values()], axis=0)
     # With no mask, the zeros at the start stand for the prompt.
     scored &= columns.pop("mask", np.ma.array(np.cumsum(columns["sampler"].filled(0) != 0))).filled(0) != 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from graphparity.rule.tolerance import LEAST_DRAW_NOISE, STEP_MULTIPLE
 RAW = Sampling()
 # People choose round settings.
 _TEMPERATURES = (*(step / 20 for step in range(2, 31)), 1.75, 2.0)
-_CUTS = (
+_CUTS: tuple[dict[str, Any], ...] = (
     *({"top_p": share} for share in (0.99, 0.98, 0.95, 0.92, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)),
     *({"top_k": count} for count in (5, 10, 20, 40, 50, 64, 100)),
     *({"min_p": share} for share in (0.01, 0.02, 0.05, 0.1)),

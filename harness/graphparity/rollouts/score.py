@@ -46,7 +46,7 @@ class Scorer(Protocol):
     def rounded(self, chunk: Sequence[Rollout], settings: Sequence[Sampling]) -> Floats:
         """[settings, runs, ...] in the model's own precision. Ask for all of these first."""
 
-    def exact(self, chunk: Sequence[Rollout], settings: Sequence[Sampling], fits: bool) -> dict[str, Floats]:
+    def true(self, chunk: Sequence[Rollout], settings: Sequence[Sampling], fits: bool) -> dict[str, Floats]:
         """[settings, ...] under the name "", and with `fits` under that of each likely error too."""
 
 
@@ -133,7 +133,7 @@ def _run(case: Case, source: _Source, survey: _Survey, blank: Check, progress: P
             _keep(spool, scorer.rounded(chunk, ledger.settings))
         spool.seek(0)
         for index, chunk in enumerate(chunks("the oracle")):
-            ledger.add(chunk, np.load(spool), scorer.exact(chunk, ledger.settings, index < _FITTED_CHUNKS))
+            ledger.add(chunk, np.load(spool), scorer.true(chunk, ledger.settings, index < _FITTED_CHUNKS))
     provenance = {"graphparity": __version__, **facts.provenance, "rollouts": str(source.path)}
     return ledger.checks(replace(blank, provenance=provenance))
 

@@ -1,11 +1,13 @@
 """Running sums of one side's errors beside rounding's, so that a file of any size takes the same memory."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from graphparity.base.trace import Floats, Ints
+from graphparity.rule import tolerance
 from graphparity.rule.likely_errors import LIKELY_ERRORS
 
 _LARGEST_EXPONENT = 20.0
@@ -111,7 +113,9 @@ class Sums:
     def usual(self, group: Group) -> float:
         """The sum of rounding's errors over a group, with room for a few chaotic tokens in a small one."""
         mean = self.whole.rounding / self.whole.count
-        return max(group.rounding, mean * group.count) * (1 + 12 / group.count**0.5)
+        return max(group.rounding, mean * group.count) * (
+            1 + tolerance.GROUP_SCATTER / math.sqrt(group.count)
+        )
 
 
 def _power_above(position: int) -> int:

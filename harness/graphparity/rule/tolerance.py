@@ -68,6 +68,7 @@ BLIND_TEMPERATURE = 0.5
 
 # Rollouts. One token may be this many times as far off as rounding's worst, or as its mean.
 TOKEN_WORST_MULTIPLE, TOKEN_MEAN_MULTIPLE = 5.0, 60.0
+GROUP_SCATTER = 12.0  # a group of n tokens may have 1 + this / sqrt(n) times its limit
 LEAST_LOGPROB_ERROR = 1e-5  # a file may keep only four or five decimals
 
 

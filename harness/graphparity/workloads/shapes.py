@@ -18,6 +18,7 @@ from graphparity.workloads.schedules import Schedules
 USUAL_BUCKETS = (1, 2, 4, 8)
 LONG_DECODE = 128
 WHOLE_BLOCKS = 256
+OPENING_BATCHES = 4  # one row, and then over, at and under the largest bucket
 WIDE_BATCHES = (33, 65)  # one row more than the tiles that kernels cut a batch into
 _SCORED_LENGTHS = ((140,), (37, 19))  # a batch with no padding, and one with some
 _SMALL_MODEL = 20_000_000  # weights; below this, twice the furthest position costs next to nothing
@@ -60,6 +61,11 @@ def is_small(facts: Facts) -> bool:
     return 0 < facts.weight_count < _SMALL_MODEL
 
 
+def compiles_lightly(case: Case) -> bool:
+    """Whether a twin may compile fewer graphs than its check. Only the built workload is sure to use them."""
+    return case.effort != "thorough" and case.prompts is None and case.batch_size != 1
+
+
 def scores_in_step_parts(case: Case) -> bool:
     """Whether prompts are scored through a mode's step parts. That costs a compiler one more graph."""
     return case.effort == "thorough"
@@ -92,6 +98,7 @@ class _Planner:
         self._reach = REACH[case.effort]
         self._draw = random.Random(case.seed).random
         self._steps = case.steps or (32 if traits.draft_length else self._reach.steps)
+        self._is_lean = case.effort == "default" and not (case.steps or traits.draft_length)
         self._long_decode = case.steps or self._reach.long_decode
 
     def all_triggers(self) -> list[Shape]:
@@ -100,22 +107,22 @@ class _Planner:
         shapes = [first]
         for _ in range(self._reach.rounds):
             # Small, the largest yet, then downwards: each bucket is full, then less than full.
-            shapes += [Shape(self._mixed(size)) for size in sizes]
-            full = self._mixed(min(4, sizes[0]))
+            shapes += [Shape(self._mixed(size, brief=self._is_lean and size != sizes[0])) for size in sizes]
+            full = self._mixed(min(4, sizes[0]), brief=self._is_lean)
             shapes += [Shape(full), Shape(full[::-1]), Shape(full[::-1]), self._staggered(sizes[0])]
         shapes.append(Shape((Row(1, steps),)))
         shapes.append(Shape((Row(1, steps),) * 3))
         if draft := self._traits.draft_length:
             shapes.append(Shape((Row(draft + 1, steps),) * 2))
             shapes.append(Shape(tuple(replace(row, stops=True) for row in self._mixed(sizes[0]))))
-        shapes += self._wide() + self._scored() + self._landmarks() + self._far_positions()
-        # Every other width leaves a kernel a tail; this one leaves it none. It is long, yet has no mask.
-        shapes += [Shape((Row(WHOLE_BLOCKS, steps),) * 2)] * bool(self._reach.boundaries)
         # Prompts part from earlier ones inside the first cache block, and again after two whole blocks.
         shared = Shape(self._with_edge_ids(Row(10, steps, shared=9), Row(40, steps, shared=33)))
+        shapes += [shared, *self._wide(), *self._scored(), *self._landmarks(), *self._far_positions()]
+        # Every other width leaves a kernel a tail; this one leaves it none. It is long, yet has no mask.
+        shapes += [Shape((Row(WHOLE_BLOCKS, steps),) * 2)] * bool(self._reach.boundaries)
         long_decode = max(steps, self._long_decode)
         longest = Shape((Row(29, long_decode), Row(45, long_decode, shared=45)))
-        return [*shapes, shared, longest, replace(first, reload_weights=True)]
+        return [*shapes, longest, replace(first, reload_weights=True)]
 
     def few_shapes(self) -> list[Shape]:
         """A plan of three prefill and three decode shapes, for a mode that recompiles for each shape."""
@@ -136,15 +143,15 @@ class _Planner:
         sizes = {bucket + offset for bucket in buckets for offset in (1, 0, -1)}
         return sorted(sizes - {0, 1}, reverse=True)
 
-    def _mixed(self, size: int) -> tuple[Row, ...]:
-        lengths = [2 + int(self._draw() * 14) for _ in range(size)]
-        lengths[int(self._draw() * size)] = 16 + int(self._draw() * 6)
+    def _mixed(self, size: int, brief: bool = False) -> tuple[Row, ...]:
+        """Rows of other lengths. A `brief` batch is there for its size alone, so it is half as wide."""
+        steps, usual, longest = (self._steps - 2, 6, 8) if brief else (self._steps, 14, 16)
+        lengths = [2 + int(self._draw() * usual) for _ in range(size)]
+        lengths[int(self._draw() * size)] = longest + int(self._draw() * (usual - 2) / 2)
         # A prompt that repeats itself gives a speculator something to propose.
         repeats = self._traits.draft_length > 0
         return tuple(
-            Row(length + 12, self._steps, period=3 + row % 4)
-            if repeats and row % 2
-            else Row(length, self._steps)
+            Row(length + 12, self._steps, period=3 + row % 4) if repeats and row % 2 else Row(length, steps)
             for row, length in enumerate(lengths)
         )
 
@@ -155,7 +162,7 @@ class _Planner:
         ends = [max(1, longest - size + turn) for turn in range(size)]
         ends[-1] = longest
         ends = ends[0::2][::-1] + ends[1::2] if size > 2 else ends
-        lengths = [1, *(row.length for row in self._mixed(size)[1:])]
+        lengths = [1, *(row.length for row in self._mixed(size, self._is_lean)[1:])]
         return Shape(tuple(map(Row, lengths, ends)))
 
     def _with_edge_ids(self, first: Row, second: Row, *others: Row) -> tuple[Row, ...]:
@@ -171,7 +178,7 @@ class _Planner:
             fitting = [size for size in self._reach.wide_batches if size <= serving.budget]
             return [Shape((Row(1, steps),) * size) for size in fitting]
         return [
-            Shape(tuple(Row(3 + row % 2 * padded, steps) for row in range(size)))
+            Shape(tuple(Row(2 + row % 2 * padded, steps) for row in range(size)))
             for padded, size in enumerate(self._reach.wide_batches)
         ]
 
@@ -202,6 +209,8 @@ class _Planner:
         if is_small(self._facts):
             wanted += tuple(2 * boundary for boundary in wanted[-1:])
         boundaries = sorted({min(boundary, context) for boundary in wanted}, reverse=True)
+        if self._case.effort == "default" and not self._traits.costly_shapes and len(boundaries) % 2:
+            boundaries = boundaries[:-1] or boundaries  # the batch of whole blocks decodes across the last
         rows = [Row(max(1, boundary - 2), self._steps) for boundary in boundaries]
         rows += [Row(63, self._steps)] * (len(rows) % 2)
         return [Shape(tuple(rows[i : i + 2])) for i in range(0, len(rows), 2)][::-1]

@@ -32,7 +32,7 @@ from graphparity_modes.compat.in_process import translate_runner_kwargs
 )
 def test_a_servers_flags_choose_the_mode(flags, modes, monkeypatch):
     cases = []
-    monkeypatch.setattr(check, "run_case", lambda case, progress: cases.append(case) or Result(()))
+    monkeypatch.setattr(check, "run_case", lambda case, progress, announce: cases.append(case) or Result(()))
     main(["check", *shlex.split(flags)])
     assert list(map(str, cases[0].modes)) == modes and not cases[0].reference.parts
 

@@ -13,11 +13,13 @@ def test_real_inductor_passes_alone_and_inside_a_captured_graph():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [TRACED, 'compile(backend="eager", dynamic=False)'])
-def test_the_default_workload_needs_at_most_six_graphs(mode):
+@pytest.mark.parametrize(
+    ("mode", "graphs"), [(TRACED, 4), (f"{TRACED}+graph", 5), ('compile(backend="eager", dynamic=False)', 6)]
+)
+def test_the_default_workload_needs_few_graphs(mode, graphs):
     result = check("tiny:llama", mode)
     assert result.ok, result
-    assert result.checks[0].evidence["compile"]["graphs"] <= 6
+    assert result.checks[0].evidence["compile"]["graphs"] <= graphs
 
 
 def test_a_step_writes_only_to_tensors_whose_addresses_a_cuda_graph_may_keep():
@@ -61,3 +63,13 @@ def test_a_missing_cpp_compiler_is_named():
     result = small_check("compile", env={"CXX": "/no/such/compiler"})
     assert "needs a C++ compiler" in reasons(result)
     assert result.checks[0].unavailable
+
+
+def test_a_twin_compiles_two_graphs_and_still_finds_a_fault_in_them():
+    mode = 'compile(backend="eager")+graph'
+    half, twin = check("tiny:llama,layers=1", mode, dtype="bfloat16", effort="quick").assert_ok().checks
+    assert half.evidence["compile"]["graphs"] > twin.evidence["compile"]["graphs"] == 2
+    faulty = check(
+        "tiny:llama,layers=1", f'inject("stale-compiled-constant")+{mode}', dtype="bfloat16", effort="quick"
+    )
+    assert faulty.checks[1].verdict == "mismatch"

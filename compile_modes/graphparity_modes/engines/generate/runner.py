@@ -56,7 +56,7 @@ class GenerateRunner(ModelHost):
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         requests: list[list[Step]] = []
         for index, (numbers, batch) in enumerate(workload.numbered()):
-            progress(f"batch {index + 1} of {len(workload.batches)}")
+            progress(workload.progress_at(index))
             rows = dict(zip(numbers, batch.requests, strict=True))
             # Every row runs as long as the longest, and transformers speculates for one row only.
             reach = max(len(r.prompt) for r in batch.requests) + max(r.steps for r in batch.requests) - 1

@@ -65,7 +65,7 @@ class GenerateBatchRunner(ModelHost):
             )
             with manager as self._manager, self.model.register_forward_hook(self._after_pass):
                 for index, (numbers, _) in enumerate(workload.numbered()):
-                    progress(f"batch {index + 1} of {len(workload.batches)}")
+                    progress(workload.progress_at(index))
                     findings += self._serve(
                         [rows[n] for n in numbers if rows[n].request.sampling == sampling]
                     )

@@ -9,7 +9,8 @@ from pathlib import Path
 from graphparity.base.check import Verdict
 from graphparity.base.errors import UsageError
 from graphparity.base.result import read_result
-from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_progress, write_outputs
+from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, write_outputs
+from graphparity.cli.progress import show_progress
 from graphparity.explain.explanation import Explanation
 from graphparity.explain.stages import choose_check, explain
 from graphparity.reports.explanation_text import render_explanation

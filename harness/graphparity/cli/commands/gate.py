@@ -11,7 +11,7 @@ from functools import partial
 
 from graphparity.base.text import printable
 from graphparity.cli.gate_reports import add_report_flags, conclude, prepare_reports
-from graphparity.cli.outputs import show_progress
+from graphparity.cli.progress import show_progress
 from graphparity.cli.project_flags import add_project_flags, golden_target, orphan_notes, project_from
 from graphparity.config.project import Project
 from graphparity.flow.memo import Memo

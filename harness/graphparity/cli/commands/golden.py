@@ -11,7 +11,8 @@ from graphparity.base.errors import UsageError
 from graphparity.base.files import require_writable
 from graphparity.base.result import write_json
 from graphparity.base.text import printable
-from graphparity.cli.outputs import add_outputs, require_outputs, show_progress
+from graphparity.cli.outputs import add_outputs, require_outputs
+from graphparity.cli.progress import show_progress
 from graphparity.cli.project_flags import add_project_flags, golden_target, orphan_notes, project_from
 from graphparity.config.project import Project
 from graphparity.gate.rows import GateResult, worst_exit_code

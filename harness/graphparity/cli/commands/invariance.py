@@ -3,7 +3,8 @@
 import argparse
 
 from graphparity.cli.case_flags import add_case_flags, case_options, single_side
-from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_progress, show_result
+from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_result
+from graphparity.cli.progress import show_progress
 from graphparity.invariance.relations import RELATIONS
 from graphparity.invariance.run import check_invariance
 

@@ -13,7 +13,8 @@ from graphparity.base.files import require_writable
 from graphparity.base.mode import Mode, parse_mode
 from graphparity.base.text import plural, printable
 from graphparity.cli.case_flags import add_case_flags, case_options, single_side
-from graphparity.cli.outputs import add_quiet, show_progress
+from graphparity.cli.outputs import add_quiet
+from graphparity.cli.progress import show_progress
 from graphparity.flow.api import read_case
 from graphparity.flow.preflight import preflight
 from graphparity.rule.compare import unfit_reference

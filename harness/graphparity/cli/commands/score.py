@@ -4,7 +4,8 @@ import argparse
 
 from graphparity.base.case import DTYPES
 from graphparity.cli.case_flags import add_loading_flags
-from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_progress, show_result
+from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_result
+from graphparity.cli.progress import show_progress
 from graphparity.rollouts.score import score
 
 _FIELDS = {

@@ -3,7 +3,8 @@
 import argparse
 
 from graphparity.cli.case_flags import add_model_flags
-from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_progress, show_result
+from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_result
+from graphparity.cli.progress import show_progress
 from graphparity.scorers import grid
 from graphparity.scorers.compare import DEFAULT_REFERENCE, DEFAULT_SCORER, OPTIONS, compare_scorers
 

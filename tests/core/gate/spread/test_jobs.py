@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from adopted_project import case, configure, patch
-from graphparity.cli.outputs import show_progress
+from graphparity.cli.progress import show_progress
 from graphparity.config.project import read_project
 from graphparity.gate.spread import jobs
 from graphparity.gate.spread.schedule import Ended, Need, run_spread

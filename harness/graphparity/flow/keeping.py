@@ -1,0 +1,126 @@
+"""Runs a reference, or reuses one that an earlier check kept, which must never change a verdict.
+
+So its key holds all that can change it, and it counts only once the loaded model has given its bits again.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphparity.base import registry
+from graphparity.base.case import Case
+from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.schema import to_data
+from graphparity.base.trace import Guide, Trace
+from graphparity.base.workload import Batch, Workload
+from graphparity.flow import shelf
+from graphparity.flow.memo import reference_key
+from graphparity.flow.side import Plan, Side, run_side
+from graphparity.rule.compare import unfit_reference
+from graphparity.rule.tolerance import Measured
+from graphparity.workers.worker import Progress, worker_for
+from graphparity.workloads.build import Encode
+
+REUSED = (
+    "the reference was kept from an earlier run, and one batch gave the same bits again (--no-cache runs all)"
+)
+_TRIED_STEPS = 4
+# How the variables begin that choose kernels, threads or precision.
+_NUMERIC = (
+    *("OMP_", "MKL_", "ONEDNN_", "DNNL_", "ATEN_", "OPENBLAS_", "LD_", "TORCH", "PYTORCH_"),
+    *("CUDA", "CUBLAS", "CUDNN", "NVIDIA_", "HIP", "ROCM", "TRITON_"),
+)
+_PLACES = ("_DIR", "_VISIBLE_DEVICES")
+
+_fingerprint: Callable[[Case], dict[str, Any] | None] = registry.FINGERPRINT
+
+
+class Keeper:
+    """One baseline's reference and tolerance."""
+
+    def __init__(self, case: Case, progress: Progress) -> None:
+        self._case, self._progress = case, progress
+        self._spec = RunSpec(case, case.reference, role="reference")
+
+    def reference(self, plan: Plan) -> Side:
+        # A reference with parts may be an engine, or run the user's code.
+        wanted = not self._case.reference.parts if self._case.cache is None else self._case.cache
+        if not (wanted and shelf.capacity()) or self._case.golden_answers:  # which need the whole run
+            return run_side(self._spec, plan, self._progress)
+        found: dict[str, Any] = {}
+
+        def look_first(facts: Facts, encode: Encode) -> tuple[Workload, Guide | None]:
+            workload, guide = plan(facts, encode)
+            key = self._key(facts, workload)
+            found.update(workload=workload, key=key, kept=key and shelf.take(key))
+            return (_short_batch(workload)[0], None) if found["kept"] else (workload, guide)
+
+        side = run_side(self._spec, look_first, self._progress)
+        if found["kept"]:
+            trace, prompts = found["kept"]
+            if _same_bits(side.trace, trace, _short_batch(found["workload"])[1]):
+                own = {"trace": trace, "prompts": prompts}
+                return replace(side, workload=found["workload"], **own, key=found["key"], reused=True)
+            side = run_side(self._spec, plan, self._progress)
+        if found["key"] and not unfit_reference(side.workload, side.trace):
+            shelf.put(found["key"], (side.trace, side.prompts))
+        return replace(side, key=found["key"])
+
+    def tolerance(self, reference: Side, measure: Callable[[], Measured]) -> Measured:
+        if not reference.key:
+            return measure()
+        trace = reference.trace
+        bits = [hashlib.sha256(each.tobytes()).hexdigest() for each in (trace.top_ids, trace.top_logprobs)]
+        key = _digest([reference.key, bits])
+        if reference.reused and isinstance(kept := shelf.take(key), Measured):
+            return kept
+        measured = measure()
+        if measured.oracle_provenance or reference.facts.variants:  # or else the oracle may run next time
+            shelf.put(key, measured)
+        return measured
+
+    def _key(self, facts: Facts, workload: Workload) -> str | None:
+        """Asked once the model has loaded, so that its files are on this machine."""
+        try:
+            with worker_for(self._case, "the model's fingerprint") as worker:
+                fingerprint = worker.call(_fingerprint, self._case)
+        except (CouldNotRun, UsageError):
+            return None
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(_NUMERIC) and not name.endswith(_PLACES)
+        }
+        provenance = {name: value for name, value in facts.provenance.items() if name != "log"}
+        steady = replace(facts, free_memory=None, provenance=provenance)
+        parts = [reference_key(self._case), to_data(workload), to_data(steady), variables, fingerprint]
+        return _digest(parts) if fingerprint else None
+
+
+def _digest(parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def _short_batch(workload: Workload) -> tuple[Workload, range]:
+    """The first steps of a cheap batch that has a real prefill, and its requests' numbers."""
+    numbers, batch = min(
+        workload.numbered(),
+        key=lambda each: (each[1].updated, each[1].scored, each[1].width == 1, each[1].prefill_tokens),
+    )
+    requests = tuple(replace(each, steps=min(each.steps, _TRIED_STEPS)) for each in batch.requests)
+    return Workload((Batch(requests, scored=batch.scored, updated=batch.updated),)), numbers
+
+
+def _same_bits(again: Trace, kept: Trace, numbers: range) -> bool:
+    counts = np.minimum(np.diff(kept.offsets)[numbers], _TRIED_STEPS)
+    rows = np.concatenate(
+        [kept.offsets[number] + np.arange(n) for number, n in zip(numbers, counts, strict=True)]
+    )
+    columns = ("tokens", "top_ids", "top_logprobs")
+    return all(np.array_equal(getattr(again, name), getattr(kept, name)[rows]) for name in columns)
