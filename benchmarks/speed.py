@@ -1,42 +1,48 @@
-"""Time and memory, as ratios to a hand-written test and to other runs on the same machine.
+"""Time and memory, as ratios to a hand-written test, to release e2926fc and to other runs here.
 
-    python benchmarks/speed.py BASELINE.py PROMPTS.txt [--only ROW ...]
+    python benchmarks/speed.py [--only ROW ...]
 
-BASELINE.py is run as `python BASELINE.py MODEL PROMPTS.txt`. It compares 3 tokens of each prompt between
-eager and torch.compile, and exits 0. Leave the machine idle: all rows take about 45 minutes on 2 cores.
+It needs the repository's history, for the release. Leave the machine idle: all rows take about 75 minutes
+on 2 cores. No baseline is kept between runs unless a row says so.
 """
 
 import argparse
 import json
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from stopwatch import Measurement, measure
 
 STEPS, ATOL = 3, 0.0689
 FOUR_MODES = ("compile", "graph", "compile+graph", "ngram")
 MIB = 2**20
+HERE, RELEASE = Path(__file__).parent, "e2926fc"
+PATCH = 'patch("edited_kernel:{}")'
 
 
 class Bench:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.model, self.repeats, self.scratch = arguments.model, arguments.repeats, scratch
-        self.script, self.prompts = arguments.baseline, arguments.prompts
+        self.script, self.prompts = HERE / "hand_written_check.py", HERE / "prompts.txt"
         self.cache = arguments.cache or scratch / "cache"
         self.own_job = ["--prompts", self.prompts, "--steps", STEPS, "--atol", ATOL, "--mode", "compile"]
-        self._baseline_seconds: list[float] = []
+        self.table: list[str] = []
+        self._first_run = 0.0
 
     def baseline(self, cache: Path | None = None, memory: bool = False) -> Measurement:
         return measure([sys.executable, self.script, self.model, self.prompts], cache or self.cache, memory)
 
-    def check(self, *flags: object, cache: Path | None = None, memory: bool = False) -> Measurement:
+    def check(self, *flags: object, cache: Path | None = None, **options: Any) -> Measurement:
         command = ["check", self.model, "--quiet", "--json", self.scratch / "result.json", *flags]
-        return measure([sys.executable, "-m", "graphparity", *command], cache or self.cache, memory)
+        return measure([sys.executable, "-m", "graphparity", *command], cache or self.cache, **options)
 
-    def outside_the_model(self, *flags: object) -> Measurement:
+    def outside_the_model(self, *flags: object) -> None:
         """A check that also notes when any side was loading, compiling or in a forward pass."""
         log = self.scratch / "spans"
         log.write_text("")
@@ -46,50 +52,94 @@ class Bench:
         busy, reached = 0.0, 0.0
         for start, end in spans:
             busy, reached = busy + max(0.0, end - max(start, reached)), max(reached, end)
-        starting = spans[0][0] - run.started
-        print(
-            f"  outside loading, compiling and forward passes: {1 - busy / run.seconds:.1%} of "
-            f"{run.seconds:.1f} s ({starting:.1f} s of imports, {run.seconds - busy - starting:.1f} s else)"
-        )
-        return run
+        work = "Time outside loading, compiling and forward passes, against the whole `compile` check"
+        self.row(work, 0.1, run.seconds - busy, run.seconds)
 
-    def compared_steps(self) -> int:
-        checks = json.loads((self.scratch / "result.json").read_text())["checks"]
-        return sum(check["tally"]["steps"] for check in checks)
+    def release(self, *flags: object, cache: Path | None = None) -> Measurement:
+        if not (folder := self.scratch / "release").exists():
+            folder.mkdir()
+            archive = subprocess.check_output(["git", "-C", HERE.parent, "archive", RELEASE])
+            subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        return self.check(*flags, cache=cache, PYTHONPATH=f"{folder}/harness:{folder}/compile_modes")
 
-    def in_turns(self, name: str, cache: Callable[[], Path]) -> list[float]:
-        """The baseline's own job, done by each in turn, since a machine's speed drifts. Returns its times."""
+    def empty(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def row(self, work: str, goal: float, ours: float, theirs: float, unit: str = "s") -> None:
+        measured = f"{ours / theirs:.2f}x ({ours:.4g} against {theirs:.4g} {unit})"
+        self.table.append(f"| {work} | at most {goal:g}x | {measured} |")
+        print(self.table[-1])
+
+    def in_turns(self, name: str, goal: float, cache: Callable[[], Path]) -> None:
+        """The hand-written test's own job, done by each in turn, since a machine's speed drifts."""
         pairs = [
             (self.check(*self.own_job, cache=cache()).seconds, self.baseline(cache()).seconds)
             for _ in range(self.repeats)
         ]
-        ours, theirs = map(list, zip(*pairs, strict=True))
-        print("  pairs:", ", ".join(f"{mine:.1f}/{other:.1f}" for mine, other in pairs))
-        show_ratio(name, statistics.median(ours), statistics.median(theirs))
-        return theirs
+        medians = map(statistics.median, zip(*pairs, strict=True))
+        self.row(f"The hand-written test's job, {name}, against that test", goal, *medians)
+
+    def first(self) -> None:
+        self._first_run = self.check("--mode", "graph").seconds
+        work = f"The default `graph` check, against {RELEASE}"
+        self.row(work, 0.8, self._first_run, self.release("--mode", "graph").seconds)
+
+    def edit(self) -> None:
+        keeping = {
+            "GRAPHPARITY_CACHE_MB": "",
+            "GRAPHPARITY_CACHE_DIR": str(self.empty()),
+            "PYTHONPATH": _path(),
+        }
+        first, again = (self.check("--mode", PATCH.format("install"), **keeping, EDIT=edit) for edit in "01")
+        self.row("An edited `patch`, baseline kept, against its first run", 0.5, again.seconds, first.seconds)
+
+    def fault(self) -> None:
+        run = self.check("--mode", PATCH.format("install_wrong"), "--fail-fast", exits=1, PYTHONPATH=_path())
+        whole = self._first_run or self.check("--mode", "graph").seconds
+        self.row(
+            "A gross fault with `--fail-fast`, against the default `graph` check", 0.25, run.seconds, whole
+        )
+
+    def stack(self) -> None:
+        flags = ("--mode", "compile+graph", "--dtype", "bfloat16")
+        ours, theirs = (run(*flags, cache=self.empty()).seconds for run in (self.check, self.release))
+        self.row(f"`compile+graph` in bfloat16, cold caches, against {RELEASE}", 0.6, ours, theirs)
+
+    def readme(self) -> None:
+        imports = (
+            "import torch, transformers; transformers.AutoModelForCausalLM, transformers.PreTrainedModel"
+        )
+        floor = min(measure([sys.executable, "-c", imports], self.cache).seconds for _ in range(2))
+        command = [
+            sys.executable,
+            "-m",
+            "graphparity",
+            "check",
+            "tiny:llama",
+            "--mode=compile",
+            "--mode=graph",
+        ]
+        first = measure(command, self.empty()).first_line_seconds
+        self.row("The README's first verdict, against importing torch and transformers", 3, first, floor)
 
     def cold(self) -> None:
-        def empty() -> Path:
-            return Path(tempfile.mkdtemp(dir=self.scratch))
+        self.in_turns("cold", 0.7, self.empty)
 
-        self.in_turns("cold caches", empty)
+    def scouts(self) -> None:
+        alone = self.check(*self.own_job, cache=self.empty(), GRAPHPARITY_AT_ONCE="1").seconds
+        ahead = self.check(*self.own_job, cache=self.empty()).seconds
+        self.row("The cold job with compiling ahead, against without", 0.85, ahead, alone)
 
     def warm(self) -> None:
         self.baseline()  # these two only fill the cache
         self.check(*self.own_job)
-        self._baseline_seconds = self.in_turns("warm cache", lambda: self.cache)
+        self.in_turns("warm", 0.85, lambda: self.cache)
         peaks = self.check(*self.own_job, memory=True), self.baseline(memory=True)
-        show_ratio("peak memory", *(run.peak_bytes / MIB for run in peaks), unit="MiB")
-        self.outside_the_model(*self.own_job)
+        self.row("The same, its peak memory", 1.2, *(run.peak_bytes / MIB for run in peaks), unit="MiB")
 
-    def default(self) -> None:
-        if not self._baseline_seconds:
-            self._baseline_seconds = [self.baseline().seconds for _ in range(2)][1:]
-        print(f"  filling the cache: {self.check('--mode', 'compile').seconds:.0f} s")
-        seconds = self.outside_the_model("--mode", "compile").seconds
-        tokens = STEPS * len(self.prompts.read_text().splitlines())
-        theirs = tokens / statistics.median(self._baseline_seconds)
-        show_ratio(f"{self.compared_steps()} tokens", self.compared_steps() / seconds, theirs, "a second")
+    def overhead(self) -> None:
+        self.check("--mode", "compile")  # to fill the cache
+        self.outside_the_model("--mode", "compile")
 
     def modes(self) -> None:
         job = ["--prompts", self.prompts, "--steps", 32]
@@ -97,7 +147,7 @@ class Bench:
         print(f"  filling the cache: {self.check(*together).seconds:.0f} s")
         apart = [self.check(*job, "--mode", mode).seconds for mode in FOUR_MODES]
         print("  apart:", ", ".join(f"{mode} {s:.1f} s" for mode, s in zip(FOUR_MODES, apart, strict=True)))
-        show_ratio("four modes in one call", self.check(*together).seconds, sum(apart))
+        self.row("Four modes in one call, against four calls", 0.6, self.check(*together).seconds, sum(apart))
 
     def scale(self) -> None:
         def run(requests: int, steps: int) -> Measurement:
@@ -107,24 +157,22 @@ class Bench:
 
         small = run(8, 32)
         for name, large in (("requests", run(80, 32)), ("steps", run(8, 320))):
-            show_ratio(f"ten times the {name}", large.seconds, small.seconds)
-            show_ratio("  their peak memory", large.peak_bytes / MIB, small.peak_bytes / MIB, "MiB")
+            self.row(f"Ten times the {name}", 11, large.seconds, small.seconds)
+            self.row("The same, its peak memory", 11, large.peak_bytes / MIB, small.peak_bytes / MIB, "MiB")
 
 
-ROWS = {row.__name__: row for row in (Bench.cold, Bench.warm, Bench.default, Bench.modes, Bench.scale)}
+ROWS = ("first", "edit", "fault", "stack", "warm", "cold", "readme", "scouts", "overhead", "modes", "scale")
 
 
-def show_ratio(name: str, ours: float, theirs: float, unit: str = "s") -> None:
-    print(f"  {name}: {ours / theirs:.2f}x ({ours:.4g} against {theirs:.4g} {unit})")
+def _path() -> str:
+    return os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("baseline", type=Path)
-    parser.add_argument("prompts", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--repeats", type=int, default=3, help="pairs of runs of the baseline's own job")
+    parser.add_argument("--repeats", type=int, default=3, help="pairs of runs of the hand-written job")
     parser.add_argument("--cache", type=Path, help="keep the warm Inductor cache here")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
@@ -132,7 +180,8 @@ def main() -> None:
         bench = Bench(arguments, Path(scratch))
         for name in arguments.only:
             print(name)
-            ROWS[name](bench)
+            getattr(bench, name)()
+    print("\n| Work | Goal | Measured |\n|---|---|---|", *bench.table, sep="\n")
 
 
 if __name__ == "__main__":

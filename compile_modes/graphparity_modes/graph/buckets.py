@@ -68,7 +68,8 @@ class BucketedGraphs:
 
     def _capture(self, bucket: int, padding: tuple[Any, ...]) -> Captured:
         progress(f"capturing a batch of {bucket}")
-        inputs = tuple(x.repeat_interleave(bucket, 0) if isinstance(x, torch.Tensor) else x for x in padding)
+        # Copies, since a compiler would make another graph for a view.
+        inputs = tuple(torch.cat([x] * bucket) if isinstance(x, torch.Tensor) else x for x in padding)
         with self._site.step():
             self._recorder.warm_up(lambda: self._function(*inputs))
         with self._site.step() as marks:

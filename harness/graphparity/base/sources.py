@@ -8,6 +8,7 @@ from pathlib import Path
 
 _SUFFIXES = (".py", ".pyx", ".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu", ".cuh", ".hip", ".rs", ".sh")
 _INSTALLED = ("site-packages", "dist-packages")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # How the folders of tools and compilers begin.
 _NOT_SOURCE = (".", *_INSTALLED, "node_modules", "torch_compile_debug", "torchinductor_")
 
@@ -45,4 +46,4 @@ def read_source(path: Path) -> bytes | None:
 
 
 def is_installed(path: str) -> bool:
-    return not set(Path(path).parts).isdisjoint(_INSTALLED) or path.startswith(sysconfig.get_path("stdlib"))
+    return any(f"/{folder}/" in path for folder in _INSTALLED) or path.startswith(_STANDARD_LIBRARY)

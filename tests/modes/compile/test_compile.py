@@ -65,11 +65,13 @@ def test_a_missing_cpp_compiler_is_named():
     assert result.checks[0].unavailable
 
 
+@pytest.mark.slow
 def test_a_twin_compiles_two_graphs_and_still_finds_a_fault_in_them():
-    mode = 'compile(backend="eager")+graph'
-    half, twin = check("tiny:llama,layers=1", mode, dtype="bfloat16", effort="quick").assert_ok().checks
+    mode = 'compile(backend="eager")+graph(sizes=[1,4])'
+    modes = [mode, 'inject("stale-compiled-constant")+compile(backend="eager")']
+    half, twin, _, faulty = check(
+        "tiny:llama,layers=1", modes, dtype="bfloat16", effort="quick", modules=False
+    ).checks
+    assert half.ok and twin.ok
     assert half.evidence["compile"]["graphs"] > twin.evidence["compile"]["graphs"] == 2
-    faulty = check(
-        "tiny:llama,layers=1", f'inject("stale-compiled-constant")+{mode}', dtype="bfloat16", effort="quick"
-    )
-    assert faulty.checks[1].verdict == "mismatch"
+    assert faulty.verdict == "mismatch" and faulty.twin_of
