@@ -4,14 +4,17 @@ from dataclasses import replace
 from functools import reduce
 from itertools import groupby
 
+import numpy as np
 import torch
 
 from graphparity.base.case import FULL_PRECISION, Case
 from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.sampling import Draws
 from graphparity.base.trace import Guide, OracleTrace, Trace
 from graphparity.base.workload import Workload
-from graphparity.rule.tolerance import PRECISIONS, RERUNS
+from graphparity.rule.tolerance import JUMP_ALLOWANCE, PRECISIONS, RERUNS
 from graphparity_modes.inprocess.host import ModelHost, context_of
+from graphparity_modes.models.experts import choosers
 from graphparity_modes.models.load import load_model
 from graphparity_modes.oracle.alterations import MAKERS, nudged, with_error
 from graphparity_modes.oracle.passes import Passes, probing
@@ -91,7 +94,22 @@ class OracleRunner(ModelHost):
             self._widen()
         placing = Placing(workload, guide, rounded, self._draft_s_run(workload, guide))
         trace = Passes(self.model, self.device, workload, guide, placing).run("")
+        if guide.routes is None and choosers(self.model):
+            self._allow_for_routing(workload, guide, placing.draws)
         return OracleTrace(**vars(trace), draws=placing.draws)
+
+    def _allow_for_routing(self, workload: Workload, guide: Guide, draws: Draws) -> None:
+        """A token past the cut may be inside it where a near tie between experts went the other way."""
+        beyond = np.split(draws["beyond"], guide.offsets[1:-1])
+        if not (numbers := [number for number, own in enumerate(beyond) if own.any()]):
+            return
+        workload, guide = workload.only(set(numbers)), guide.only(numbers)
+        passes = Passes(self.model, self.device, workload, guide, probing(guide, Case.top_k))
+        trace = passes.run("near ties between experts, ", PRECISIONS[self._precision].near_tie)
+        for at, (number, request) in enumerate(zip(numbers, workload.requests, strict=True)):
+            if request.sampling and trace.jump is not None:
+                allowed = JUMP_ALLOWANCE * trace.jump[trace.span(at)] / request.sampling.temperature
+                beyond[number] -= np.minimum(allowed, beyond[number])
 
     def _draft_s_run(self, workload: Workload, guide: Guide) -> Trace | None:
         case = self.spec.case

@@ -111,7 +111,7 @@ def judge_draws(workload: Workload, trace: Trace, draws: Draws, seed: int, coars
 def _by_temperature(draws: Draws, among: Bools, where: str) -> _Test:
     rows, what = np.flatnonzero(among), "likely tokens come too {}"
     terms, variances = draws["score"][rows], draws["score_variance"][rows]
-    return _Test("temperature", what, where, rows, terms, variances, tolerance.SCORE_RANGE)
+    return _Test("sampling-temperature", what, where, rows, terms, variances, tolerance.SCORE_RANGE)
 
 
 def _marginal(draws: Draws, points: dict[str, Floats], seats: _Seats) -> Iterator[_Test]:
@@ -127,20 +127,23 @@ def _marginal(draws: Draws, points: dict[str, Floats], seats: _Seats) -> Iterato
     for index, (where, among) in enumerate(groups.items()):
         rows = np.flatnonzero(among)
         events: dict[tuple[str, str], tuple[Bools, Floats]] = {
-            ("likeliest", "the likeliest token comes too {}"): (draws["likelier"] == 0, draws["first"]),
-            ("cut", "the last token before the cut comes too {}"): (draws["is_last"], draws["last"]),
+            ("sampling-likeliest", "the likeliest token comes too {}"): (
+                draws["likelier"] == 0,
+                draws["first"],
+            ),
+            ("sampling-cut", "the last token before the cut comes too {}"): (draws["is_last"], draws["last"]),
         }
         for order, point in points.items():
             for edge in _EDGES:
                 what = f"sorted by {order}, the first {100 * edge:g}% of the probability comes too {{}}"
-                events["uniformity", what] = point < edge, np.full(len(draws), edge)
+                events["sampling-uniformity", what] = point < edge, np.full(len(draws), edge)
         for (kind, what), (happened, chance) in events.items():
             chance = chance[rows].clip(0, 1)
             yield _Test(kind, what, where, rows, happened[rows] - chance, chance * (1 - chance))
         yield from [_by_temperature(draws, among, where)] * (index > 0)
         for column, what in enumerate(_BY_DRAFT if draws["by_draft_variance"].any() else ()):
             terms, variances = (draws[name][rows, column] for name in ("by_draft", "by_draft_variance"))
-            yield _Test("draft", what, where, rows, terms, variances)
+            yield _Test("sampling-draft", what, where, rows, terms, variances)
     for row in range(seats.row.max() + 1):
         yield _by_temperature(draws, placed & (seats.row == row), f"in row {row} of its batches")
 
@@ -158,7 +161,7 @@ def _dependence(placed: Bools, points: dict[str, Floats], seats: _Seats) -> Iter
         for point in points.values():
             terms = (2 * point[first[both]] - 1) * (2 * point[second[both]] - 1)
             what = "draws fall alike too {}, as if they shared their random numbers"
-            yield _Test("dependence", what, where, second[both], terms, np.full(len(terms), 1 / 9))
+            yield _Test("sampling-dependence", what, where, second[both], terms, np.full(len(terms), 1 / 9))
 
 
 def _limit(test: _Test, risk: float) -> float:
@@ -177,14 +180,12 @@ def _rounding(test: _Test, noise: Floats, contexts: Ints) -> float:
 def _finding(test: _Test, limit: float) -> Finding:
     total, count = float(test.terms.sum()), max(len(test.rows), 1)
     message = test.what.format("often" if total > 0 else "seldom")
-    if test.kind == "temperature":
+    if test.kind == "sampling-temperature":
         off = total / max(float(test.variances.sum()), 1e-9)
         way = "low" if off > 0 else "high"
         message += f", as if the temperature were {abs(off):.1%} too {way}" * (abs(off) < 0.3)
     place = f"{test.where} ({len(test.rows)} draws)"
-    return Finding(
-        f"sampling-{test.kind}", message, place=place, error=abs(total) / count, limit=limit / count
-    )
+    return Finding(test.kind, message, place=place, error=abs(total) / count, limit=limit / count)
 
 
 def _share(finding: Finding) -> float:

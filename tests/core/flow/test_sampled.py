@@ -67,6 +67,13 @@ def test_a_verifier_that_shares_noise_with_its_draft_is_caught():
     assert "sampling-draft" in {finding.kind for finding in check("tiny:llama", mode, **NUCLEUS).findings}
 
 
+@pytest.mark.slow
+def test_near_ties_between_an_engines_experts_may_move_a_token_past_the_cut():
+    options = {"dtype": "bfloat16", "effort": "quick", "twin": False, "seed": 5080}
+    sampling = "temperature=0.5, top_k=50, top_p=0.99, min_p=0.1"
+    assert check("tiny:mixtral,seed=5080", "generate", sampling=sampling, **options).ok
+
+
 def test_a_fault_in_the_model_shows_in_its_draws():
     result = check(MODEL, 'patch("reach_patches:logits_rolled")', **NUCLEUS)
     assert result.findings[0].kind == "sampling-outside"
