@@ -9,6 +9,7 @@ on 2 cores. No baseline is kept between runs unless a row says so.
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,7 +24,7 @@ STEPS, ATOL = 3, 0.0689
 FOUR_MODES = ("compile", "graph", "compile+graph", "ngram")
 MIB = 2**20
 HERE, RELEASE = Path(__file__).parent, "e2926fc"
-PATCH = 'patch("edited_kernel:{}")'
+PATCH = 'patch("fused_norm:{}")'
 
 
 class Bench:
@@ -32,6 +33,7 @@ class Bench:
         self.script, self.prompts = HERE / "hand_written_check.py", HERE / "prompts.txt"
         self.cache = arguments.cache or scratch / "cache"
         self.own_job = ["--prompts", self.prompts, "--steps", STEPS, "--atol", ATOL, "--mode", "compile"]
+        self.kernel = Path(shutil.copy(HERE.parent / "examples" / "fused_norm.py", scratch))
         self.table: list[str] = []
         self._first_run = 0.0
 
@@ -62,6 +64,9 @@ class Bench:
             subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         return self.check(*flags, cache=cache, PYTHONPATH=f"{folder}/harness:{folder}/compile_modes")
 
+    def path(self) -> str:
+        return os.pathsep.join(filter(None, [str(self.scratch), os.environ.get("PYTHONPATH")]))
+
     def empty(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
@@ -85,16 +90,16 @@ class Bench:
         self.row(work, 0.8, self._first_run, self.release("--mode", "graph").seconds)
 
     def edit(self) -> None:
-        keeping = {
-            "GRAPHPARITY_CACHE_MB": "",
-            "GRAPHPARITY_CACHE_DIR": str(self.empty()),
-            "PYTHONPATH": _path(),
-        }
-        first, again = (self.check("--mode", PATCH.format("install"), **keeping, EDIT=edit) for edit in "01")
+        keeping = {"GRAPHPARITY_CACHE_MB": "", "GRAPHPARITY_CACHE_DIR": str(self.empty())}
+        first = self.check("--mode", PATCH.format("install"), **keeping, PYTHONPATH=self.path())
+        self.kernel.write_text(self.kernel.read_text().replace("chunk(2,", "chunk(4,"))
+        again = self.check("--mode", PATCH.format("install"), **keeping, PYTHONPATH=self.path())
         self.row("An edited `patch`, baseline kept, against its first run", 0.5, again.seconds, first.seconds)
 
     def fault(self) -> None:
-        run = self.check("--mode", PATCH.format("install_wrong"), "--fail-fast", exits=1, PYTHONPATH=_path())
+        run = self.check(
+            "--mode", PATCH.format("install_without_weight"), "--fail-fast", exits=1, PYTHONPATH=self.path()
+        )
         whole = self._first_run or self.check("--mode", "graph").seconds
         self.row(
             "A gross fault with `--fail-fast`, against the default `graph` check", 0.25, run.seconds, whole
@@ -162,10 +167,6 @@ class Bench:
 
 
 ROWS = ("first", "edit", "fault", "stack", "warm", "cold", "readme", "scouts", "overhead", "modes", "scale")
-
-
-def _path() -> str:
-    return os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
 
 
 def main() -> None:

@@ -14,13 +14,11 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 AT_LEAST = {
     "audit.md": 1,
     "explain.md": 2,
-    "export.md": 1,
+    "fast-paths.md": 8,
     "modes.md": 3,
     "ops.md": 4,
     "own-mode.md": 4,
-    "parallel.md": 1,
-    "quantization.md": 2,
-    "speculation.md": 4,
+    "sampling.md": 1,
     "trace-format.md": 3,
 }
 

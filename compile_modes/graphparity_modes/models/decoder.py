@@ -1,4 +1,4 @@
-"""A model of one's own: a module of the shape in docs/own-model.md, in place of a transformers model."""
+"""A model of one's own: a module of the shape in docs/modes.md, in place of a transformers model."""
 
 import inspect
 from typing import Any

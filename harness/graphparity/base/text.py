@@ -137,7 +137,7 @@ def _measurements(check: Check) -> Iterator[str]:
     if tally.rerouted:
         yield rerouted(tally)
     if tally.jumpy:
-        yield f"{plural(tally.jumpy, 'step')} had a wider limit, for a near-tied choice of experts"
+        yield f"{plural(tally.jumpy, 'jumpy step')} had a wider limit, for a near tie of experts or keys"
 
 
 def rerouted(tally: Tally) -> str:

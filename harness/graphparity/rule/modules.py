@@ -1,6 +1,6 @@
 """The rule for one module: its error on its own input, over the plain module's error on that input.
 
-Both errors are distances from the plain module at higher precision. docs/modules.md has the measurements.
+Both errors are distances from the plain module at higher precision. docs/rule.md has the measurements.
 """
 
 from collections.abc import Iterator

@@ -127,3 +127,7 @@ def test_a_pickle_is_never_loaded(tmp_path):
     (tmp_path / "rollouts.pt").write_bytes(pickle.dumps(LINE))
     with pytest.raises(UsageError, match="pickles are never loaded"):
         score(MODEL, tmp_path / "rollouts.pt")
+
+
+def test_the_readme_s_example_passes():
+    score(MODEL, Path(__file__).parents[3] / "examples" / "rollouts.jsonl").assert_ok()
