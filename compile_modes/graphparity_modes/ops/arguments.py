@@ -6,7 +6,7 @@ import inspect
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +27,7 @@ class Arguments:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: tuple[str, ...] = ()  # of the positional ones
+    upstream: dict[str, torch.Tensor] = field(default_factory=dict)  # for a backward, by the output's name
 
     def named_after(self, *functions: Any) -> "Arguments":
         """A copy that names positional arguments after the first function with real parameter names."""
@@ -40,6 +41,8 @@ class Arguments:
         names = self.names or self.named_after().names
         for name, value in (*zip(names, self.args, strict=True), *self.kwargs.items()):
             yield from leaves(value, name)
+        for name, value in self.upstream.items():
+            yield f"upstream gradient of {name}", value
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: value for name, value in self.items() if isinstance(value, torch.Tensor)}
@@ -65,11 +68,11 @@ class Arguments:
         for views in by_storage.values():
             copies |= _rebuilt(list(views.values()), *relocate(views))
         try:
-            args, kwargs = copy.deepcopy((self.args, self.kwargs), copies)
+            args, kwargs, upstream = copy.deepcopy((self.args, self.kwargs, self.upstream), copies)
         except Exception as error:
             reason = f"an argument cannot be copied ({first_line(error)})"
             raise UsageError(f"{reason}; pass its tensors, and close over the rest") from None
-        return Arguments(args, kwargs, self.names)
+        return Arguments(args, kwargs, self.names, upstream)
 
     def __str__(self) -> str:
         return ", ".join(f"{name} = {_describe(value)}" for name, value in self.items())
@@ -159,7 +162,7 @@ def _children(value: Any, outer: tuple[int, ...]) -> list[tuple[str, Any]]:
     if isinstance(value, list | tuple):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if dataclasses.is_dataclass(value):
-        return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+        return [(f".{each.name}", getattr(value, each.name, None)) for each in dataclasses.fields(value)]
     if callable(value) or len(outer) > _DEEPEST_OBJECT:
         return []
     slots = [slot for slot in getattr(type(value), "__slots__", ()) if not slot.startswith("__")]

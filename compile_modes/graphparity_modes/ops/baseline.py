@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from graphparity.base.errors import CouldNotRun
 from graphparity.ops.case import OpOptions
 from graphparity.ops.compare import VALUE_KINDS, Comparison, Expectation, Truth, compare
@@ -11,12 +13,13 @@ from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.guards import FIRST, SECOND
 from graphparity_modes.ops.observe import format_of
 from graphparity_modes.ops.oracle import measure_truth
-from graphparity_modes.ops.side import Side
+from graphparity_modes.ops.side import Run, Side
+from graphparity_modes.ops.ties import tie_breaks
 
 
 class OpBaseline:
     def __init__(self, side: Side, arguments: Arguments, options: OpOptions) -> None:
-        self.side, self.arguments, self._seed = side, arguments, options.seed
+        self.side, self.arguments, self.options, self._seed = side, arguments, options, options.seed
         self.notes: list[str] = []
         self.run = side.run(arguments, FIRST, self._seed)
         if self.run.watch.restrides and not side.owns_gaps:
@@ -33,17 +36,58 @@ class OpBaseline:
         )
         second = side.run(arguments, replace(FIRST, fresh=SECOND.fresh), self._seed)
         self.reused = self.run.shared_with(second)
-        self.expectation = replace(self.expectation, undefined=self._unwritten(second.outcome))
+        if not options.random:
+            self.expectation = replace(self.expectation, undefined=self._unwritten(second.outcome))
 
-    def compare(self, outcome: Outcome) -> Comparison:
+    def with_values(self, arguments: Arguments) -> "OpBaseline | str":
+        """The baseline on other values, or why the reference refuses them."""
+        try:
+            other = OpBaseline(self.side, arguments, self.options)
+        except CouldNotRun as failure:
+            return failure.reason
+        return other.run.outcome.error or other
+
+    def compare(self, outcome: Outcome, run: Run | None = None) -> Comparison:
+        """Compare one call. The candidate's `run`, if given, may show how it broke ties."""
+        if self.options.random:  # one draw says nothing of the values
+            found = compare(replace(self.expectation, truth=Truth), outcome).findings
+            return Comparison(tuple(finding for finding in found if finding.kind not in VALUE_KINDS))
         comparison = compare(self.expectation, outcome)
         kinds = {finding.kind for finding in comparison.findings}
-        if self.run.drew_random and kinds and kinds <= set(VALUE_KINDS):
+        if not kinds or not kinds <= set(VALUE_KINDS):
+            return comparison
+        if self.run.watch.choices and (tied := self._with_other_ties(outcome, run)):
+            return tied
+        if self.run.drew_random:
             raise CouldNotRun(
                 "the reference draws random numbers, and the candidate need not draw the same; "
-                "pass them in as an argument"
+                "pass random=True to compare distributions, or pass the numbers in as an argument"
             )
         return comparison
+
+    def _with_other_ties(self, outcome: Outcome, run: Run | None) -> Comparison | None:
+        """A clean comparison with the reference as it would be, had it broken its exact ties another way."""
+        tried = [self.run.outcome]
+        for ties, is_dictated in tie_breaks(run.watch.choices if run else [], outcome):
+            side = replace(self.side, ties=ties)
+            result = side.run(self.arguments, FIRST, self._seed).outcome
+            if result.error or not all(map(result.differences, tried)):
+                continue
+            other, changed = OpBaseline(side, self.arguments, self.options), result.differences(tried[0])
+            comparison = compare(other.expectation, outcome)
+            # A tie that only rounding made is no licence for any answer at all.
+            if comparison.findings:
+                tried.append(result)
+            elif not (is_dictated or self.options.fixed) or self._differs_in_float64(other, changed):
+                count = sum(int(mask.sum()) for mask in changed.values())
+                return replace(comparison, tally=replace(comparison.tally, ties=count), coarse=())
+        return None
+
+    def _differs_in_float64(self, other: "OpBaseline", changed: dict[str, Mask]) -> bool:
+        ours, theirs = self.expectation.truth().exact, other.expectation.truth().exact
+        return any(
+            not np.array_equal(ours[name], theirs[name]) for name in changed.keys() & ours & theirs.keys()
+        )
 
     def _measure_truth(self) -> Truth:
         try:
@@ -63,7 +107,7 @@ class OpBaseline:
             if compare(replace(self.expectation, truth=Truth), second).findings:
                 raise CouldNotRun(
                     f"the reference gives another {next(iter(differences))} each time; "
-                    "pass whatever state it keeps as an argument"
+                    "pass whatever state it keeps as an argument, or random=True if it draws"
                 )
             return {}
         for name, mask in differences.items():

@@ -52,7 +52,7 @@ def _run(case: OpCase) -> Check:
     if holds_strategies((inputs, kwargs)):
         check, arguments = search(inputs, kwargs, options, functools.partial(run_trial, case))
     else:
-        trial = run_trial(case, inputs, kwargs)
+        trial = run_trial(replace(case, options=replace(options, examples=1)), inputs, kwargs)
         check, arguments = judge(trial), trial.arguments
     if check.findings and options.save:
         return replace(check, notes=(*check.notes, _save(options.save, arguments)))

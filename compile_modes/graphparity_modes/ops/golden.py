@@ -58,6 +58,7 @@ def replay_op(golden: OpGolden, case: OpCase) -> tuple[Check, ...] | Check:
         if (signature := str(_arguments(case))) != golden.signature:
             raise Stale(f"the inputs were ({golden.signature}), and are ({signature})")
         expectation = golden.expectation(case.options.fixed)
+        case = replace(case, options=replace(case.options, gradients=False))  # the file holds none
         trial = run_trial(case, *_stored_inputs(golden), stored=expectation)
         candidate = judge(trial)
         if trial.baseline is None:
@@ -80,6 +81,8 @@ def replay_op(golden: OpGolden, case: OpCase) -> tuple[Check, ...] | Check:
 
 def _arguments(case: OpCase) -> Arguments:
     inputs, kwargs = given_inputs(case)
+    if case.options.random:
+        raise UsageError("a golden file holds one call, so it cannot take random=True; pass the draws in")
     if holds_strategies((inputs, kwargs)):
         raise UsageError("a golden file holds one input, so it cannot take strategies; pass tensors")
     return named_arguments(case, inputs, kwargs)

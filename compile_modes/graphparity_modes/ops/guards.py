@@ -12,6 +12,7 @@ from graphparity_modes.graph.host_reads import reads_on_host
 from graphparity_modes.machine import private
 from graphparity_modes.machine.storage import INTEGERS, elements_of, is_strided, tensors_in, view_like
 from graphparity_modes.ops.arguments import Arguments
+from graphparity_modes.ops.ties import CHOOSERS
 
 # On each side: as large as the buffer within these bounds, and a multiple of every device's alignment.
 _SMALLEST_GUARD, _LARGEST_GUARD, _ALIGNMENT = 2**15, 2**20, 512
@@ -143,6 +144,8 @@ class Watch(private.DispatchMode):
         self.dtypes: set[torch.dtype] = set()
         self.reads_on_host = False
         self.restrides = False  # it may rightly reach outside a view
+        self.draws = False  # from any generator
+        self.choices: list[torch.Tensor] = []  # the indices that each top-k, sort or argmax gave
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -156,6 +159,9 @@ class Watch(private.DispatchMode):
         self.reads_on_host |= reads_on_host(func, args, kwargs)
         self.restrides |= "as_strided" in func.name()
         output = func(*args, **kwargs)
+        self.draws |= torch.Tag.nondeterministic_seeded in func.tags
+        if func in CHOOSERS and len(self.choices) < _MOST_BUFFERS:
+            self.choices.append(tensors_in(output)[-1])
         self.dtypes.update(tensor.dtype for tensor in tensors_in(output))
         allocates = func.overloadpacket in _UNINITIALISED or func.overloadpacket in _INITIALISED
         if not allocates or private.writes_arguments(func) or not is_strided(output) or output.is_meta:

@@ -1,13 +1,14 @@
 """Turn what a call returned, and its inputs afterwards, into an Outcome."""
 
 import itertools
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 
-from graphparity.ops.outcome import Outcome, Value
+from graphparity.ops.outcome import GRADIENT, Outcome, Value
 from graphparity.ops.tolerance import Format
 from graphparity_modes.machine.storage import INTEGERS, is_strided, overlap
 from graphparity_modes.ops.arguments import Arguments, dtype_name, leaves
@@ -16,8 +17,19 @@ _SPELT_OUT = (bool, int, str, bytes, bytearray, complex, Enum, range, slice, tor
 _NUMPY_INTEGERS = (torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64, *INTEGERS.values())
 
 
+@dataclass(frozen=True, eq=False)
+class Differentiated:
+    """What a call returned, and then its backward."""
+
+    output: Any
+    gradients: dict[str, torch.Tensor]
+
+
 def named_leaves(output: Any, arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any]]:
     """The call's outputs and its inputs, each as a dict from name to leaf value."""
+    if isinstance(output, Differentiated):
+        outputs, inputs = named_leaves(output.output, arguments)
+        return outputs | {GRADIENT + name: x for name, x in output.gradients.items()}, inputs
     is_taken = "output" in (*arguments.names, *arguments.kwargs)
     return dict(leaves(output, "returned" if is_taken else "output")), dict(arguments.items())
 

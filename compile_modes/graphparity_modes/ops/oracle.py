@@ -1,6 +1,7 @@
 """The reference in float64, and how far each of its elements moves when its arithmetic is disturbed."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from graphparity_modes.triton_kernels.log import LaunchLog
 
 _NUDGE = 2.0**-30  # far above float64's rounding, and far below any curve in a function
 _DIRECTIONS = 7
+_MEAN = 1  # ATen's number for that reduction
 # The largest slope is dropped, in case it crossed a jump. Of 7 normal draws, the other squares sum to this.
 _KEPT_SQUARES = 3.7
 
@@ -47,9 +49,15 @@ class _Widen(private.DispatchMode):
             items, structure = private.flatten(value)
             return value if name in written else private.unflatten(map(self._widen, items), structure)
 
-        return func(
-            *map(read, private.parameter_names(func), args), **{k: read(k, v) for k, v in kwargs.items()}
-        )
+        args = tuple(map(read, private.parameter_names(func), args))
+        output = func(*args, **{k: read(k, v) for k, v in kwargs.items()})
+        if self._nudge and (terms := _hidden_terms(func, args, output)) is not None:
+            return output + terms.nan_to_num(0, 0, 0) * self._change(terms)
+        return output
+
+    def _change(self, tensor: torch.Tensor) -> torch.Tensor:
+        change = torch.randn(tensor.shape, generator=self._random, dtype=torch.float64, device=CPU)
+        return self._nudge * change.to(tensor.device)
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -59,8 +67,20 @@ class _Widen(private.DispatchMode):
         wide = value.to(_WIDER.get(value.dtype, value.dtype))
         if not self._nudge or wide.dtype not in _WIDER.values() or not is_strided(wide):
             return wide
-        change = torch.randn(wide.shape, generator=self._random, dtype=torch.float64, device=CPU)
-        return wide.clone().mul_(1 + self._nudge * change.to(wide.device))
+        return wide.clone().mul_(1 + self._change(wide))
+
+
+def _hidden_terms(func: Any, args: Any, output: Any) -> torch.Tensor | None:
+    """The size of the terms that cancel inside a fused op, where disturbing its operands moves both alike."""
+    logits: torch.Tensor = args[0] if args else output
+    if func is torch.ops.aten._log_softmax.default:  # x - logsumexp(x)
+        return logits.logsumexp(args[1], keepdim=True)
+    if func is torch.ops.aten.binary_cross_entropy_with_logits.default:  # softplus(x) - x * target
+        if output.shape == logits.shape:
+            return logits
+        is_mean = len(args) < 5 or args[4] == _MEAN
+        return logits.square().sum().sqrt() / (logits.numel() if is_mean else 1)
+    return None
 
 
 def measure_truth(side: Side, arguments: Arguments, expected: Outcome, seed: int) -> Truth:
@@ -106,6 +126,9 @@ def _run_wide(side: Side, arguments: Arguments, mode: _Widen, seed: int) -> Outc
     torch.set_default_dtype(torch.float64)
     try:
         placed = arguments.copy(relocate)
+        if side.backward and side.backward.own:
+            function, backward = side.backward.in_float64(side.function)
+            side = replace(side, function=function, backward=backward)
         with (
             seeded(device, seed),
             exact_precision() if device.type == "cuda" else nullcontext(),
@@ -113,7 +136,7 @@ def _run_wide(side: Side, arguments: Arguments, mode: _Widen, seed: int) -> Outc
             torch.compiler.set_stance("force_eager"),
             mode,
         ):
-            output = placed.call(side.function)
+            output = side.call(placed)
         return observe(output, placed)
     except Exception as error:
         raise CouldNotRun(first_line(error)) from error

@@ -55,17 +55,10 @@ def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dic
 
     def encode(value: Any) -> Any:
         if isinstance(value, torch.Tensor) and is_strided(value):
-            value = value.resolve_conj().resolve_neg()
+            value, requires_grad = value.resolve_conj().resolve_neg(), value.requires_grad
             key = storages.setdefault(value.untyped_storage(), str(len(storages)))
-            return {
-                "tensor": [
-                    key,
-                    dtype_name(value.dtype),
-                    value.storage_offset(),
-                    [*value.shape],
-                    [*value.stride()],
-                ]
-            }
+            view = [key, dtype_name(value.dtype), value.storage_offset(), [*value.shape], [*value.stride()]]
+            return {"tensor": view} | ({"requires_grad": True} if requires_grad else {})
         if isinstance(value, torch.dtype):
             return {"dtype": dtype_name(value)}
         if type(value) in (list, tuple):
@@ -92,7 +85,8 @@ def _decode(data: Any, contents: dict[str, torch.Tensor]) -> Any:
         case {"tensor": [key, dtype, offset, shape, strides]}:
             # as_strided refuses a view that leaves its storage, where set_ would grow it.
             whole = elements_of(contents[key].untyped_storage(), _dtype(dtype))
-            return whole.as_strided(shape, strides, offset)
+            view = whole.as_strided(shape, strides, offset)
+            return view.detach().requires_grad_() if data.get("requires_grad") else view
         case {"dtype": name}:
             return _dtype(name)
         case {"float": text}:

@@ -13,10 +13,11 @@ from graphparity.base.errors import UsageError
 from graphparity.base.text import plural
 from graphparity.ops.case import OpOptions
 from graphparity.ops.compare import total
+from graphparity.ops.substance import NothingCompared
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.machine import private
 from graphparity_modes.ops.arguments import Arguments
-from graphparity_modes.ops.trial import BothRaised, Trial
+from graphparity_modes.ops.trial import Trial
 from graphparity_modes.ops.verdict import judge
 
 _KEPT_NOTES = 4
@@ -52,7 +53,7 @@ def search(
             refusals.append(refusal)
             return False
         check = judge(trial)
-        is_refused = isinstance(trial.failure, BothRaised) and not check.findings
+        is_refused = isinstance(trial.failure, NothingCompared) and not check.findings
         last["refused" if is_refused else check.verdict] = check, trial.arguments
         if check.ok:
             passed.append(check)
@@ -88,13 +89,9 @@ def _pooled(passed: list[Check], refused: tuple[Check, Arguments] | None) -> Che
         notes.append(f"on some others, such as {refused[1]}, {refused[0].reasons[0]}")
     for note, count in Counter(note for check in passed for note in check.notes).most_common(_KEPT_NOTES):
         notes.append(note if count == len(passed) else f"for {count} of them, {note}")
-    check = replace(
+    return replace(
         max(passed, key=lambda one: (len(one.evidence), one.tally.elements)),
         dtype=",".join(sorted({one.dtype for one in passed})),
         tally=tally,
         notes=tuple(notes),
     )
-    if not tally.elements and tally.tensors:
-        reason = "every generated tensor was empty, so nothing was compared; raise examples"
-        return replace(check, verdict=Verdict.UNVERIFIED, reasons=(reason,))
-    return check

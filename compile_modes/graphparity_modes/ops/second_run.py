@@ -19,7 +19,7 @@ _WORDS = {
 
 def second_run(side: Side, baseline: OpBaseline, first: Run, seed: int, exactly: bool) -> list[Finding]:
     """Findings from calling again. Unless `exactly`, calls may differ if both match the reference."""
-    other_seed = seed if baseline.run.drew_random else seed + 1
+    other_seed = seed if baseline.run.drew_random or baseline.options.random else seed + 1
 
     def changes(surroundings: Surroundings) -> tuple[Run, dict[str, Mask]]:
         run = side.run(baseline.arguments, surroundings, other_seed)
@@ -30,6 +30,8 @@ def second_run(side: Side, baseline: OpBaseline, first: Run, seed: int, exactly:
         return run, {name: mask for name, mask in masks.items() if mask.any()}
 
     def nondeterministic() -> list[Finding]:
+        if baseline.options.random:
+            return []
         findings = [_finding("nondeterministic", name, mask, first, second) for name, mask in changed.items()]
         if baseline.compare(first.outcome).findings or baseline.compare(second.outcome).findings:
             return findings
@@ -39,6 +41,8 @@ def second_run(side: Side, baseline: OpBaseline, first: Run, seed: int, exactly:
     second, changed = changes(SECOND)
     if second.faults:
         return [] if first.faults else list(second.faults)
+    if baseline.options.random and not first.drew_random:  # no seed makes it repeat itself
+        changed = {}
     if not changed:
         # Inductor's CUDA graphs reuse their outputs by design.
         excused = not side.watched and side.main_device(baseline.arguments).type == "cuda"

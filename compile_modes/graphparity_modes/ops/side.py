@@ -1,7 +1,7 @@
 """One side of an op check, and one call of it in fresh, guarded memory."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from graphparity.ops.outcome import Outcome, whole
 from graphparity_modes.machine import private
 from graphparity_modes.machine.storage import gaps_between, is_strided, overlap
 from graphparity_modes.ops.arguments import Arguments
+from graphparity_modes.ops.backward import Backward
 from graphparity_modes.ops.guards import Arena, Surroundings, Watch
 from graphparity_modes.ops.observe import named_leaves, observe
 from graphparity_modes.triton_kernels.launches import intercept_launches
@@ -48,6 +49,12 @@ class Side:
     watched: bool = True  # a compiler is left alone, so that it does just what it does for its users
     guarded: bool = True
     owns_gaps: bool = False  # what lies between the elements of a view is the call's to use
+    backward: Backward | None = None  # each call is followed by its backward
+    ties: Callable[[], AbstractContextManager[Any]] = nullcontext  # breaks them another way
+
+    def call(self, placed: Arguments) -> Any:
+        with self.ties():
+            return self.backward(self.function, placed) if self.backward else placed.call(self.function)
 
     def is_on_host(self, name: str) -> bool:
         return any(is_within(name, parameter) for parameter in self.on_host)
@@ -78,7 +85,7 @@ class Side:
         with seeded(self.main_device(arguments), seed) as drew, intercept_launches(self.launches):
             try:
                 with watch if self.watched else nullcontext():
-                    output = placed.call(self.function)
+                    output = self.call(placed)
                 synchronize(self.main_device(arguments))
             except (CouldNotRun, UsageError, OutOfBounds) as raised:
                 self.launches.failure = self.launches.failure or raised

@@ -1,33 +1,38 @@
-"""Both sides on one set of inputs: call, compare, call again, capture and replay, opcheck."""
+"""Both sides on one set of inputs: call, compare, call again, capture and replay, opcheck, and the backward."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from graphparity.base.check import Finding, Tally
-from graphparity.base.errors import CouldNotRun, Unavailable
+from graphparity.base.errors import CouldNotRun, Unavailable, UsageError
 from graphparity.base.mode import Mode
 from graphparity.ops.case import OpCase
-from graphparity.ops.compare import Expectation
-from graphparity.ops.outcome import Outcome, whole
+from graphparity.ops.compare import Expectation, total
+from graphparity.ops.outcome import GRADIENT, Outcome, whole
+from graphparity.ops.substance import NothingCompared, require_substance
+from graphparity.workers.serve import heartbeat
 from graphparity_modes.graph.host_reads import CaptureError, HostRead, NumpyRead
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.machine import private
+from graphparity_modes.ops.accumulators import half_accumulators
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
+from graphparity_modes.ops.draws import Sampler
+from graphparity_modes.ops.gradients import Training, plan_training, upstream_layouts
 from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.library import opcheck
 from graphparity_modes.ops.modes import ModeFunction
+from graphparity_modes.ops.new_values import new_values
 from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.replay import NotRecordable, Uncapturable, replay
 from graphparity_modes.ops.second_run import second_run
 from graphparity_modes.ops.side import Run, Side, seeded
-from graphparity_modes.triton_kernels.log import LaunchLog
-
-
-class BothRaised(CouldNotRun):
-    """Both sides raised, so these inputs are outside what the op accepts."""
+from graphparity_modes.ops.stale import stale_inputs
+from graphparity_modes.triton_kernels.log import LaunchLog, describe_config
 
 
 class Trial:
@@ -55,18 +60,28 @@ class Trial:
         self.device = self.candidate.main_device(arguments)
         wants_gpu = options.device is None and torch.cuda.is_available()
         self.candidate.launches = LaunchLog(
-            options.gpu_compile, prefer_gpu=wants_gpu and self.device.type == "cpu"
+            options.gpu_compile, prefer_gpu=wants_gpu and self.device.type == "cpu", tries_configs=True
         )
         self.site = Site(self.device)
+        self._sampler = Sampler(options)
 
     def run(self) -> "Trial":
         try:
             self._run()
         except CouldNotRun as failure:
             self.failure = failure
-        errors = self.candidate.launches.compile_errors
-        self.findings += [whole("gpu compile", None, f"{name}: {error}") for name, error in errors.items()]
+        self._collect_compile_errors()
+        self.notes += self._sampler.notes
+        if self._sampler.evidence:
+            self.evidence["random"] = self._sampler.evidence
         return self
+
+    def _collect_compile_errors(self) -> None:
+        if not any(finding.kind == "gpu compile" for finding in self.findings):
+            errors = self.candidate.launches.compile_errors
+            self.findings += [
+                whole("gpu compile", None, f"{name}: {error}") for name, error in errors.items()
+            ]
 
     def _run(self) -> None:
         options, side = self.case.options, self.candidate
@@ -78,54 +93,151 @@ class Trial:
             side.watched = not self.mode.parts
         else:
             side.function = self.case.candidate
+        captures = bool(self.mode.graph) if self.mode else options.capture
+        first = self._examine(side, baseline, self._replay_arguments, captures)
+        if options.opcheck and not self.findings:
+            self._opcheck(first)
+        if options.gradients is not False and not self.findings:
+            plan = plan_training(side, baseline, self._changed_inputs(baseline))
+            self.findings += plan.findings
+            self.notes += plan.notes
+            if plan.training:
+                self._train(plan.training)
 
-        refused = BothRaised(f"both sides raised, so nothing was compared: {baseline.run.outcome.error}")
+    def _examine(self, side: Side, baseline: OpBaseline, given: Arguments | None, captures: bool) -> Run:
+        """All the checks of a forward, or of a forward with its backward. Each needs those before it clean."""
+        launches, before = side.launches, len(side.launches.tried)
+        launches.configs.clear()
+        first = self._call(side, baseline)
+        self._name_configs(list(launches.tried)[before:])
+        for name, configs in list(launches.configs.items()):
+            for config in configs[int(self.device.type == "cpu") :]:  # the interpreter has run the first
+                if not self.findings:
+                    self._try_config(side, baseline, name, config)
+        if self.findings:
+            return first
+        self.notes += require_substance(first.outcome, self._changed_inputs(baseline))
+        if baseline.run.drew_random and not baseline.options.random and not self._stored:
+            # A seed of the candidate's own may happen to be the check's.
+            other = OpBaseline(
+                baseline.side, baseline.arguments, replace(baseline.options, seed=baseline.options.seed ^ 1)
+            )
+            self.findings += other.compare(
+                side.run(other.arguments, FIRST, other.options.seed).outcome
+            ).findings
+        fresh = self._fresh(side, baseline, first, given) if captures or given or not self.mode else None
+        if fresh and not self.mode and not self.findings:
+            findings, notes = stale_inputs(side, baseline, first, fresh)
+            self.findings += findings
+            self.notes += [] if given else notes
+        if captures and not self.findings:
+            self._replay(side, baseline, first, fresh)
+        if given and fresh and not self.findings:  # the caller vouches for these, so they test the kernel too
+            self._call(side, fresh, thorough=False)
+        return first
+
+    def _call(self, side: Side, baseline: OpBaseline, thorough: bool = True) -> Run:
+        """Call the candidate and compare. Only a `thorough` call is repeated, and counted."""
+        options, expected = self.case.options, baseline.run.outcome
+        refused = NothingCompared(f"both sides raised, so nothing was compared: {expected.error}")
         try:
-            first = side.run(self.arguments, FIRST, options.seed)
+            first = side.run(baseline.arguments, FIRST, options.seed)
         except CouldNotRun as failure:
-            raise (refused if baseline.run.outcome.error else failure) from None
+            raise (refused if expected.error else failure) from None
         self.findings += first.faults
         if first.faults and first.outcome.error:
-            return  # it was stopped at the fault
-        if first.outcome.error and baseline.run.outcome.error:
+            return first  # it was stopped at the fault
+        if first.outcome.error and expected.error:
             raise refused
-        comparison = baseline.compare(first.outcome)
-        self.tally = comparison.tally
-        if not first.outcome.error and not baseline.run.outcome.error:
-            exactly = options.deterministic and self.mode is None
-            self.findings += second_run(side, baseline, first, options.seed, exactly)
+        missing = side.backward.missing if side.backward else set()
+        comparison = baseline.compare(first.outcome, first)
+        if not first.outcome.error and not expected.error:
+            if thorough:
+                exactly = options.deterministic and self.mode is None
+                self.findings += second_run(side, baseline, first, options.seed, exactly)
+            if options.random and not self.findings and {x.kind for x in comparison.findings} <= {"shape"}:
+                comparison = self._sampler.compare(side, baseline, first)
+        counted = (
+            comparison.tally
+            if thorough and not side.launches.chosen
+            else Tally(margin=comparison.tally.margin)
+        )
+        self.tally = total([self.tally, counted])
         # Poison that shows in a tensor is a symptom, and its cause has been named.
         poisoned = {f.tensor: f.count or 0 for f in self.findings if f.kind != "nondeterministic"}
         self.findings += [
-            f for f in comparison.findings if not 0 < (f.count or 0) <= poisoned.get(f.tensor, 0)
+            whole("gradient", f.tensor, "the backward gives None") if f.tensor in missing else f
+            for f in comparison.findings
+            if not 0 < (f.count or 0) <= poisoned.get(f.tensor, 0)
         ]
-        if self.findings:
-            return
-        self._require_something_compared(first.outcome)
-        if self.mode.graph if self.mode else options.capture:
-            self._replay(baseline, first)
-        if options.opcheck and not self.findings:
-            self._opcheck(first)
+        if thorough and comparison.coarse and not self.findings:
+            self.findings += half_accumulators(side, baseline, comparison.coarse)
+        return first
 
-    def _require_something_compared(self, outcome: Outcome) -> None:
-        if all(value.text == "None" for value in outcome.values.values()):
-            raise CouldNotRun("the op takes nothing and returns nothing, so nothing was compared")
-        outputs = {name: x for name, x in outcome.values.items() if not x.is_input and x.text != "None"}
-        unseen = ", ".join(f"{name} is {value}" for name, value in outputs.items() if value.opaque)
-        if all(value.opaque for value in outputs.values()) and not self._changes_an_input(outcome):
-            if unseen:
-                raise CouldNotRun(f"{unseen}, which cannot be looked into; return its tensors or numbers")
-            self.notes.append("neither side returned anything or changed an input")
-        elif unseen:
-            self.notes.append(f"only its type was compared: {unseen}")
-
-    def _changes_an_input(self, outcome: Outcome) -> bool:
-        changed = observe(None, self.arguments).differences(outcome)
-        return any(value.is_input and name in changed for name, value in outcome.values.items())
-
-    def _replay(self, baseline: OpBaseline, first: Run) -> None:
+    def _try_config(self, side: Side, baseline: OpBaseline, kernel: str, config: Any) -> None:
+        heartbeat()
+        side.launches.chosen = kernel, config
         try:
-            replayed = replay(self.candidate, baseline, first, self._replay_arguments, self.case.options)
+            self._call(side, baseline)
+        finally:
+            side.launches.chosen = None
+        self._name_configs([(kernel, describe_config(config))])
+
+    def _name_configs(self, configs: Sequence[tuple[str, str]]) -> None:
+        if configs:
+            self._collect_compile_errors()
+            self._qualify("with " + " and ".join(f"{name}'s config ({config})" for name, config in configs))
+
+    def _qualify(self, words: str) -> None:
+        self.findings = [replace(x, message=f"{words}: {x.message}") for x in self.findings]
+
+    def _train(self, training: Training) -> None:
+        side, options = training.candidate, self.case.options
+        baseline = OpBaseline(training.reference, training.arguments, options)
+        first = self._examine(side, baseline, None, captures=bool(self.mode and self.mode.graph))
+        self.notes += baseline.notes
+        if any(GRADIENT not in (finding.tensor or "") for finding in self.findings):
+            self._qualify("with its backward (gradients=False leaves that out)")
+        layouts = ["contiguous"]
+        for layout, arguments, plain in upstream_layouts(training.arguments):
+            if self.findings:
+                break
+            layouts.append(layout)
+            # Equal values in another layout must give an equal result. If they do, there is no more to learn.
+            run = side.run(arguments, FIRST, options.seed)
+            same = first if plain is training.arguments else plain and side.run(plain, FIRST, options.seed)
+            if not same or run.faults or _differs_in_results(run.outcome, same.outcome):
+                self._call(side, OpBaseline(training.reference, arguments, options), thorough=False)
+                self._qualify(f"with an upstream gradient that is {layout}")
+        changed = first.outcome.differences(baseline.run.outcome).keys()
+        if reused := sorted(first.outcome.holding_gradients() & changed):
+            self.notes.append(
+                f"the backward overwrites {', '.join(reused)} with a gradient; nothing may read that later"
+            )
+        names = [
+            name.removeprefix(GRADIENT) for name in baseline.run.outcome.values if name.startswith(GRADIENT)
+        ]
+        self.evidence["gradients"] = {"of": names, "upstream": layouts}
+
+    def _changed_inputs(self, baseline: OpBaseline) -> set[str]:
+        return set(observe(None, baseline.arguments).differences(baseline.run.outcome)) & {
+            name for name, value in baseline.run.outcome.values.items() if value.is_input
+        }
+
+    def _fresh(
+        self, side: Side, baseline: OpBaseline, first: Run, given: Arguments | None
+    ) -> OpBaseline | None:
+        """The reference on new values. It goes first: values that it refuses must not reach a kernel."""
+        for arguments in [given] if given else new_values(side, baseline.arguments, first):
+            if not isinstance(fresh := baseline.with_values(arguments), str):
+                return fresh
+            if given:
+                raise UsageError(f"the reference refuses replay_inputs ({fresh}); give values that it takes")
+        return None
+
+    def _replay(self, side: Side, baseline: OpBaseline, first: Run, fresh: OpBaseline | None) -> None:
+        try:
+            replayed = replay(side, baseline, first, fresh, self._sampler)
         except Uncapturable as refusal:
             cause = refusal.__cause__
             if isinstance(cause, CaptureError) and not self._is_to_blame(cause, baseline, first):
@@ -158,6 +270,7 @@ class Trial:
             calls[operator] = self.candidate.place(self.arguments, Arena(FIRST, guarded=False))
         floats = [value.data for value in first.outcome.values.values() if value.format]
         comparable = self.case.options.deterministic and not first.drew_random and not self._has_undefined()
+        comparable &= not self.case.options.random
         comparable &= not any(np.isnan(data).any() for data in floats if data is not None)
         for operator, arguments in calls.items():
             if not arguments.tensors():  # opcheck itself fails on those
@@ -172,6 +285,10 @@ class Trial:
 
     def _has_undefined(self) -> bool:
         return bool(self.baseline and self.baseline.expectation.undefined)
+
+
+def _differs_in_results(one: Outcome, other: Outcome) -> bool:
+    return bool(one.differences(other).keys() - one.holding_gradients() - other.holding_gradients())
 
 
 def _device(name: str | None) -> torch.device | None:

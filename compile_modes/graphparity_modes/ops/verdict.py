@@ -38,7 +38,7 @@ def judge(trial: Trial) -> Check:
         findings=tuple(trial.findings),
         reasons=reasons,
         unavailable=isinstance(failure, Unavailable),
-        notes=tuple(notes),
+        notes=tuple(dict.fromkeys(notes)),
         tally=trial.tally,
         evidence={**_evidence(trial), **trial.site.log.counts, **trial.evidence},
         provenance=_provenance(trial),
@@ -71,6 +71,8 @@ def _evidence(trial: Trial) -> dict[str, dict[str, Any]]:
         "kernels": list(launches.kernels),
         "run_by": " and ".join(sorted(set(launches.kernels.values()))),
     }
+    if launches.tried:
+        triton["autotuning_configs"] = len(launches.tried)
     if launches.kernels.keys() == launches.compiled and not launches.compile_errors:
         triton["compiled_for"] = GPU_TARGET
     return {"call": call, "triton": triton}

@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 from graphparity.base.errors import first_line
 from graphparity_modes.machine import private
 from graphparity_modes.triton_kernels.bounds import checked_addresses
+from graphparity_modes.triton_kernels.libdevice import interpreted_libdevice, with_libdevice
 from graphparity_modes.triton_kernels.log import OutOfBounds, Uninterpretable
 from graphparity_modes.triton_kernels.narrow_floats import correct_narrow_floats
 
@@ -34,6 +35,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], args: Any, kwargs: Any) -> Non
         np.errstate(all="ignore"),
         correct_narrow_floats(),
         _scalars_as_indices(),
+        interpreted_libdevice(),
         checked_addresses(name, arguments),
         _device_functions() as prepare,
     ):
@@ -85,7 +87,7 @@ def _device_functions() -> Iterator[Callable[[Any], Any]]:
     def prepare(kernel: Any) -> Any:
         if kernel.fn not in prepared:
             rewritten = _rewrite(kernel.fn)
-            scope = vars(interpreter) | _scope_of(kernel.fn)
+            scope = vars(interpreter) | with_libdevice(_scope_of(kernel.fn))
             function = FunctionType(rewritten.__code__, scope, argdefs=kernel.fn.__defaults__)
             function.__annotations__, function.__kwdefaults__ = (
                 rewritten.__annotations__,

@@ -1,6 +1,7 @@
 """Every Triton launch passes through here: to the GPU as it is, or for CPU tensors to the interpreter."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ from graphparity_modes.triton_kernels.log import (
     OutOfBounds,
     Uninterpretable,
     WantsGpu,
+    describe_config,
     is_interpreted,
     kernel_tensors,
 )
@@ -111,12 +113,42 @@ def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _tuner(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(tuner.configs) == 1 or not _on_cpu(args, kwargs):
+        log, name, on_cpu = _log.get() or LaunchLog(), tuner.base_fn.__name__, _on_cpu(args, kwargs)
+        if len(tuner.configs) == 1 or not (on_cpu or log.tries_configs):
             return original(tuner, *args, **kwargs)
-        if log := _log.get():
-            log.notes[f"{tuner.base_fn.__name__} is autotuned, and only its first config was run"] = None
+        if not log.tries_configs:
+            log.notes[f"{name} is autotuned, and only its first config was run"] = None
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        with mock.patch.object(tuner, "configs", list(tuner.prune_configs(kwargs))[:1]):
+        configs = list(tuner.prune_configs(kwargs))
+        known = log.configs.setdefault(name, [])
+        known += [config for config in configs if config not in known]
+        if log.chosen and log.chosen[0] == name:
+            configs.sort(key=lambda config: (name, config) != log.chosen)
+        elif not on_cpu:
             return original(tuner, *args, **kwargs)
+        for config in configs:
+            errors = dict(log.compile_errors)
+            log.tried[key := (name, describe_config(config))] = None
+            try:
+                with mock.patch.object(tuner, "configs", [config]):
+                    return original(tuner, *args, **kwargs)
+            except Exception as error:
+                if config is configs[-1] or not _is_passed_over(error):
+                    raise
+                log.compile_errors = errors
+                del log.tried[key]
+                log.notes[f"{name} cannot use the config {key[1]}, which its autotuner passes over"] = None
+        return None
 
     return run
+
+
+def _is_passed_over(error: Exception) -> bool:
+    """Whether an autotuner would drop the config that raised this, and go on."""
+    functions = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_static = isinstance(error, AssertionError) and any("static_assert" in name for name in functions)
+    return is_static or type(error).__name__ in (
+        "OutOfResources",
+        "CompileTimeAssertionFailure",
+        "PTXASError",
+    )

@@ -40,7 +40,17 @@ class LaunchLog:
     compiled: set[str] = field(default_factory=set)
     compile_errors: dict[str, str] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
+    # By autotuned kernel: the configs that its pruning left. Only an op check tries more than the first.
+    configs: dict[str, list[Any]] = field(default_factory=dict)
+    tries_configs: bool = False
+    chosen: tuple[str, Any] | None = None  # a kernel, and the config that it is to run
+    tried: dict[tuple[str, str], None] = field(default_factory=dict)  # kernels and configs, in order
     failure: Exception | None = None  # kept here, since a launcher may catch it
+
+
+def describe_config(config: Any) -> str:
+    settings = config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return ", ".join(f"{key}={value}" for key, value in settings.items())
 
 
 def kernel_tensors(arguments: Any) -> list[torch.Tensor]:

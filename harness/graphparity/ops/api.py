@@ -25,8 +25,8 @@ def check_op(
     be a Hypothesis strategy, and so may `inputs` as a whole.
 
     `options` are the fields of `OpOptions`: `device`, `reference_device`, `on_host`, `rtol`, `atol`,
-    `strict`, `deterministic`, `capture`, `opcheck`, `gpu_compile`, `examples`, `seed`, `save` and `name`;
-    and `replay_inputs`. A wrong one raises UsageError.
+    `strict`, `deterministic`, `capture`, `opcheck`, `gpu_compile`, `gradients`, `random`, `calls`,
+    `examples`, `seed`, `save` and `name`; and `replay_inputs`. A wrong one raises UsageError.
     """
     return Result((run_op_case(OpCase.build(reference, candidate, inputs, kwargs, **options)),))
 

@@ -18,6 +18,7 @@ from graphparity.ops.tolerance import STRICT, FixedTolerance
 T = TypeVar("T")
 
 MAX_EXAMPLES = 1_000_000
+FEWEST_CALLS, MOST_CALLS = 256, 1_000_000  # with fewer, not even a frozen seed is sure to show
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class OpOptions:
     capture: bool = True
     opcheck: bool = True
     gpu_compile: bool = True
+    gradients: bool | None = None  # by default, if an input requires one and the candidate has a backward
+    # For an op that draws random numbers.
+    random: bool = False
+    calls: int | None = None  # of each side; by default, more for a smaller output
     # For inputs that are strategies.
     examples: int = 50
     seed: int = 0
@@ -47,6 +52,8 @@ class OpOptions:
                 raise UsageError(f"{name} must be a finite number, 0 or more, not {value}")
         if not 1 <= self.examples <= MAX_EXAMPLES:
             raise UsageError(f"examples must be from 1 to {MAX_EXAMPLES}, not {self.examples}")
+        if self.calls is not None and not FEWEST_CALLS <= self.calls <= MOST_CALLS:
+            raise UsageError(f"calls must be from {FEWEST_CALLS} to {MOST_CALLS}, not {self.calls}")
         if not 0 <= self.seed < 2**62:
             raise UsageError(f"seed must be 0 or more and below 2**62, not {self.seed}")
         if self.save is not None:
@@ -92,7 +99,12 @@ class OpCase:
         replay_inputs = options.pop("replay_inputs", None)
         if not isinstance(replay_inputs, tuple | None):
             raise UsageError("replay_inputs must be a tuple of arguments, like inputs")
-        return OpCase(reference, candidate, inputs, dict(kwargs or {}), replay_inputs, read_options(options))
+        chosen = read_options(options)
+        if chosen.calls and not chosen.random:
+            raise UsageError(
+                "calls is the size of a random op's sample; pass random=True too, or leave it out"
+            )
+        return OpCase(reference, candidate, inputs, dict(kwargs or {}), replay_inputs, chosen)
 
 
 def read_options(options: dict[str, Any]) -> OpOptions:

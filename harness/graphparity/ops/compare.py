@@ -7,7 +7,7 @@ import numpy as np
 
 from graphparity.base.check import Finding, Tally
 from graphparity.ops import tolerance
-from graphparity.ops.outcome import Array, Mask, Outcome, Value, at_element, whole
+from graphparity.ops.outcome import GRADIENT, Array, Mask, Outcome, Value, at_element, whole
 from graphparity.ops.tolerance import Arithmetic, Errors, FixedTolerance
 
 VALUE_KINDS = ("value", "mutation", "precision", "non-finite")
@@ -35,15 +35,17 @@ class Expectation:
 class Comparison:
     findings: tuple[Finding, ...] = ()
     tally: Tally = field(default_factory=Tally)
+    coarse: tuple[str, ...] = ()  # within the limits, and yet much further off than the reference
 
 
 def compare(expectation: Expectation, actual: Outcome) -> Comparison:
     expected = expectation.outcome
     if expected.error or actual.error:
         return Comparison(tuple(_exceptions(expected, actual)))
-    findings, tallies = list(_structure(expected, actual)), []
+    findings, tallies, coarse = list(_structure(expected, actual)), [], []
+    reused = actual.holding_gradients()
     for name, value in expected.values.items():
-        if (other := actual.values.get(name)) is None:
+        if (other := actual.values.get(name)) is None or name in reused:
             continue
         if finding := _form(name, value, other):
             findings.append(finding)
@@ -52,7 +54,8 @@ def compare(expectation: Expectation, actual: Outcome) -> Comparison:
                 one = _Tensors(name, value, other, expectation).compare()
             findings += one.findings
             tallies.append(one.tally)
-    return Comparison((*findings, *_aliasing(expected, actual)), total(tallies))
+            coarse += one.coarse
+    return Comparison((*findings, *_aliasing(expected, actual)), total(tallies), tuple(coarse))
 
 
 def total(tallies: Sequence[Tally]) -> Tally:
@@ -104,7 +107,8 @@ def _form(name: str, expected: Value, actual: Value) -> Finding | None:
 
 def _aliasing(expected: Outcome, actual: Outcome) -> Iterator[Finding]:
     for name, other in sorted(expected.aliases ^ actual.aliases):
-        if {name, other} <= expected.values.keys() & actual.values.keys():
+        is_gradient = name.startswith(GRADIENT) or other.startswith(GRADIENT)  # autograd copies if it must
+        if {name, other} <= expected.values.keys() & actual.values.keys() and not is_gradient:
             side = "candidate" if (name, other) in actual.aliases else "reference"
             message = f"it shares memory with {other} in the {side} only, so a later write would change both"
             yield whole("aliasing", name, message)
@@ -159,7 +163,8 @@ class _Tensors:
         elif errors.rms_ratio > 1:
             what = f"differ, each a little, with an rms error of {errors.rms_ratio:.2g} times the limit"
             findings.append(self._finding("precision", self.differing & finite, int(places[worst]), what))
-        return Comparison(tuple(findings), replace(self.tally, margin=errors.margin, ties=errors.ties))
+        tally = replace(self.tally, margin=errors.margin, ties=errors.ties)
+        return Comparison(tuple(findings), tally, (self.name,) if errors.is_coarse else ())
 
     def _errors(self, places: Array) -> Errors:
         def flat(array: Array) -> tolerance.Floats:

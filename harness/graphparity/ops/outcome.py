@@ -11,6 +11,7 @@ from graphparity.ops.tolerance import Format
 
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
+GRADIENT = "gradient of "  # and an input's name
 KINDS = {
     "value": "wrong values",
     "mutation": "input left wrong after the call",
@@ -25,6 +26,10 @@ KINDS = {
     "out-of-bounds read": "read out of bounds",
     "unwritten": "uninitialised memory",
     "nondeterministic": "not deterministic",
+    "stale": "an input's new values are ignored",
+    "gradient": "no gradient",
+    "distribution": "wrong distribution",
+    "dependence": "draws that depend on each other wrongly",
     "capture": "unsafe in a graph",
     "opcheck": "torch.library.opcheck fails",
     "gpu compile": "does not compile for a GPU",
@@ -69,6 +74,11 @@ class Outcome:
         }
         masks |= {name: np.array(True) for name in other.values if name not in self.values}
         return {name: mask for name, mask in masks.items() if mask.any()}
+
+    def holding_gradients(self) -> set[str]:
+        """The inputs and outputs whose memory a backward returned a gradient in."""
+        pairs = (pair for pair in self.aliases if any(name.startswith(GRADIENT) for name in pair))
+        return {name for pair in pairs for name in pair if not name.startswith(GRADIENT)}
 
 
 def whole(kind: str, tensor: str | None, message: str) -> Finding:

@@ -7,7 +7,7 @@ that cancels is judged by the size of its terms.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,12 @@ HALF_PRECISION_MULTIPLES = (3.0, 2.0)
 # Such an element is compared with the reference itself, and widens no limit.
 EXPLAINED_UNITS = 16.0
 MAX_TIE_SHARE = 0.25
+
+# A half-precision result this many times as far off as its reference is tried on sums that cancel.
+# Partial sums that are each rounded once stay below it, and a running sum of 8 steps does not.
+COARSE_MULTIPLE = 1.85
+# There, the rms error in roundings of the terms. Rounding each term a few times gives up to 0.6.
+ACCUMULATED_FLOOR = 1.0
 
 # With no oracle, both sides' errors add up and neither is known.
 UNMEASURED_ALLOWANCE = 3.0
@@ -74,6 +80,7 @@ class Errors:
     limits: Floats
     rms_ratio: float = 0.0  # the pooled error over its limit
     ties: int = 0
+    is_coarse: bool = False
 
     @property
     def ratios(self) -> Floats:
@@ -120,7 +127,20 @@ def measured_errors(
     for_worst, for_rms = HALF_PRECISION_MULTIPLES if arithmetic.is_half else FULL_PRECISION_MULTIPLES
     worst = max(WORST_FLOOR, for_worst * float(own.max(initial=0)))
     rms = max(RMS_FLOOR, for_rms * _rms(own))
-    return _in_units(np.where(ties, 0.0, errors), units, worst, rms, int(ties.sum()))
+    found = _in_units(np.where(ties, 0.0, errors), units, worst, rms, int(ties.sum()))
+    ordinary = COARSE_MULTIPLE * (1 + 1 / math.sqrt(errors.size)) * _rms(own)
+    return replace(found, is_coarse=arithmetic.is_half and _rms(found.errors / units) > ordinary)
+
+
+def accumulated_error(
+    expected: Floats, actual: Floats, exact: Floats, reach: Floats, roundoff: float
+) -> float:
+    """The rms error over what rounding a sum's terms could cause. Rounding its running total gives over 1."""
+    with np.errstate(all="ignore"):
+        units = roundoff * _scale(np.abs(exact), np.where(np.isfinite(reach), reach, 0.0))
+        own, errors = np.abs(expected - exact) / units, np.abs(actual - exact) / units
+    usable = np.isfinite(own) & np.isfinite(errors)
+    return _rms(errors[usable]) / max(ACCUMULATED_FLOOR, HALF_PRECISION_MULTIPLES[0] * _rms(own[usable]))
 
 
 def _scale(size: Floats, reach: Floats | None) -> Floats:
