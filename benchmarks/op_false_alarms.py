@@ -1,6 +1,6 @@
 """How often check_op(fn, "compile") fails an ordinary torch function, and whether it would see a small error.
 
-python benchmarks/op_false_alarms.py [--dtype D]... [--seeds N] [NAME...]
+python benchmarks/op_false_alarms.py [--dtype D]... [--seeds N] [--gradients] [NAME...]
 """
 
 import argparse
@@ -34,6 +34,7 @@ def main():
     parser.add_argument("names", nargs="*", default=list(OPS))
     parser.add_argument("--dtype", action="append", type=lambda name: getattr(torch, name))
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--gradients", action="store_true", help="the inputs require gradients")
     options = parser.parse_args()
     failures = 0
     for dtype in options.dtype or DTYPES:
@@ -41,7 +42,8 @@ def main():
         for name in options.names:
             for seed in range(options.seeds):
                 function, inputs = make_op(name, dtype, seed)
-                result = check_op(function, "compile", inputs, name=name)
+                trained = tuple(x.clone().requires_grad_(options.gradients) for x in inputs)
+                result = check_op(function, "compile", trained, name=name)
                 checks += result.checks
                 if not result.ok:
                     print(result, flush=True)

@@ -25,7 +25,7 @@ from graphparity.ops import check_op
 LIGER, EXPECTTEST = "liger-kernel==0.8.7", "expecttest==0.3.0"
 CORPUS = "https://github.com/sarkar-dipankar/gpuemu-corpus"
 CORPUS_COMMIT = "9f93e7f832f3d17feadd915a313d779c091f3b2d"
-SHAPES_A_KERNEL = 6
+SHAPES_A_KERNEL = 4
 MOST_ELEMENTS = 20_000  # of one input: the interpreter takes milliseconds a row
 
 
@@ -90,7 +90,7 @@ def liger(options):
         for name, sides in kernels.items():
             capture = name != "cross-entropy"  # it counts its targets with .item(), which no graph can hold
             check = partial(check_op, *sides, gradients=True, capture=capture, device="cpu", name=name)
-            yield f"{name} {dtype}", "pass", check
+            yield f"{name} {dtype}", "all dtypes", "pass", check
 
 
 def attention(q, k, v):
@@ -126,11 +126,13 @@ def corpus(options):
         source = (path.parent / "kernel.py").read_text()
         adapted = source.replace("torch.cuda.is_available()", "True").replace('"cuda"', '"cpu"')
         (options.work / f"on_cpu_{meta['name']}.py").write_text(adapted)  # Triton reads a kernel's file
-        yield meta["name"], "mismatch" if "buggy" in meta["name"] else "pass", partial(corpus_kernel, meta)
+        for dtype in meta["dtypes"]:
+            right = "mismatch" if "buggy" in meta["name"] else "pass"
+            yield f"{meta['name']} {dtype}", dtype, right, partial(corpus_kernel, meta, getattr(torch, dtype))
 
 
-def corpus_kernel(meta):
-    """The first check that fails, over shapes drawn from the kernel's own schema, in each of its dtypes."""
+def corpus_kernel(meta, dtype):
+    """The first check that fails, over shapes drawn from the kernel's own schema."""
     importlib.invalidate_caches()
     run = importlib.import_module(f"on_cpu_{meta['name']}").run
     function = REFERENCES[meta["reference"].partition("/")[0].removesuffix("_triton")]
@@ -149,7 +151,7 @@ def corpus_kernel(meta):
         shapes = [[sizes[dim] for dim in one["dims"]] for one in schema["inputs"]]
         if max(map(np.prod, shapes)) > MOST_ELEMENTS or (len(shapes) == 1 and np.prod(shapes[0][:-1]) > 64):
             continue
-        dtype, tried = getattr(torch, meta["dtypes"][tried % len(meta["dtypes"])]), tried + 1
+        tried += 1
         inputs = tuple(torch.randn(shape).to(dtype) for shape in shapes)
         # Its launchers go through numpy, which no graph can hold.
         result = check_op(reference, candidate, inputs, capture=False, device="cpu", name=meta["name"])
@@ -161,26 +163,34 @@ def corpus_kernel(meta):
 def opinfo(options):
     """Ops in a seeded order, each on its largest sample, with gradients where it has them."""
     install(EXPECTTEST, options.work)
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as database
 
-    ops = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and "empty" not in op.name]
+    # Dynamo cannot trace the wrapper that seeds a random op. Without it, distributions are compared.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    ops = [
+        op for op in database.op_db if torch.float32 in op.supported_dtypes("cpu") and "empty" not in op.name
+    ]
     ops.sort(key=lambda op: op.full_name)
     random.Random(0).shuffle(ops)
     for op in ops[: options.ops]:
-        yield op.full_name, "pass", partial(opinfo_sample, op)
+        yield op.full_name, "float32", "pass", partial(opinfo_sample, op)
 
 
 def opinfo_sample(op):
-    def size(sample):
-        values = (sample.input, *sample.args, *sample.kwargs.values())
-        return sum(x.numel() for x in values if isinstance(x, torch.Tensor))
-
     def function(*args, **kwargs):
         return op.op(*args, **kwargs)
 
+    def size(sample):
+        values = (sample.input, *sample.args, *sample.kwargs.values())
+        count = sum(x.numel() for x in values if isinstance(x, torch.Tensor))
+        return count, sum(x for x in values if type(x) is int)  # a factory's sizes
+
     torch.manual_seed(0)
     sample = max(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd), key=size)
-    return check_op(function, "compile", (sample.input, *sample.args), sample.kwargs, name=op.full_name)
+    draws = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
+    options = {"random": True, "calls": 1024} if draws else {}
+    inputs = (sample.input, *sample.args)
+    return check_op(function, "compile", inputs, sample.kwargs, name=op.full_name, **options)
 
 
 SETS = {"liger": liger, "corpus": corpus, "opinfo": opinfo}
@@ -193,23 +203,22 @@ def run_set(name, options):
     log.write_text("".join(lines))
     done = {row["name"]: row for row in map(json.loads, lines)}
     rows = []
-    for label, right, check in SETS[name](options):
+    for label, group, right, check in SETS[name](options):
         if label not in done:
             result = check()
             has_gradients = "gradients" in result.checks[0].evidence
-            done[label] = {"name": label, "right": right, "verdict": result.verdict.value}
+            done[label] = {"name": label, "group": group, "right": right, "verdict": result.verdict.value}
             done[label] |= {"gradients": has_gradients, "report": str(result)}
             with log.open("a") as file:
                 print(json.dumps(done[label]), file=file)
         rows.append(row := done[label])
         if row["verdict"] != right:
             print(f"expected {right}: {row['report']}", flush=True)
-    for right in sorted({row["right"] for row in rows}):
-        verdicts = [row["verdict"] for row in rows if row["right"] == right]
+    for group, right in sorted({(row["group"], row["right"]) for row in rows}):
+        verdicts = [row["verdict"] for row in rows if (row["group"], row["right"]) == (group, right)]
         counts = ", ".join(f"{verdicts.count(one)} {one}" for one in sorted(set(verdicts)))
-        print(f"{name}: of {len(verdicts)} that should be a {right}: {counts}")
+        print(f"{name}, {group}: of {len(verdicts)} that should be a {right}: {counts}")
     print(f"{name}: {sum(row['gradients'] for row in rows)} had their gradients compared", flush=True)
-    return any(row["verdict"] != row["right"] for row in rows)
 
 
 def main():
@@ -217,14 +226,15 @@ def main():
     parser.add_argument("sets", nargs="*", default=list(SETS), help=", ".join(SETS))
     parser.add_argument("--work", type=Path, default=Path.home() / ".cache" / "graphparity-op-sets")
     parser.add_argument("--corpus", default=CORPUS)
-    parser.add_argument("--ops", type=int, default=100)
+    parser.add_argument("--ops", type=int, default=150)
     options = parser.parse_args()
     if unknown := set(options.sets) - SETS.keys():
         parser.error(f"there is no set {unknown.pop()}; choose from {', '.join(SETS)}")
     options.work.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
-    return max([run_set(name, options) for name in options.sets])
+    for name in options.sets:
+        run_set(name, options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -3,6 +3,8 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.libdevice import tanh
 
 BLOCK = 16
 
@@ -127,3 +129,58 @@ def matmul(a, b):
     out = a.new_empty(16, 16)
     matmul_kernel[lambda meta: (1,)](a, b, out, a.shape[1])
     return out
+
+
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (16, 32, 64)], key=["count"])
+@triton.jit
+def tuned_kernel(x, out, count, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK >= 32)
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, at < count), at < count)
+
+
+def tuned_double(x):
+    out = torch.empty_like(x)
+    tuned_kernel[(1,)](x, out, len(x))
+    return out
+
+
+def special(x):
+    return x.tanh() + x.erf() * x.abs() ** x + x.isinf()
+
+
+@triton.jit
+def libdevice_kernel(x, out, FAULT: tl.constexpr):
+    at = tl.arange(0, 16)
+    value = tl.load(x + at)
+    total = tanh(value) + libdevice.isinf(value)
+    weight = libdevice.erfc(value) if FAULT == "erfc" else libdevice.erf(value)
+    total += weight * tl.extra.cuda.libdevice.pow(tl.abs(value), value)
+    if FAULT == "no stand-in":
+        total = libdevice.add_rz(total, total)
+    tl.store(out + at, total)
+
+
+def through_libdevice(fault=""):
+    def launch(x):
+        out = torch.empty_like(x)
+        libdevice_kernel[(1,)](x, out, fault)
+        return out
+
+    return launch
+
+
+def trainable_scaling(fault=""):
+    """The fault is in the backward alone."""
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.factor = factor
+            return scaling()(x, factor)
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return scaling(fault)(upstream, ctx.factor), None
+
+    return Scale.apply

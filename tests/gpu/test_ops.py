@@ -31,6 +31,29 @@ def kinds(result):
     return [finding.kind for finding in result.findings]
 
 
+def test_a_backward_kernel_is_checked_on_the_device(kernels):
+    inputs = (randn(37).requires_grad_(), 2.0)
+    assert_op(kernels.scale, kernels.trainable_scaling(), inputs, device=DEVICE, gradients=True)
+    faulty = kernels.trainable_scaling("last unwritten")
+    assert kinds(check_op(kernels.scale, faulty, inputs, device=DEVICE)) == ["unwritten"]
+
+
+def test_every_autotuning_config_is_run_on_the_device(kernels):
+    result = assert_op(torch.matmul, kernels.matmul, (randn(16, 96), randn(96, 16)), device=DEVICE)
+    assert result.checks[0].evidence["triton"]["autotuning_configs"] == 2
+
+
+def test_a_sampler_on_the_device_draws_as_the_cpu_s_does_and_anew_in_each_replay():
+    def coin(chances):
+        return torch.rand_like(chances) < chances
+
+    inputs = (torch.full((256,), 0.6),)
+    assert_op(coin, lambda x: 1 - torch.rand_like(x) < x, inputs, device=DEVICE, random=True)
+    assert kinds(check_op(coin, lambda x: coin(x + 0.03), inputs, device=DEVICE, random=True)) == [
+        "distribution"
+    ]
+
+
 def test_the_rms_norm_passes_its_own_test():
     import_module("test_rms_norm").test_the_kernel_is_its_reference()
 

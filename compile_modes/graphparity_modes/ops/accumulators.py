@@ -43,7 +43,7 @@ def half_accumulators(side: Side, baseline: OpBaseline, suspects: Sequence[str])
 
 
 def _rising_and_falling(arguments: Arguments) -> Iterator[tuple[str, Arguments]]:
-    """All floats positive, but for the second half of one dimension of one tensor. The longest comes first."""
+    """All floats positive, but for the second half of one dimension of one tensor, longest first."""
     floats = {
         name: x
         for name, x in arguments.tensors().items()

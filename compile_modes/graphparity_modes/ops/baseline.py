@@ -36,8 +36,9 @@ class OpBaseline:
         )
         second = side.run(arguments, replace(FIRST, fresh=SECOND.fresh), self._seed)
         self.reused = self.run.shared_with(second)
-        if not options.random:
-            self.expectation = replace(self.expectation, undefined=self._unwritten(second.outcome))
+        undefined = {} if options.random else self._unwritten(second.outcome)
+        lent = {name: np.array(True) for name in side.lent}
+        self.expectation = replace(self.expectation, undefined=undefined | lent)
 
     def with_values(self, arguments: Arguments) -> "OpBaseline | str":
         """The baseline on other values, or why the reference refuses them."""

@@ -1,15 +1,16 @@
 """Whether an op's gradients can be compared, which ones, and with what upstream gradients."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from graphparity.base.check import Finding
 from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.ops.outcome import whole
+from graphparity.ops.outcome import GRADIENT, Outcome, whole
 from graphparity_modes.ops.arguments import Arguments, leaves
 from graphparity_modes.ops.backward import Backward
 from graphparity_modes.ops.baseline import OpBaseline
@@ -22,6 +23,7 @@ _NO_BACKWARD = re.compile(
     r"Can't call numpy|don't support automatic differentiation|[Ii]nference tensors|"
     r"leaf Variable that requires grad|does not support (autograd|backward|gradients|training)"
 )
+_RECOGNISED = 0.05  # it only tells a gradient from other damage; the backward's result is judged as any other
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +88,29 @@ def plan_training(side: Side, baseline: OpBaseline, written: set[str]) -> Plan:
     if _NO_BACKWARD.search(error):
         return _without_backward(error, demanded)
     return Plan(Training(reference, candidate, arguments), notes=tuple(notes))
+
+
+def stashed_gradients(baseline: OpBaseline, first: Outcome, findings: Sequence[Finding]) -> frozenset[str]:
+    """The inputs that a forward left holding their gradients, as fused losses do, if all else is right."""
+    arguments, seed = baseline.arguments, baseline.options.seed
+    names = {finding.tensor or "" for finding in findings}
+    trained = {name for name, x in arguments.tensors().items() if x.requires_grad}
+    if not names or not names <= trained or any(finding.kind != "mutation" for finding in findings):
+        return frozenset()
+    reference = replace(baseline.side, backward=(backward := Backward({}, set())))
+    reference.run(arguments, FIRST, seed)
+    ones = {name: torch.ones_like(x) for name, x in backward.results.items()}
+    values = reference.run(replace(arguments, upstream=ones), FIRST, seed).outcome.values
+    for name in names:
+        gradient, left = (
+            values[GRADIENT + name].data if GRADIENT + name in values else None,
+            first.values[name].data,
+        )
+        if gradient is None or left is None or gradient.shape != left.shape:
+            return frozenset()
+        if not np.abs(left - gradient).max() <= _RECOGNISED * np.abs(gradient).max():
+            return frozenset()
+    return frozenset(names)
 
 
 def _without_reference(reason: str, is_needed: bool | None) -> Plan:

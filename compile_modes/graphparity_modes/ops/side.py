@@ -49,6 +49,7 @@ class Side:
     watched: bool = True  # a compiler is left alone, so that it does just what it does for its users
     guarded: bool = True
     owns_gaps: bool = False  # what lies between the elements of a view is the call's to use
+    lent: frozenset[str] = frozenset()  # inputs that the other side may keep their gradients in
     backward: Backward | None = None  # each call is followed by its backward
     ties: Callable[[], AbstractContextManager[Any]] = nullcontext  # breaks them another way
 

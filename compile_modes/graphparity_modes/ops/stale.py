@@ -1,4 +1,4 @@
-"""Finds what a candidate keeps of an input from one call to the next, such as a weight that it packed once."""
+"""Finds what a candidate keeps of an input between calls, such as a weight that it packed once."""
 
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.side import Run, Side, seeded
 from graphparity_modes.triton_kernels.launches import intercept_launches
 
+_SURE_DRAWS = 48
 _FIX = "if it keeps a packed copy, renew that when the tensor changes"
 
 
@@ -62,9 +63,6 @@ def stale_inputs(
 def _varies(one: OpBaseline, other: OpBaseline, name: str) -> bool:
     """Whether so many draws changed that the candidate's cannot all have stayed by chance."""
     return bool(one.run.outcome.differences(other.run.outcome)[name].sum() >= _SURE_DRAWS)
-
-
-_SURE_DRAWS = 48
 
 
 def _is_wrong(baseline: OpBaseline, outcome: Outcome) -> bool:

@@ -1,4 +1,4 @@
-"""Both sides on one set of inputs: call, compare, call again, capture and replay, opcheck, and the backward."""
+"""Both sides on one set of inputs: call, compare, call again, replay, opcheck, and then the backward."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from graphparity_modes.ops.accumulators import half_accumulators
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.draws import Sampler
-from graphparity_modes.ops.gradients import Training, plan_training, upstream_layouts
+from graphparity_modes.ops.gradients import Training, plan_training, stashed_gradients, upstream_layouts
 from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.library import opcheck
 from graphparity_modes.ops.modes import ModeFunction
@@ -33,6 +33,8 @@ from graphparity_modes.ops.second_run import second_run
 from graphparity_modes.ops.side import Run, Side, seeded
 from graphparity_modes.ops.stale import stale_inputs
 from graphparity_modes.triton_kernels.log import LaunchLog, describe_config
+
+_REUSE = "with a gradient, so nothing may read that afterwards"
 
 
 class Trial:
@@ -70,6 +72,7 @@ class Trial:
             self._run()
         except CouldNotRun as failure:
             self.failure = failure
+            self.tally = Tally() if isinstance(failure, NothingCompared) else self.tally
         self._collect_compile_errors()
         self.notes += self._sampler.notes
         if self._sampler.evidence:
@@ -95,6 +98,12 @@ class Trial:
             side.function = self.case.candidate
         captures = bool(self.mode.graph) if self.mode else options.capture
         first = self._examine(side, baseline, self._replay_arguments, captures)
+        may_lend = options.gradients is not False and not self._stored
+        if may_lend and (lent := stashed_gradients(baseline, first.outcome, self.findings)):
+            self.notes.append(f"the forward overwrites {', '.join(sorted(lent))} {_REUSE}")
+            self.reference.lent, self.findings, self.tally = lent, [], Tally()
+            self.baseline = baseline = OpBaseline(self.reference, self.arguments, options)
+            first = self._examine(side, baseline, self._replay_arguments, captures)
         if options.opcheck and not self.findings:
             self._opcheck(first)
         if options.gradients is not False and not self.findings:
@@ -105,7 +114,7 @@ class Trial:
                 self._train(plan.training)
 
     def _examine(self, side: Side, baseline: OpBaseline, given: Arguments | None, captures: bool) -> Run:
-        """All the checks of a forward, or of a forward with its backward. Each needs those before it clean."""
+        """Check a forward, or a forward with its backward. The first check with a finding ends it."""
         launches, before = side.launches, len(side.launches.tried)
         launches.configs.clear()
         first = self._call(side, baseline)
@@ -210,10 +219,8 @@ class Trial:
                 self._call(side, OpBaseline(training.reference, arguments, options), thorough=False)
                 self._qualify(f"with an upstream gradient that is {layout}")
         changed = first.outcome.differences(baseline.run.outcome).keys()
-        if reused := sorted(first.outcome.holding_gradients() & changed):
-            self.notes.append(
-                f"the backward overwrites {', '.join(reused)} with a gradient; nothing may read that later"
-            )
+        if reused := sorted(first.outcome.holding_gradients() & changed - self.reference.lent):
+            self.notes.append(f"the backward overwrites {', '.join(reused)} {_REUSE}")
         names = [
             name.removeprefix(GRADIENT) for name in baseline.run.outcome.values if name.startswith(GRADIENT)
         ]

@@ -36,6 +36,7 @@ _IN_NUMPY = (
     "abs floor ceil trunc rint sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh "
     "asin acos atan atan2 asinh acosh atanh pow hypot fmod copysign isnan isinf signbit ldexp"
 )
+_FAST = "sin cos tan tanh exp log log2 log10 pow"
 _IN_TORCH = {
     **{name: getattr(torch.special, name) for name in ("erf", "erfc", "erfinv", "erfcx")},
     **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
@@ -46,7 +47,7 @@ _ROUNDINGS = {"rn": np.rint, "rz": np.trunc, "rd": np.floor, "ru": np.ceil}
 _IN_FLOAT64: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _IN_NUMPY.split()},
     **{name: _torch(function) for name, function in _IN_TORCH.items()},
-    **{f"fast_{name}f": getattr(np, name) for name in "sin cos tan tanh exp log log2 log10 pow".split()},
+    **{f"fast_{name}f": getattr(np, name) for name in _FAST.split()},
     **{
         f"{source}2{target}_{mode}": rounding
         for source in ("float", "double")

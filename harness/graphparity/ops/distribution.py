@@ -62,7 +62,7 @@ class _Feature:
 
 
 def compare_draws(draws: dict[str, Draws], expectation: Expectation, alarms: float) -> tuple[Comparison, str]:
-    """The comparison, and its power in words. Sides that draw alike fail with a probability below `alarms`."""
+    """The comparison, and its power in words. Equal distributions fail with a chance below `alarms`."""
     scores = {name: _score(one, expectation) for name, one in draws.items()}
     families = len(draws) * _FEATURES_EACH + len(draws) ** 2 * 2
     worst: dict[str, tuple[float, Finding]] = {}
@@ -169,11 +169,11 @@ def _features(draws: dict[str, Draws], scores: dict[str, _Scores]) -> Iterator[_
             common = atoms[np.argsort(-counts)[:_MOST_VALUES]]
             shares = np.stack([(scores[name].values == atom).mean(-1) for atom in common], -1)
             yield _Feature("distribution", name, "the share of draws that are {}", shares, common)
-        yield from _dependence(name, scores[name])
+        yield from _dependence(name, scores[name], one.places.shape)
     for (name, ours), (other, theirs) in itertools.permutations(scores.items(), 2):
         if ours.values.shape == theirs.values.shape:
-            for words, x in (("rank", ours.below - 0.5), ("likelihood", ours.frequency)):
-                product = (x * (theirs.below - 0.5)).mean(-1)
+            for words, x in (("rank", ours.below - 0.5), ("likelihood", _centred(ours.frequency))):
+                product = _aligned(x * (theirs.below - 0.5))
                 yield _Feature(
                     "dependence", name, f"how its {words} goes with {other}", product, is_share=False
                 )
@@ -208,7 +208,7 @@ def _groupings(draws: Draws, numbers: Array) -> Iterator[tuple[str, Array, Array
         yield "in column {}, ", numbers.reshape(*numbers.shape[:2], -1, columns).mean(-2), last
 
 
-def _dependence(name: str, scores: _Scores) -> Iterator[_Feature]:
+def _dependence(name: str, scores: _Scores, shape: tuple[int, ...]) -> Iterator[_Feature]:
     def feature(words: str, numbers: Array, labels: Array | None = None, is_share: bool = False) -> _Feature:
         return _Feature("dependence", name, words, numbers, labels, is_share)
 
@@ -223,11 +223,16 @@ def _dependence(name: str, scores: _Scores) -> Iterator[_Feature]:
         yield feature(
             "the variance of one call's mean likelihood", np.square(_centred(scores.frequency).mean(-1))
         )
+        strides = np.cumprod(shape[::-1])
+        near = np.unique(
+            np.r_[lags[:4], 2 ** np.arange(int(math.log2(elements - 1)) + 1), strides[strides < elements]]
+        )
+        together = np.stack([_aligned(centred[..., lag:] * centred[..., :-lag]) for lag in near], -1)
+        yield feature("how much elements that are {} apart move together", together, near)
         if values.dtype.kind != "f":
             ordered = np.sort(values, -1)
             repeats = (ordered[..., 1:] == ordered[..., :-1]).mean(-1)
             yield feature("the share of a call's draws that repeat another", repeats, is_share=True)
-            near = np.unique(np.r_[lags[:8], 2 ** np.arange(int(math.log2(elements - 1)) + 1)])
             equal = np.stack([(values[..., lag:] == values[..., :-lag]).mean(-1) for lag in near], -1)
             yield feature("the share of elements {} apart that are equal", equal, near, True)
     equal = (values[:, 0:pairs:2] == values[:, 1:pairs:2]).mean(-1)
@@ -235,6 +240,11 @@ def _dependence(name: str, scores: _Scores) -> Iterator[_Feature]:
     shifted = np.fft.irfft(spectrum[:, 0:pairs:2] * spectrum[:, 1:pairs:2].conj()) / elements
     shifts = np.r_[:elements, -elements:0]
     yield feature("the correlation with the last call's draws, shifted by {}", shifted, shifts)
+
+
+def _aligned(products: Array) -> Array:
+    """The mean over elements, each signed by its mean over both sides. A mask moves x and -x apart."""
+    return np.asarray((products * np.sign(products.mean((0, 1)))).mean(-1))
 
 
 def _centred(frequency: Array) -> Array:
@@ -246,7 +256,7 @@ def _frozen(name: str, draws: Draws) -> Finding | None:
     """The plainer words for a mismatch in which nothing is drawn at all."""
     if (draws.candidate == draws.candidate[0]).all() and not (draws.reference == draws.reference[0]).all():
         message = (
-            f"all {len(draws.candidate)} calls give the same, and the reference's vary; is its seed frozen?"
+            f"all {len(draws.candidate)} calls give the same, as with a frozen seed; the reference's vary"
         )
         return whole("distribution", name, message)
     return None
@@ -266,7 +276,7 @@ def _foreign(name: str, draws: Draws, scores: _Scores, alarms: float) -> Finding
     actual = f"{draws.candidate[call, element]:.7g}"
     message = (
         f"{candidate.sum()} draws are values that the reference never gave in {len(draws.pilot)} calls, "
-        f"against {reference.sum()} of its own next {len(reference)} calls' draws; one is {actual} at {list(index)}"
+        f"against {reference.sum()} of its own later draws; one is {actual} at {list(index)}"
     )
     return replace(
         whole("distribution", name, message), index=index, count=int(candidate.sum()), actual=actual

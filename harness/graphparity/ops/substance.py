@@ -11,7 +11,7 @@ class NothingCompared(CouldNotRun):
 
 
 def require_substance(outcome: Outcome, changed: set[str]) -> list[str]:
-    """Notes on the results that say nothing. Raises if all do. `changed` names the inputs that were written."""
+    """Notes on the results that say nothing; raises if all do. `changed` names the written inputs."""
     results = {
         name: value
         for name, value in outcome.values.items()

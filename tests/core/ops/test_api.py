@@ -107,7 +107,7 @@ def test_each_observable_difference_is_a_finding_of_its_kind(reference, candidat
         (lambda x: x.to(torch.float8_e4m3fn), lambda x: (x * 1).to(torch.float8_e4m3fn)),
         (lambda x: x.to_sparse(), lambda x: (x * 1).to_sparse()),
         (lambda x: torch.eye(4)[x.argmax(1)], lambda x: torch.nn.functional.one_hot(x.argmax(1), 4).float()),
-        (lambda x: x[:0] + 1, lambda x: x.new_empty(0, 4)),
+        (lambda x: (x[:0] + 1, -x), lambda x: (x.new_empty(0, 4), -x)),
         (lambda x: x + 1, lambda x: torch.tensor(0.0).add_(1) + x),
     ],
 )
@@ -322,6 +322,20 @@ def test_a_handle_beside_compared_work_passes_with_a_note():
     assert "only its type was compared: output is a Box" in result.checks[0].notes
 
 
-def test_an_op_that_does_nothing_says_so():
-    result = assert_op(lambda x: None, lambda x: None, (randn(3),), capture=False)
-    assert result.checks[0].notes == ("neither side returned anything or changed an input",)
+@pytest.mark.parametrize(
+    ("reference", "candidate", "words"),
+    [
+        (lambda x: None, lambda x: None, "neither side returned anything"),
+        (lambda x: [], lambda x: (), "neither side returned anything"),
+        (lambda x: x[:0] * 2, lambda x: x[:0] * 3, "output has no elements"),
+        (lambda x: (x - 10).log(), lambda x: (x - 20).sqrt(), "output is all NaN"),
+        (lambda x: x.sub_(10).log_().shape, lambda x: x.sub_(20).sqrt_().shape, "x is all NaN"),
+    ],
+)
+def test_sides_that_agree_on_nothing_at_all_do_not_pass(reference, candidate, words):
+    assert words in reason(reference, candidate, (randn(3),))
+
+
+def test_one_void_output_beside_a_real_one_gets_a_note():
+    result = assert_op(lambda x: (-x, x / 0 * 0), lambda x: (0 - x, (x - 9).log()), (randn(3),))
+    assert result.checks[0].notes == ("output[1] is all NaN on both sides",)

@@ -49,10 +49,18 @@ def test_a_failure_shrinks_across_shared_dimensions(seed):
 
 
 def test_a_passing_search_counts_its_inputs_and_takes_a_whole_strategy_and_keywords():
-    inputs, kwargs = strategies.tuples(tensors(ROWS, dtype=DTYPE)), {"by": strategies.integers(0, 3)}
+    inputs, kwargs = (
+        strategies.tuples(tensors(ROWS.map(lambda n: n + 1), dtype=DTYPE)),
+        {"by": strategies.integers(0, 3)},
+    )
     result = check_op(lambda x, by: x * by, lambda x, by: by * x, inputs, kwargs, examples=20)
     assert result.ok, result
     assert result.checks[0].notes == ("20 generated inputs passed",)
+
+
+def test_empty_inputs_are_passed_over_but_cannot_make_a_pass():
+    assert "has no elements" in str(assert_op(torch.neg, lambda x: -x, (tensors(sizes(0, 1)),), examples=9))
+    assert check_op(torch.neg, torch.abs, (tensors(0),), examples=9).verdict is Verdict.UNVERIFIED
 
 
 def test_inputs_that_both_sides_refuse_are_passed_over_but_cannot_make_a_pass():

@@ -154,7 +154,65 @@ def test_a_kernel_that_only_compiles_is_unverified():
 def test_an_autotuned_matmul_passes_in_each_dtype(dtype):
     result = check(torch.matmul, kernels.matmul, (randn(16, 96, dtype=dtype), randn(96, 16, dtype=dtype)))
     assert result.ok, result
-    assert "only its first config was run" in str(result)
+    assert result.checks[0].evidence["triton"]["autotuning_configs"] == 2
+
+
+def test_the_autotuning_config_that_fails_is_named():
+    inputs = randn(16, 48), randn(48, 16)  # a depth of 32 runs past the end
+    (finding,) = check(torch.matmul, kernels.matmul, inputs).findings
+    assert finding.kind == "out-of-bounds read"
+    assert finding.message.startswith("with matmul_kernel's config (DEPTH=32,")
+
+
+def test_a_config_that_an_autotuner_would_pass_over_is_no_fault():
+    result = check(lambda x: 2 * x, kernels.tuned_double, (randn(24),))
+    assert result.ok, result
+    assert "cannot use the config BLOCK=16" in str(result)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_libdevice_is_interpreted_however_it_is_imported(dtype):
+    x = randn(16, dtype=dtype)
+    assert check(kernels.special, kernels.through_libdevice(), (x,), gpu_compile=dtype is torch.float32).ok
+    assert kinds(check(kernels.special, kernels.through_libdevice("erfc"), (x,))) == ["value"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "dtype", "words"),
+    [
+        ("no stand-in", torch.float32, "no stand-in for libdevice's add_rz"),
+        ("", torch.float16, "libdevice's tanh takes no fp16; cast to float32"),
+    ],
+)
+def test_a_libdevice_call_that_cannot_be_run_says_why(fault, dtype, words):
+    result = check(kernels.special, kernels.through_libdevice(fault), (randn(16, dtype=dtype),))
+    assert result.verdict is Verdict.UNVERIFIED
+    assert words in result.checks[0].reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [("", []), ("one past the end", ["out-of-bounds write"]), ("last unwritten", ["unwritten"])],
+)
+def test_a_kernel_in_a_backward_is_held_to_its_memory(fault, expected):
+    result = check(kernels.scale, kernels.trainable_scaling(fault), (randn(20).requires_grad_(), 1.5))
+    assert kinds(result) == expected and result.ok == (not expected), result
+
+
+def test_a_backward_kernel_that_ignores_the_upstream_gradient_s_stride_is_caught():
+    result = check(
+        kernels.scale, kernels.trainable_scaling("ignored stride"), (randn(20).requires_grad_(), 1.5)
+    )
+    assert result.findings[0].message.startswith("with an upstream gradient that is strided")
+
+
+def test_a_kernel_with_no_backward_passes_even_in_place():
+    def double(x):
+        kernels.scale_kernel[(1,)](x, x, len(x), 1, 2.0, "", 16)
+        return x
+
+    result = check(lambda x: x.mul_(2), double, (randn(9).requires_grad_(),))
+    assert result.ok and "the candidate has no backward" in str(result), result
 
 
 def test_the_interpreter_rounds_bfloat16_as_torch_does():
