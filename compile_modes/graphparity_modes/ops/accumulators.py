@@ -5,11 +5,12 @@ There the running total is far larger than the terms and the result, so only its
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 
 from graphparity.base.check import Finding
-from graphparity.ops.outcome import whole
-from graphparity.ops.tolerance import accumulated_error
+from graphparity.ops.outcome import Array, whole
+from graphparity.ops.tolerance import COARSE_MULTIPLE, accumulated_error, coarseness
 from graphparity_modes.machine.storage import is_strided
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
@@ -17,46 +18,91 @@ from graphparity_modes.ops.guards import FIRST
 from graphparity_modes.ops.new_values import load
 from graphparity_modes.ops.side import Side
 
+_Arrays = tuple[Array, Array, Array, Array]
+
 _SHORTEST_SUM, _MOST_TRIES = 32, 6
+_ENOUGH_ELEMENTS, _MOST_SAMPLES = 512, 32
 # A result this far off is not rounding: the made-up values are outside what the kernel accepts.
 _BEYOND_ROUNDING = 1000.0
 
 
 def half_accumulators(side: Side, baseline: OpBaseline, suspects: Sequence[str]) -> list[Finding]:
+    cleared: set[str] = set()
     for along, arguments in _rising_and_falling(baseline.arguments):
-        if isinstance(probe := baseline.with_values(arguments), str):
-            continue
-        outcome, truth = side.run(arguments, FIRST, baseline.options.seed).outcome, probe.expectation.truth()
-        for name in (name for name in suspects if name in truth.reach and name in outcome.values):
-            expected, actual = probe.run.outcome.values[name].data, outcome.values[name].data
-            if expected is None or actual is None or expected.shape != actual.shape:
+        for name, arrays in _measure(side, baseline, arguments).items():
+            if name not in suspects or name in cleared:
                 continue
-            roundoff = probe.expectation.coarsest
-            error = accumulated_error(expected, actual, truth.exact[name], truth.reach[name], roundoff)
-            if 1 < error < _BEYOND_ROUNDING:
+            error = accumulated_error(*arrays, baseline.expectation.coarsest)
+            if not 1 < error < _BEYOND_ROUNDING:
+                continue
+            # Partial sums that are rounded once each fail there too, but cost little on ordinary values.
+            if (multiple := _coarseness(side, baseline, name)) > COARSE_MULTIPLE:
                 message = (
-                    f"it is about twice as far off as the reference or more, and {error:.1f} times the limit "
-                    f"when a sum along {along} rises and then falls; keep the running total in float32"
+                    f"it is {multiple:.1f} times as far off as the reference, and {error:.1f} times the "
+                    f"limit when a sum along {along} rises and then falls; keep the running total in float32"
                 )
                 return [whole("precision", name, message)]
+            cleared.add(name)
     return []
+
+
+def _measure(side: Side, baseline: OpBaseline, arguments: Arguments) -> dict[str, _Arrays]:
+    """By result: the reference's values, the candidate's, the exact ones, and their reach."""
+    if isinstance(probe := baseline.with_values(arguments), str):
+        return {}
+    theirs, truth = (
+        side.run(arguments, FIRST, baseline.options.seed).outcome.values,
+        probe.expectation.truth(),
+    )
+    found = {}
+    for name in (name for name in truth.reach if name in theirs):
+        expected, actual = probe.run.outcome.values[name].data, theirs[name].data
+        if expected is not None and actual is not None and expected.shape == actual.shape:
+            found[name] = (
+                expected.ravel(),
+                actual.ravel(),
+                truth.exact[name].ravel(),
+                truth.reach[name].ravel(),
+            )
+    return found
+
+
+def _coarseness(side: Side, baseline: OpBaseline, name: str) -> float:
+    """On the given values, and for a small result also on those values with other signs."""
+    # The inputs may have been drawn with the check's own seed, and their signs would follow these.
+    arguments, generator = baseline.arguments, torch.Generator().manual_seed(baseline.options.seed ^ 0x516E)
+    samples: list[_Arrays] = []
+    while len(samples) < _MOST_SAMPLES and sum(len(one[0]) for one in samples) < _ENOUGH_ELEMENTS:
+        if (arrays := _measure(side, baseline, arguments).get(name)) is None:
+            break
+        samples.append(arrays)
+        arguments = baseline.arguments.copy()
+        for tensor in _signed(arguments).values():
+            flips = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device) < 0.5
+            load(tensor, torch.where(flips & tensor.isfinite(), -tensor, tensor))
+    return (
+        coarseness(*(np.concatenate([one[part] for one in samples]) for part in range(3))) if samples else 0.0
+    )
+
+
+def _signed(arguments: Arguments) -> dict[str, torch.Tensor]:
+    """The floats of both signs. One with no negative value may be a probability, which must stay so."""
+    return {
+        name: x
+        for name, x in arguments.tensors().items()
+        if x.is_floating_point() and is_strided(x) and x.itemsize > 1 and (x < 0).any() and (x > 0).any()
+    }
 
 
 def _rising_and_falling(arguments: Arguments) -> Iterator[tuple[str, Arguments]]:
     """All floats positive, but for the second half of one dimension of one tensor, longest first."""
-    floats = {
-        name: x
-        for name, x in arguments.tensors().items()
-        if x.is_floating_point() and is_strided(x) and x.itemsize > 1 and x.numel()
-    }
-    # A tensor with no negative value may be a weight or a probability, which must stay so.
-    signed = {name: x for name, x in floats.items() if (x < 0).any() and (x > 0).any()}
+    signed = _signed(arguments)
     axes = [(size, name, dim) for name, x in signed.items() for dim, size in enumerate(x.shape)]
     axes.sort(key=lambda axis: -axis[0])
     for size, name, dim in [axis for axis in axes if axis[0] >= _SHORTEST_SUM][:_MOST_TRIES]:
         varied = arguments.copy()
-        for other in signed:
-            values = torch.where(signed[other].isfinite(), signed[other].abs(), signed[other])
+        for other, tensor in signed.items():
+            values = torch.where(tensor.isfinite(), tensor.abs(), tensor)
             if other == name:
                 values.narrow(dim, size // 2, size - size // 2).neg_()
             load(varied.tensors()[other], values)

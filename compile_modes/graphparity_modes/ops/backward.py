@@ -20,6 +20,7 @@ _STAND_INS = ("NotImplemented", "WarnNotImplemented")
 class Backward:
     own: dict[str, torch.Tensor]  # parameters of the callable itself, by name
     written: set[str]  # inputs that the op changes in place, which autograd allows on no leaf
+    meanwhile: Callable[[], object] = lambda: None  # runs between the forward and the backward
     # What the latest call showed.
     results: dict[str, torch.Tensor] = field(default_factory=dict)  # those that have a backward
     reached: set[str] = field(default_factory=set)  # the parameters that they depend on
@@ -39,11 +40,12 @@ class Backward:
                 results = {
                     name: x
                     for name, x in (named_leaves(output, placed)[0] | written).items()
-                    if isinstance(x, torch.Tensor) and x.requires_grad and not _is_within(x, unseen)
+                    if isinstance(x, torch.Tensor) and x.grad_fn and not _is_within(x, unseen)
                 }
                 if not placed.upstream:
                     self._survey(results)
                     return Differentiated(output, {})
+                self.meanwhile()
                 return Differentiated(output, self._gradients(results, leaves, placed.upstream))
             finally:
                 for tensor in written.values():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from graphparity.base.errors import CouldNotRun, first_line
 from graphparity.ops.case import OpOptions
-from graphparity.ops.compare import Comparison
+from graphparity.ops.compare import Comparison, compare, total
 from graphparity.ops.distribution import FALSE_ALARMS, Draws, compare_draws
 from graphparity.ops.outcome import Array, Outcome, whole
 from graphparity.workers.serve import heartbeat
@@ -23,8 +24,9 @@ from graphparity_modes.ops.side import Run, Side, seeded
 from graphparity_modes.triton_kernels.launches import intercept_launches
 
 _WANTED_DRAWS = 2**17  # of all elements together; they show 63% in place of 60%
-_FEWEST_CALLS, _MOST_CALLS, _MOST_PILOT_CALLS = 512, 2**15, 4096
-_MOST_WORK = 2**28  # elements of input, over all calls
+_FEWEST_CALLS, _MOST_CALLS, _MOST_PILOT_CALLS = 512, 2**16, 4096
+_MOST_INTERPRETED_CALLS = 2048  # each takes milliseconds a program
+_MOST_WORK = 2**27  # elements of input, over all calls
 _MOST_ELEMENTS = 8192  # of one result
 _Source = tuple[Callable[[], Any], Arguments]  # makes one more call, on these tensors
 
@@ -46,6 +48,9 @@ class Sampler:
         """Compare the reference's draws with the candidate's, or with those of `source`."""
         expected, arguments = baseline.run.outcome, baseline.arguments
         names = _results(arguments, expected, first.outcome)
+        for name in expected.differences(first.outcome).keys() - set(names):
+            if expected.values[name].data is None:
+                raise CouldNotRun(f"{name} differs, and is no number to take a distribution of; return one")
         picks = {name: _picks(expected.values[name].shape) for name in names}
         if not any(pick.size for pick in picks.values()):
             return Comparison()
@@ -67,7 +72,11 @@ class Sampler:
             return Comparison(
                 (whole("exception", None, f"on a later call, the candidate raised {first_line(error)}"),)
             )
-        if baseline.run.watch.draws and not baseline.run.drew_random and _is_constant(reference):
+        if (
+            baseline.run.watch.draws
+            and not baseline.run.drew_random
+            and all(map(_is_constant, reference.values()))
+        ):
             raise CouldNotRun(
                 "the reference draws the same in every call; draw its seed inside it, from torch"
             )
@@ -76,6 +85,18 @@ class Sampler:
             for name in names
             if picks[name].size
         }
+        # A result that is not drawn at all is judged as in any other check.
+        steady = {
+            name
+            for name in draws
+            if _is_constant(pilot[name], reference[name]) and _is_constant(candidate[name])
+        }
+        draws = {name: one for name, one in draws.items() if source or name not in steady}
+        undrawn = replace(baseline.expectation, outcome=_without(expected, set(draws)))
+        exact = Comparison() if source else compare(undrawn, _without(first.outcome, set(draws)))
+        if not draws:
+            self.notes.append("neither side's result varied from call to call")
+            return exact
         # These shares sum to 1, however many times a check samples.
         share = 1 / (self._tests * (self._tests + 1) * self._options.examples)
         comparison, power = compare_draws(draws, baseline.expectation, FALSE_ALARMS * share)
@@ -89,7 +110,7 @@ class Sampler:
                 self.notes.append(
                     f"of {name}, {pick.size} of {size} elements were sampled: both ends of each dimension"
                 )
-        return comparison
+        return Comparison((*exact.findings, *comparison.findings), total([exact.tally, comparison.tally]))
 
     def _sample(
         self,
@@ -123,7 +144,7 @@ class Sampler:
                     for name, kept in rows.items():
                         value = outputs.get(name, inputs.get(name))
                         if value is None or (tensor := torch.as_tensor(value).detach()).shape != shapes[name]:
-                            raise _Unlike(f"{name} does not always have the shape {list(shapes[name])}")
+                            raise _Unlike(f"{name} did not have the shape {list(shapes[name])} in every call")
                         kept.append(tensor.flatten()[indices[name]] if name in indices else tensor.clone())
         finally:
             side.launches.gpu_compile = builds
@@ -145,10 +166,9 @@ def _results(arguments: Arguments, expected: Outcome, actual: Outcome) -> list[s
 
 
 def _calls(side: Side, arguments: Arguments, elements: int) -> int:
-    if "the interpreter" in side.launches.kernels.values():  # it takes milliseconds a program
-        return _FEWEST_CALLS
+    most = _MOST_INTERPRETED_CALLS if "the interpreter" in side.launches.kernels.values() else _MOST_CALLS
     affordable = _MOST_WORK // max(1, sum(x.numel() for x in arguments.tensors().values()))
-    return max(_FEWEST_CALLS, min(_WANTED_DRAWS // elements, affordable, _MOST_CALLS))
+    return max(_FEWEST_CALLS, min(_WANTED_DRAWS // elements, affordable, most))
 
 
 def _picks(shape: tuple[int, ...]) -> Array:
@@ -172,5 +192,9 @@ def _array(tensor: torch.Tensor) -> Array:
     return (tensor.double() if tensor.is_floating_point() else tensor.long()).cpu().numpy()
 
 
-def _is_constant(sample: dict[str, Array]) -> bool:
-    return all((rows == rows[0]).all() for rows in sample.values())
+def _is_constant(*samples: Array) -> bool:
+    return all((rows == samples[0][0]).all() for rows in samples)
+
+
+def _without(outcome: Outcome, names: set[str]) -> Outcome:
+    return Outcome({name: value for name, value in outcome.values.items() if name not in names})

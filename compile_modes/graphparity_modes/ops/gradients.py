@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ from graphparity.ops.outcome import GRADIENT, Outcome, whole
 from graphparity_modes.ops.arguments import Arguments, leaves
 from graphparity_modes.ops.backward import Backward
 from graphparity_modes.ops.baseline import OpBaseline
-from graphparity_modes.ops.guards import FIRST
+from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.side import Side
 
 # How torch, or an author, says that code is not meant for training.
 _NO_BACKWARD = re.compile(
     r"NotImplementedError|no autograd formula|derivative for .* is not implemented|"
+    r"(?i:backward( pass)? (is )?not (implemented|supported))|"
     r"Can't call numpy|don't support automatic differentiation|[Ii]nference tensors|"
     r"leaf Variable that requires grad|does not support (autograd|backward|gradients|training)"
 )
@@ -159,6 +161,14 @@ def _upstream(results: dict[str, torch.Tensor], seed: int) -> dict[str, torch.Te
             values = -2 - values.abs().to(dtype)
         upstream[name] = values.to(result.device, result.dtype)
     return upstream
+
+
+def with_another_forward(side: Side, other: Arguments) -> Side:
+    """The side with a forward on `other` before each backward, as when two layers share one kernel."""
+    assert side.backward is not None
+    placed = side.place(replace(other, upstream={}), Arena(FIRST, guarded=False))
+    meanwhile = partial(replace(side.backward), side.function, placed)
+    return replace(side, backward=replace(side.backward, meanwhile=meanwhile))
 
 
 def upstream_layouts(arguments: Arguments) -> Iterator[tuple[str, Arguments, Arguments | None]]:

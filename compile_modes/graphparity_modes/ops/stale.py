@@ -1,6 +1,7 @@
 """Finds what a candidate keeps of an input between calls, such as a weight that it packed once."""
 
 from dataclasses import replace
+from functools import partial
 
 from graphparity.base.check import Finding
 from graphparity.base.errors import CouldNotRun, first_line
@@ -8,49 +9,55 @@ from graphparity.ops.compare import Truth, compare
 from graphparity.ops.outcome import Outcome, whole
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
+from graphparity_modes.ops.draws import Sampler
 from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.new_values import load, load_all
 from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.side import Run, Side, seeded
 from graphparity_modes.triton_kernels.launches import intercept_launches
 
-_SURE_DRAWS = 48
 _FIX = "if it keeps a packed copy, renew that when the tensor changes"
 
 
 def stale_inputs(
-    side: Side, baseline: OpBaseline, first: Run, fresh: OpBaseline
+    side: Side, baseline: OpBaseline, first: Run, fresh: OpBaseline, sampler: Sampler
 ) -> tuple[list[Finding], list[str]]:
     """Findings and notes from updating the inputs in place, as a step of training does.
 
     Made-up values may be outside what the op accepts, so a wrong result alone is no finding. The candidate
     must be seen to ignore an input, or to depend on an earlier call.
     """
-    old, new, seed = baseline.arguments, fresh.arguments, baseline.options.seed
-    if baseline.options.random and not first.drew_random:  # no two calls can be made alike
+    old, new, seed, random = (
+        baseline.arguments,
+        fresh.arguments,
+        baseline.options.seed,
+        baseline.options.random,
+    )
+    if random and not first.drew_random:  # no two calls can be made alike
         return [], []
-    updated = _after_update(side, old, new, seed)
+    updated, _ = _after_update(side, old, new, seed)
     if updated.error or not _is_wrong(fresh, updated):
         return [], []
-    if _is_wrong(fresh, _after_update(baseline.side, old, new, seed)):  # its arguments carry other state
+    if _is_wrong(fresh, _after_update(baseline.side, old, new, seed)[0]):  # its arguments carry other state
         return [], []
-    before = _after_update(side, old, old, seed)
+    before, _ = _after_update(side, old, old, seed)
     for name in observe(None, old).differences(observe(None, new)):
         one = old.copy()
         load(one.tensors()[name], new.tensors()[name])
         if isinstance(single := baseline.with_values(one), str):
             continue
-        result = _after_update(side, old, one, seed)
+        result, placed = _after_update(side, old, one, seed)
         moved = single.run.outcome.differences(baseline.run.outcome).keys() - {name}
-        ignored = moved - result.differences(before).keys()
-        if baseline.options.random and not all(_varies(single, baseline, x) for x in ignored):
+        if not (ignored := moved - result.differences(before).keys()):
             continue
-        if wrong := sorted(ignored & {x.tensor for x in compare(single.expectation, result).findings}):
-            message = (
-                f"when it is given new values, {wrong[0]} changes in the reference and not in the candidate"
-            )
+        if random:  # other draws need not mean another distribution
+            findings = sampler.compare(side, single, first, (partial(side.call, placed), placed)).findings
+        else:
+            findings = compare(single.expectation, result).findings
+        if wrong := sorted(ignored & {finding.tensor for finding in findings}):
+            message = f"with new values in it, {wrong[0]} changes in the reference and not in the candidate"
             return [whole("stale", name, f"{message}; {_FIX}")], []
-    if baseline.options.random:
+    if random:
         return [], []
     if not _is_wrong(fresh, side.run(new, FIRST, seed).outcome):
         message = "it is right on new tensors, and wrong when the same ones get those values in place"
@@ -58,11 +65,6 @@ def stale_inputs(
     return [], [
         "the sides differ on made-up values (the inputs rolled and scaled); try others as replay_inputs"
     ]
-
-
-def _varies(one: OpBaseline, other: OpBaseline, name: str) -> bool:
-    """Whether so many draws changed that the candidate's cannot all have stayed by chance."""
-    return bool(one.run.outcome.differences(other.run.outcome)[name].sum() >= _SURE_DRAWS)
 
 
 def _is_wrong(baseline: OpBaseline, outcome: Outcome) -> bool:
@@ -74,7 +76,7 @@ def _is_wrong(baseline: OpBaseline, outcome: Outcome) -> bool:
         return True
 
 
-def _after_update(side: Side, old: Arguments, new: Arguments, seed: int) -> Outcome:
+def _after_update(side: Side, old: Arguments, new: Arguments, seed: int) -> tuple[Outcome, Arguments]:
     """Call with the old values, write the new ones into the same tensors, and call again."""
     placed = side.place(old, Arena(FIRST, side.guarded))
     targets = {name: tensor.detach() for name, tensor in placed.tensors().items()}
@@ -85,5 +87,5 @@ def _after_update(side: Side, old: Arguments, new: Arguments, seed: int) -> Outc
                 output = side.call(placed)
     except Exception as error:
         side.launches.failure = None
-        return Outcome(error=first_line(error))
-    return observe(output, placed)
+        return Outcome(error=first_line(error)), placed
+    return observe(output, placed), placed

@@ -22,7 +22,13 @@ from graphparity_modes.ops.accumulators import half_accumulators
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.draws import Sampler
-from graphparity_modes.ops.gradients import Training, plan_training, stashed_gradients, upstream_layouts
+from graphparity_modes.ops.gradients import (
+    Training,
+    plan_training,
+    stashed_gradients,
+    upstream_layouts,
+    with_another_forward,
+)
 from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.library import opcheck
 from graphparity_modes.ops.modes import ModeFunction
@@ -136,7 +142,7 @@ class Trial:
             ).findings
         fresh = self._fresh(side, baseline, first, given) if captures or given or not self.mode else None
         if fresh and not self.mode and not self.findings:
-            findings, notes = stale_inputs(side, baseline, first, fresh)
+            findings, notes = stale_inputs(side, baseline, first, fresh, self._sampler)
             self.findings += findings
             self.notes += [] if given else notes
         if captures and not self.findings:
@@ -175,7 +181,11 @@ class Trial:
         # Poison that shows in a tensor is a symptom, and its cause has been named.
         poisoned = {f.tensor: f.count or 0 for f in self.findings if f.kind != "nondeterministic"}
         self.findings += [
-            whole("gradient", f.tensor, "the backward gives None") if f.tensor in missing else f
+            whole(
+                "gradient", f.tensor, "the backward gives None; if it is never trained, pass gradients=False"
+            )
+            if f.tensor in missing
+            else f
             for f in comparison.findings
             if not 0 < (f.count or 0) <= poisoned.get(f.tensor, 0)
         ]
@@ -218,6 +228,14 @@ class Trial:
             if not same or run.faults or _differs_in_results(run.outcome, same.outcome):
                 self._call(side, OpBaseline(training.reference, arguments, options), thorough=False)
                 self._qualify(f"with an upstream gradient that is {layout}")
+        is_open = not (self.findings or self.mode or baseline.reused)
+        if is_open and (fresh := self._fresh(side, baseline, first, None)):
+            interrupted = with_another_forward(side, fresh.arguments)
+            if _differs_in_results(
+                interrupted.run(baseline.arguments, FIRST, options.seed).outcome, first.outcome
+            ):
+                self._call(interrupted, baseline, thorough=False)
+                self._qualify("with another forward before its backward")
         changed = first.outcome.differences(baseline.run.outcome).keys()
         if reused := sorted(first.outcome.holding_gradients() & changed - self.reference.lent):
             self.notes.append(f"the backward overwrites {', '.join(reused)} {_REUSE}")

@@ -42,7 +42,8 @@ def compare(expectation: Expectation, actual: Outcome) -> Comparison:
     expected = expectation.outcome
     if expected.error or actual.error:
         return Comparison(tuple(_exceptions(expected, actual)))
-    findings, tallies, coarse = list(_structure(expected, actual)), [], []
+    findings, tallies = list(_structure(expected, actual)), []
+    coarse: list[str] = []
     reused = actual.holding_gradients()
     for name, value in expected.values.items():
         if (other := actual.values.get(name)) is None or name in reused:

@@ -16,7 +16,7 @@ import numpy as np
 from graphparity.base.check import Finding, Tally
 from graphparity.ops.compare import Comparison, Expectation
 from graphparity.ops.outcome import Array, Value, whole
-from graphparity.ops.tolerance import ACCUMULATOR_ROUNDOFF
+from graphparity.ops.tolerance import ACCUMULATOR_ROUNDOFF, LONGEST_SUM
 
 FALSE_ALARMS = 1e-6  # of checks
 _POWER = 1.28  # standard deviations: a fault of the stated size is found 9 times in 10
@@ -25,7 +25,7 @@ _ORDINALS = ("likeliest", "second likeliest", "third likeliest", "fourth likelie
 _MOST_VALUES = 64  # that are counted one by one
 _ATOM = 0.02  # a float that is drawn this often is a value of its own, and not a point of a density
 # A float counts as a value of the reference within this many roundings of its dtype and of float32.
-_STORED_ROUNDINGS, _SUMMED_ROUNDINGS = 4, 64
+_STORED_ROUNDINGS, _SUMMED_ROUNDINGS = 4, math.sqrt(LONGEST_SUM)
 _NAN = -1.2345e300  # stands for NaN, so that it can be sorted and counted
 
 
@@ -255,9 +255,7 @@ def _centred(frequency: Array) -> Array:
 def _frozen(name: str, draws: Draws) -> Finding | None:
     """The plainer words for a mismatch in which nothing is drawn at all."""
     if (draws.candidate == draws.candidate[0]).all() and not (draws.reference == draws.reference[0]).all():
-        message = (
-            f"all {len(draws.candidate)} calls give the same, as with a frozen seed; the reference's vary"
-        )
+        message = f"all {len(draws.candidate)} calls give one result, as with a frozen seed"
         return whole("distribution", name, message)
     return None
 
@@ -269,9 +267,8 @@ def _foreign(name: str, draws: Draws, scores: _Scores, alarms: float) -> Finding
     tail = sum(_binomial(more + fewer, k) for k in range(fewer + 1)) if more > fewer else 1.0
     if tail > alarms:
         return None
-    call, element = np.argwhere(
-        scores.foreign[1] & ~scores.foreign[0].any(0) if fewer == 0 else scores.foreign[1]
-    )[0]
+    call = int((candidate - reference).argmax())
+    element = int((scores.foreign[1, call] & ~scores.foreign[0, call]).argmax())
     index = tuple(map(int, np.unravel_index(draws.places.flat[element], draws.value.shape)))
     actual = f"{draws.candidate[call, element]:.7g}"
     message = (

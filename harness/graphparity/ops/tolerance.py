@@ -31,7 +31,7 @@ HALF_PRECISION_MULTIPLES = (3.0, 2.0)
 EXPLAINED_UNITS = 16.0
 MAX_TIE_SHARE = 0.25
 
-# A half-precision result this many times as far off as its reference is tried on sums that cancel.
+# A half-precision accumulator is this many times as far off as its reference, and fails on sums that cancel.
 # Partial sums that are each rounded once stay below it, and a running sum of 8 steps does not.
 COARSE_MULTIPLE = 1.85
 # There, the rms error in roundings of the terms. Rounding each term a few times gives up to 0.6.
@@ -128,8 +128,19 @@ def measured_errors(
     worst = max(WORST_FLOOR, for_worst * float(own.max(initial=0)))
     rms = max(RMS_FLOOR, for_rms * _rms(own))
     found = _in_units(np.where(ties, 0.0, errors), units, worst, rms, int(ties.sum()))
-    ordinary = COARSE_MULTIPLE * (1 + 1 / math.sqrt(errors.size)) * _rms(own)
+    # A few elements say little, so they get the benefit of a second look.
+    ordinary = max(1.0, COARSE_MULTIPLE * (1 - 2 / math.sqrt(errors.size))) * _rms(own)
     return replace(found, is_coarse=arithmetic.is_half and _rms(found.errors / units) > ordinary)
+
+
+def coarseness(expected: Floats, actual: Floats, exact: Floats) -> float:
+    """How many times as far off as the reference a result is, less what chance could add."""
+    usable = np.isfinite(expected) & np.isfinite(actual) & np.isfinite(exact)
+    expected, actual, exact = expected[usable], actual[usable], exact[usable]
+    if not (expected != exact).any():
+        return 0.0
+    size = np.maximum(np.abs(exact), _rms(exact) or 1.0)
+    return _rms((actual - exact) / size) / _rms((expected - exact) / size) / (1 + 1 / math.sqrt(exact.size))
 
 
 def accumulated_error(

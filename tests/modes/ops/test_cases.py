@@ -63,7 +63,7 @@ def mix(scores, experts, chosen):
 
 def half_accumulator(a, b):
     total = torch.zeros(len(a), b.shape[1], dtype=a.dtype)
-    for left, right in zip(a.split(32, 1), b.split(32)):
+    for left, right in zip(a.split(32, 1), b.split(32), strict=True):
         total = total + left @ right
     return total
 

@@ -74,6 +74,11 @@ RIGHT = {
         X.bfloat16(),
     ),
     "normal": (noisy, lambda x: x + torch.special.ndtri(torch.rand_like(x).clamp(min=1e-9)), X),
+    "beside a result that is not drawn": (
+        lambda x: (sample(x), x.T @ x),
+        lambda x: (gumbel(x), x.flip(0).T @ x.flip(0)),
+        LOGITS,
+    ),
     "in place": (lambda x: x.exponential_(), lambda x: x.uniform_().neg_().log1p_().neg_(), X),
     "noise that the reference shares too": (lambda x: x + torch.randn(16), lambda x: x - torch.randn(16), X),
 }
@@ -130,6 +135,12 @@ WRONG = {
         X,
         "apart move together",
     ),
+    "a result that is not drawn": (
+        lambda x: (sample(x), x.exp()),
+        lambda x: (gumbel(x), x.exp() * 1.00001),
+        LOGITS,
+        r"output\[1\]: wrong values",
+    ),
     "a spread off by 5%": (noisy, lambda x: x + 1.05 * torch.randn_like(x), X, "rank|quantile"),
     "uniform for normal": (noisy, lambda x: x + 12**0.5 * (torch.rand_like(x) - 0.5), X, "rank|quantile"),
     "dropout that scales a little wrongly": (dropout, lambda x: 1.001 * dropout(x), X, "never gave"),
@@ -175,6 +186,21 @@ def test_a_sampler_with_a_generator_of_its_own_passes_unless_a_capture_freezes_i
 
     assert check(sample, in_python, NARROW, capture=False).ok
     assert [finding.kind for finding in check(sample, in_lists, NARROW).findings] == ["capture"]
+
+
+def test_a_table_that_a_sampler_builds_once_is_stale():
+    tables = {}
+    result = check(sample, lambda x: gumbel(tables.setdefault(x.shape, x.clone())), LOGITS)
+    assert [finding.kind for finding in result.findings] == ["stale"]
+
+
+def test_a_generator_that_is_an_argument_is_seeded_anew_for_each_side():
+    def drawing(shift):
+        return lambda x, generator: invert(x, (torch.rand(256, 1, generator=generator) * shift) % 1)
+
+    inputs = NARROW, torch.Generator().manual_seed(0)
+    assert_op(drawing(1), drawing(-1), inputs, random=True)
+    assert check_op(drawing(1), drawing(1.1), inputs, random=True).verdict == "mismatch"
 
 
 def test_a_seed_that_happens_to_be_the_check_s_is_no_pass():

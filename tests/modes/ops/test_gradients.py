@@ -90,6 +90,18 @@ def test_a_backward_that_writes_to_an_expanded_upstream_gradient_is_caught():
     assert finding.message.startswith("with an upstream gradient that is expanded")
 
 
+def test_a_backward_that_reads_what_the_latest_forward_left_is_caught():
+    workspace = {}
+
+    def forward(x):
+        workspace["result"] = x.exp()
+        return x.exp()
+
+    candidate = with_backward(forward, lambda g, x: g * workspace["result"])
+    (finding,) = check_op(torch.exp, candidate, trained(9)).findings
+    assert finding.message.startswith("with another forward before its backward")
+
+
 def test_a_loss_whose_backward_ignores_the_upstream_gradient_is_caught():
     candidate = with_backward(torch.sum, lambda g, x: torch.ones_like(x))
     assert found(check_op(torch.sum, candidate, trained(9))) == [("value", "gradient of args[0]")]
