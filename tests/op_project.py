@@ -22,6 +22,10 @@ def wrong(x, counts):
     return right(x, counts.clone())
 
 
+def untrained(x, counts):
+    return right(x.detach(), counts)
+
+
 def crashing(x, counts):
     os.abort()
 

@@ -53,6 +53,13 @@ def test_the_gate_runs_each_op_in_its_own_process_and_every_report_shows_it(run)
         assert "counts: input left wrong" in report and "SIGABRT" in report
 
 
+def test_a_table_takes_the_options_for_gradients_and_random_ops(run):
+    configure(op("untrained", "op_project:untrained", gradients=True), op("drawn", random=True, calls=256))
+    ran = run("gate")
+    assert ran.code == 1
+    assert "gradients=True demands one" in ran.out and "neither side's result varied" in ran.out
+
+
 @pytest.mark.slow
 def test_the_golden_commands_and_the_gate_catch_both_sides_drifting_together(run):
     configure(op(golden=True))
