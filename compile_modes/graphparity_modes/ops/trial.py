@@ -40,6 +40,7 @@ from graphparity_modes.ops.side import Run, Side, seeded
 from graphparity_modes.ops.stale import stale_inputs
 from graphparity_modes.triton_kernels.log import LaunchLog, describe_config
 
+_NONE = "the backward gives None; if it is never trained, pass gradients=False"
 _REUSE = "with a gradient, so nothing may read that afterwards"
 
 
@@ -133,13 +134,9 @@ class Trial:
             return first
         self.notes += require_substance(first.outcome, self._changed_inputs(baseline))
         if baseline.run.drew_random and not baseline.options.random and not self._stored:
-            # A seed of the candidate's own may happen to be the check's.
-            other = OpBaseline(
-                baseline.side, baseline.arguments, replace(baseline.options, seed=baseline.options.seed ^ 1)
-            )
-            self.findings += other.compare(
-                side.run(other.arguments, FIRST, other.options.seed).outcome
-            ).findings
+            seed = baseline.options.seed ^ 1  # a frozen seed of the candidate's may happen to be the check's
+            other = OpBaseline(baseline.side, baseline.arguments, replace(baseline.options, seed=seed))
+            self.findings += other.compare(side.run(other.arguments, FIRST, seed).outcome).findings
         fresh = self._fresh(side, baseline, first, given) if captures or given or not self.mode else None
         if fresh and not self.mode and not self.findings:
             findings, notes = stale_inputs(side, baseline, first, fresh, self._sampler)
@@ -172,20 +169,13 @@ class Trial:
                 self.findings += second_run(side, baseline, first, options.seed, exactly)
             if options.random and not self.findings and {x.kind for x in comparison.findings} <= {"shape"}:
                 comparison = self._sampler.compare(side, baseline, first)
-        counted = (
-            comparison.tally
-            if thorough and not side.launches.chosen
-            else Tally(margin=comparison.tally.margin)
-        )
+        is_counted = thorough and not side.launches.chosen
+        counted = comparison.tally if is_counted else Tally(margin=comparison.tally.margin)
         self.tally = total([self.tally, counted])
         # Poison that shows in a tensor is a symptom, and its cause has been named.
         poisoned = {f.tensor: f.count or 0 for f in self.findings if f.kind != "nondeterministic"}
         self.findings += [
-            whole(
-                "gradient", f.tensor, "the backward gives None; if it is never trained, pass gradients=False"
-            )
-            if f.tensor in missing
-            else f
+            whole("gradient", f.tensor, _NONE) if f.tensor in missing else f
             for f in comparison.findings
             if not 0 < (f.count or 0) <= poisoned.get(f.tensor, 0)
         ]
@@ -231,9 +221,8 @@ class Trial:
         is_open = not (self.findings or self.mode or baseline.reused)
         if is_open and (fresh := self._fresh(side, baseline, first, None)):
             interrupted = with_another_forward(side, fresh.arguments)
-            if _differs_in_results(
-                interrupted.run(baseline.arguments, FIRST, options.seed).outcome, first.outcome
-            ):
+            outcome = interrupted.run(baseline.arguments, FIRST, options.seed).outcome
+            if _differs_in_results(outcome, first.outcome):
                 self._call(interrupted, baseline, thorough=False)
                 self._qualify("with another forward before its backward")
         changed = first.outcome.differences(baseline.run.outcome).keys()
@@ -245,9 +234,8 @@ class Trial:
         self.evidence["gradients"] = {"of": names, "upstream": layouts}
 
     def _changed_inputs(self, baseline: OpBaseline) -> set[str]:
-        return set(observe(None, baseline.arguments).differences(baseline.run.outcome)) & {
-            name for name, value in baseline.run.outcome.values.items() if value.is_input
-        }
+        changed = observe(None, baseline.arguments).differences(baseline.run.outcome)
+        return {name for name, x in baseline.run.outcome.values.items() if x.is_input and name in changed}
 
     def _fresh(
         self, side: Side, baseline: OpBaseline, first: Run, given: Arguments | None

@@ -261,7 +261,7 @@ def _frozen(name: str, draws: Draws) -> Finding | None:
 
 
 def _foreign(name: str, draws: Draws, scores: _Scores, alarms: float) -> Finding | None:
-    """An exact sign test on the calls that hold a foreign value. It needs fewer of them than the bound does."""
+    """An exact sign test on the calls that hold a foreign value. It needs fewer than the bound does."""
     reference, candidate = scores.foreign.sum(-1)
     more, fewer = int((candidate > reference).sum()), int((candidate < reference).sum())
     tail = sum(_binomial(more + fewer, k) for k in range(fewer + 1)) if more > fewer else 1.0
