@@ -18,7 +18,8 @@ unflatten = _pytree.tree_unflatten
 
 _RAISED_RECOMPILE_LIMIT = 64
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_EXPORTERS = frozenset(("torch.export", "torch._inductor"))  # whose own functions export, save and load
+# Whose own functions export, save, load and trace. Compiled code never runs under them.
+_COMPILERS = frozenset(("torch.export", "torch._inductor", "torch._dynamo.convert_frame"))
 _TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler", "quantized", "mkldnn", "mkl", "onednn", "inductor")
 
 
@@ -232,7 +233,7 @@ def is_dynamo_signal(error: Exception) -> bool:
 def is_compiler_error(error: BaseException) -> bool:
     """Whether the compiler or exporter raised this error, as opposed to the compiled code."""
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException) or not _EXPORTERS.isdisjoint(modules)
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) or not _COMPILERS.isdisjoint(modules)
 
 
 @contextlib.contextmanager

@@ -65,7 +65,12 @@ def plan_training(side: Side, baseline: OpBaseline, written: set[str]) -> Plan:
     refusal = error_of(reference)
     if not refusal and not ours.results:
         return _without_reference("no result of the reference has a backward", demanded)
-    error = error_of(candidate)
+    try:
+        error = error_of(candidate)
+    except CouldNotRun as failure:
+        if not refusal:
+            raise
+        error = failure.reason  # a compiler refuses what its reference does
     if _NO_BACKWARD.search(error) or not (error or its.results):
         return _without_backward(error, demanded)
     notes = []

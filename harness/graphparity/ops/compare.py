@@ -96,7 +96,7 @@ def _form(name: str, expected: Value, actual: Value) -> Finding | None:
         kind = "structure"
     elif expected.text != actual.text:
         kind = "mutation" if expected.is_input else "value"
-    elif expected.kind != actual.kind:
+    elif expected.kind != actual.kind and expected.text != "()":
         kind = "dtype"
     elif expected.shape != actual.shape:
         kind = "shape"

@@ -114,6 +114,10 @@ def measured_errors(
     size = np.abs(expected)
     scale = _scale(size, np.where(np.isfinite(reach), reach, 0.0))
     units = _units(size, scale, arithmetic)
+    if _rms(exact) <= ACCUMULATOR_ROUNDOFF * _rms(
+        scale
+    ):  # all of it cancels, and leaves only its terms' size
+        units = np.maximum(units, arithmetic.format.roundoff * scale)
 
     noise = np.abs(expected - exact)
     explained = noise <= EXPLAINED_UNITS * (arithmetic.coarsest * scale + units)

@@ -253,6 +253,14 @@ def test_a_fused_backward_passes_in_each_dtype_unless_it_sums_in_half_precision(
     assert [tensor for _, tensor in found(check_op(rms_norm, lossy, inputs))] == ["gradient of weight"]
 
 
+def test_inputs_that_neither_the_reference_nor_its_compiled_form_can_differentiate_get_a_note():
+    def norm(x, mean, variance):
+        return F.batch_norm(x, mean, variance)
+
+    inputs = trained(5, 7), trained(7), torch.ones(7)
+    assert "gradients were not compared" in str(assert_op(norm, 'compile(backend="eager")', inputs))
+
+
 def halving_backend(graph, inputs):
     def halve(x):
         return with_backward(torch.clone, lambda g, _: g / 2)(x)

@@ -160,5 +160,14 @@ def test_a_confident_loss_is_judged_by_the_size_of_its_terms(reduction):
     )
 
 
+def test_a_half_precision_result_that_is_exactly_zero_is_judged_by_its_terms():
+    def nothing(x, error=0.0):
+        return (x.float() - (x * 3).float() / 3 + error * x).to(x.dtype)
+
+    x = randn(200).bfloat16()
+    assert_op(lambda x: x - x, nothing, x)
+    assert kinds(check_op(lambda x: x - x, lambda x: nothing(x, 0.03), x)) == ["value"]
+
+
 def _reduced(losses, reduction):
     return losses.mean() if reduction == "mean" else losses
