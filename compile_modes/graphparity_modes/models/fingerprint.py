@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import transformers.integrations
+
 import graphparity
 import graphparity_modes
 from graphparity.base.case import Case
@@ -32,21 +34,18 @@ def fingerprint(case: Case) -> dict[str, Any] | None:
     return {
         "weights": weights,
         "config": [model and model.config.to_json_string(use_diff=False), adapter],
-        "code": _code(model),
+        "code": _code(),
         "packages": sorted({each.name for folder in sys.path for each in Path(folder).glob("*.*-info")}),
         "processor": _processor(),
     }
 
 
-def _code(model: Any) -> list[str]:
-    """Digests of our own source, of the model's, and of each loaded module that no version vouches for."""
-    files = {
-        name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())
-    }
-    loaded = {name: file for name, file in files.items() if isinstance(file, str)}
-    classes = {type(module).__module__ for module in (model.modules() if model else ())}
-    paths = {Path(file) for name, file in loaded.items() if name in classes or not is_installed(file)}
-    for package in (graphparity, graphparity_modes):
+def _code() -> list[str]:
+    """Digests of all loaded Python, and of packages that import late. Installed files get edited too."""
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    loaded = (file for file in files if isinstance(file, str))
+    paths = {Path(file) for file in loaded if file.endswith(".py") or not is_installed(file)}
+    for package in (graphparity, graphparity_modes, transformers.integrations):
         paths |= set(sources_under(Path(package.__path__[0])))
     return sorted(hashlib.sha256(read_source(path) or b"").hexdigest() for path in paths)
 

@@ -24,7 +24,7 @@ _SAMPLED_TOKENS = 192  # whose whole logits are kept, to find how a side took it
 class RolloutScorer(OracleRunner):
     def readings(self, chunk: Sequence[Rollout]) -> dict[str, Reading]:
         scored = np.flatnonzero(np.concatenate([each.scored for each in chunk]))
-        rows = scored[:: -(-len(scored) // _SAMPLED_TOKENS)]
+        rows = np.random.default_rng(0).permutation(scored)[:_SAMPLED_TOKENS]
         wanted, kept = set(rows.tolist()), dict[int, Floats]()
 
         def keep(logits: Floats, tokens: Ints, own: list[int]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphparity.base.errors import UsageError, unknown
+from graphparity.base.limits import LARGEST_TOKEN_ID
 
 _EXAMPLE = '"temperature=0.8, top_p=0.9"'
 _SETTING = re.compile(r"([A-Za-z_-]+)\s*[=:]\s*([^\s,;]+)[\s,;]*")
@@ -29,13 +30,13 @@ class Sampling:
                 0 < self.temperature < math.inf,
                 "above 0 (for greedy decoding, drop --sampling)",
             ),
-            "top_k": (self.top_k >= 0, "a whole number, 0 or more"),
+            "top_k": (0 <= self.top_k <= LARGEST_TOKEN_ID, f"a whole number from 0 to {LARGEST_TOKEN_ID}"),
             "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
             "min_p": (0 <= self.min_p < 1, "0 or more and below 1"),
         }
         for name, (holds, words) in ranges.items():
             if not holds:
-                raise UsageError(f"sampling: {name} must be {words}, not {getattr(self, name):g}")
+                raise UsageError(f"sampling: {name} must be {words}, not {getattr(self, name)!s:.20}")
 
     def __str__(self) -> str:
         written = (name for name, value in asdict(self).items() if value != getattr(Sampling, name))

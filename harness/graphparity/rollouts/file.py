@@ -108,9 +108,9 @@ def _rollout(number: int, data: dict[str, Any], fields: Fields) -> Rollout | Non
                 )
             columns[role] = np.ma.array(np.zeros(len(ids)), mask=True)
             columns[role][len(ids) - len(own) :] = own  # they end alike
-    scored = ~np.any([np.ma.getmaskarray(each) for each in columns.values()], axis=0)
-    # With no mask, the zeros at the start stand for the prompt.
-    scored &= columns.pop("mask", np.ma.array(np.cumsum(columns["sampler"].filled(0) != 0))).filled(0) != 0
+    # With no mask, the sampler's nulls and its zeros at the start stand for tokens that it did not write.
+    written = (np.cumsum(columns["sampler"].filled(0) != 0) > 0) & ~np.ma.getmaskarray(columns["sampler"])
+    scored = columns.pop("mask", np.ma.array(written)).filled(0) != 0
     scored[:1] = False  # nothing comes before it
     if (length := _single(data, _LENGTH)) is not None and 0 < length < len(ids) and not fields.prompt:
         scored[int(length) :] = False
@@ -121,6 +121,11 @@ def _rollout(number: int, data: dict[str, Any], fields: Fields) -> Rollout | Non
         raise UsageError(f"it scores over {MAX_STEPS:,} positions; cut it short")
     values = {side: each.filled(0.0)[first:end] for side, each in columns.items()}
     for side, each in values.items():
+        if (missing := scored & np.ma.getmaskarray(columns[side])).any():
+            raise UsageError(
+                f"the {side} has no value at position {missing.argmax()}, which is scored; a null may be a "
+                "NaN, so mend the line, or leave the token out with a 0 in the mask (--mask-field)"
+            )
         if (each[scored[first:end]] > _ABOVE_ZERO).any():
             raise UsageError(f"the {side} has values above 0; name its log-probabilities with --{side}-field")
     return Rollout(number, np.asarray(ids[:end], dtype=np.int64), first, scored[first:end], values)

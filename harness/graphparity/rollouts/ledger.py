@@ -75,7 +75,9 @@ class Ledger:
         if len(checks) == 1:
             return checks
         off = [f"the {check.mode}" for check in checks if check.findings]
-        notes = [f"against the sampler: {_beside(self._between, self._between_reruns)}"]
+        notes = [f"against the sampler: {_beside(self._between, self._between_reruns)}"] * bool(
+            self._between.count
+        )
         notes += [f"{' and '.join(off)} {'is' if len(off) == 1 else 'are both'} off"] * bool(off)
         figures = checks[1].figures | {"against_the_sampler": _figures(self._between, self._between_reruns)}
         return [checks[0], replace(checks[1], notes=(*checks[1].notes, *notes), figures=figures)]
@@ -86,7 +88,7 @@ class Ledger:
         findings = [*self._misread(side), *findings]
         few = f"only {sums.whole.count} tokens could be scored; give more rollouts"
         reasons = (few,) * (sums.whole.count < _FEWEST_TOKENS and not findings)
-        notes = [f"against the oracle: {_beside(sums.own, sums.rounding)}"]
+        notes = [f"against the oracle: {_beside(sums.own, sums.rounding)}"] * bool(sums.own.count)
         notes += [f"its values are {reading}, and were judged as such"] * (reading.sampling != RAW)
         notes += [f"the figures are with its values moved by {reading.shift:+d}"] * bool(reading.shift)
         groups = {"position": sums.by_position, "request length": sums.by_length}
@@ -132,7 +134,8 @@ class Ledger:
 
 
 def _figures(own: Gap, rounding: Gap) -> dict[str, float]:
-    return own.figures | {f"{name}_of_rounding": value for name, value in rounding.figures.items()}
+    beside = {f"{name}_of_rounding": value for name, value in rounding.figures.items()}
+    return own.figures | beside if own.count else {}
 
 
 def _beside(own: Gap, rounding: Gap) -> str:

@@ -49,9 +49,15 @@ def bounds(logits: Floats, tokens: Ints, sampling: Sampling) -> Floats:
 
 def recognise(logits: Floats, tokens: Ints, shifted: dict[int, Floats], declared: Sampling | None) -> Reading:
     """The reading that fits a sample best. `shifted` has the side's values for each shift that is tried."""
+    # Readings are compared on the same tokens, and a rollout's ends have no value under a shift.
+    if np.isfinite(list(shifted.values())).all(axis=0).sum() < _FEWEST_TOKENS:
+        shifted = {0: shifted[0]}
+    if not (kept := np.isfinite(list(shifted.values())).all(axis=0)).any():
+        return Reading()
+    logits, tokens = logits[kept], tokens[kept]
 
     def error(truth: Floats, shift: int) -> float:
-        return float(np.minimum(np.nan_to_num(np.abs(shifted[shift] - truth), nan=0.0), 1.0).mean())
+        return float(np.fmin(np.abs(shifted[shift][kept] - truth), 1.0).mean())
 
     known = [RAW, *([Sampling(declared.temperature), declared] if declared else [])]
     truths = {each: bounds(logits, tokens, each).mean(axis=1) for each in known}

@@ -4,6 +4,7 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from graphparity import UsageError, check
 from graphparity.base.schema import to_data
 from graphparity.cli.main import main
 from graphparity.flow import shelf
+from graphparity.flow.api import make_case
 from graphparity.flow.keeping import REUSED
 from graphparity_modes.models.tiny import build_tiny
 
@@ -89,8 +91,19 @@ def test_another_version_of_any_package_does_not_reuse_it(tmp_path, monkeypatch)
     assert not reused()
 
 
+def test_an_edit_to_an_installed_file_does_not_reuse_it(tmp_path, monkeypatch):
+    from graphparity_modes.models.fingerprint import fingerprint
+
+    (tmp_path / "site-packages").mkdir()
+    (source := tmp_path / "site-packages" / "attention.py").write_text("scale = 1\n")
+    monkeypatch.setitem(sys.modules, "attention", SimpleNamespace(__file__=str(source)))
+    case = make_case("tiny:llama,layers=1", GRAPH)
+    before = fingerprint(case)
+    source.write_text("scale = 2\n")
+    assert fingerprint(case) != before
+
+
 def test_another_processor_does_not_reuse_it(monkeypatch):
-    from graphparity.flow.api import make_case
     from graphparity_modes.models import fingerprint
 
     case = make_case("tiny:llama,layers=1", GRAPH)

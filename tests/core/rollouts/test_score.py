@@ -83,6 +83,11 @@ def test_a_shift_one_wrong_token_and_a_nan_are_each_found(made, saved):
     assert {"first in line 6", "line 3, position 40"} <= {finding.place for finding in sampler.findings}
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_answers_of_a_token_or_two_are_not_taken_for_shifted(steps, made, saved):
+    assert score(MODEL, saved(made("bfloat16", steps=steps) * 16)).ok
+
+
 def test_any_other_file_is_read_by_naming_its_fields(made, saved):
     lines = [
         {"Prompt": ids[:24], "out": {"ids": ids[24:72], "logprobs": line["generation_logprobs"][0][24:72]}}
@@ -115,6 +120,8 @@ def test_a_file_as_windows_saves_it_reads_the_same(encoding, tmp_path):
         (LINE | {"generation_logprobs": [-1] * 5}, "5 values for 4 tokens"),
         (LINE | {"token_ids": "the text"}, "not a list of numbers"),
         (LINE | {"token_ids": [5, 6, 7, 9999]}, "line 2 has the token id 9999"),
+        (LINE | {"prev_logprobs": []}, "the trainer has no value at position 2"),
+        (LINE | {"generation_logprobs": [-1, None], "token_loss_mask": [1, 1]}, "the sampler has no value"),
         ([1, 2], "one rollout on each line"),
     ],
 )
