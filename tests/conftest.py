@@ -1,6 +1,5 @@
 import contextlib
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,10 +8,8 @@ from hypothesis import settings
 # One thread a process: tiny models gain nothing from more, and the tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-# No run of the tests meets another's baselines. pytest's workers share this folder.
-if "GRAPHPARITY_CACHE_DIR" not in os.environ or "PYTEST_XDIST_WORKER" not in os.environ:
-    _baselines = tempfile.TemporaryDirectory(prefix="graphparity-tests-")
-    os.environ["GRAPHPARITY_CACHE_DIR"] = _baselines.name
+# A kept baseline would make a result's notes depend on the tests' order. `checking.MEMO` shares references.
+os.environ["GRAPHPARITY_CACHE_MB"] = "0"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -6,7 +6,7 @@ from graphparity.base.errors import UsageError
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_CONFIG_BYTES = 8 * 2**20  # tomllib reads a few megabytes a second
-MAX_ROLLOUT_LINE = 64 * 2**20  # characters; the file itself may be of any size
+MAX_ROLLOUT_LINE_BYTES = 64 * 2**20  # characters; the file itself may be of any size
 MAX_NESTING = 64
 MAX_PROMPTS = 100_000
 MAX_PROMPT_LENGTH = 10_000_000  # characters or token ids

@@ -68,6 +68,8 @@ def _convert(kind: Any, data: Any, where: str, lenient: bool) -> Any:
     if dataclasses.is_dataclass(kind) and type(data) is kind:
         return data
     if origin in (Union, UnionType):
+        if data is None and NoneType in arguments:
+            return None
         for arm in arguments:
             try:
                 return _convert(arm, data, where, lenient)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphparity.base.errors import UsageError
-from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_ROLLOUT_LINE, MAX_STEPS
+from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_ROLLOUT_LINE_BYTES, MAX_STEPS
 from graphparity.base.trace import Bools, Floats, Ints
 
 SIDES = ("sampler", "trainer")
@@ -68,10 +68,10 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         with path.open("rb") as file:
             wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         with path.open(encoding="utf-16" if wide else "utf-8", newline=None) as file:
-            while line := file.readline(MAX_ROLLOUT_LINE + 1):
+            while line := file.readline(MAX_ROLLOUT_LINE_BYTES + 1):
                 number += 1
-                if len(line) > MAX_ROLLOUT_LINE:
-                    limit = MAX_ROLLOUT_LINE // 2**20
+                if len(line) > MAX_ROLLOUT_LINE_BYTES:
+                    limit = MAX_ROLLOUT_LINE_BYTES // 2**20
                     raise UsageError(f"{path}, line {number} is over {limit} MiB; give each rollout a line")
                 if line := line.lstrip("\ufeff").strip():  # files that were joined keep their marks
                     yield number, line

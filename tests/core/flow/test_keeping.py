@@ -27,6 +27,7 @@ def entries(tmp_path_factory, monkeypatch):
     """This test's own folder. The variable is not passed on, which would start workers anew."""
     folder = tmp_path_factory.mktemp("kept")
     monkeypatch.setattr(shelf, "_folder", lambda: folder)
+    monkeypatch.delenv(shelf.SIZE_VARIABLE)
     return lambda: sorted(folder.glob("*.npz"))
 
 
@@ -190,7 +191,8 @@ def test_the_least_used_entries_go_when_it_is_full(entries, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="other platforms have other folders")
 def test_by_default_it_is_in_the_platform_s_cache_folder(monkeypatch, tmp_path):
     monkeypatch.undo()
-    monkeypatch.delenv(shelf.FOLDER_VARIABLE)
+    monkeypatch.delenv(shelf.SIZE_VARIABLE)
+    monkeypatch.delenv(shelf.FOLDER_VARIABLE, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     shelf.put("a" * 64, 1)
     assert len(list((tmp_path / "graphparity").rglob("*.npz"))) == 1
