@@ -35,8 +35,8 @@ class RolloutScorer(OracleRunner):
 
         def values(side: str, shift: int) -> Floats:
             own = (np.where(each.scored, each.values[side], np.nan) for each in chunk)
-            joined: Floats = np.concatenate([shifted(each, shift) for each in own])
-            return joined[rows]
+            chosen: Floats = np.concatenate([shifted(each, shift) for each in own])[rows]
+            return chosen
 
         return {
             side: recognise(
