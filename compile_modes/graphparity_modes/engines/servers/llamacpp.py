@@ -117,8 +117,8 @@ class LlamaCppDialect(Dialect):
     def _speculates(self) -> bool:
         return self._speculative or any(timings.get("draft_n") for timings in self._timings)
 
-    def _post(self, prompt: Sequence[int], steps: int, top_k: int, **options: Any) -> Any:
-        body = {"prompt": prompt, "n_predict": steps, "n_probs": top_k, **_GREEDY, **options}
+    def _post(self, prompt: Sequence[int], steps: int, listed: int, **options: Any) -> Any:
+        body = {"prompt": prompt, "n_predict": steps, "n_probs": listed, **_GREEDY, **options}
         return self.client.json("/completion", body)
 
     def answer(self, ask: Ask, top_k: int, primed_slot: int | None = None) -> Answer:
