@@ -136,3 +136,10 @@ def test_explain_names_the_one_faulty_setting_among_five(gguf, tmp_path):
     write_json(tmp_path / "result.json", check(gguf, f'llamacpp(args="{five}")', **options))
     main(["explain", "-q", str(tmp_path / "result.json"), "--json", str(tmp_path / "why.json")])
     assert json.loads((tmp_path / "why.json").read_text())["settings"] == ["--rope-freq-base"]
+
+
+def test_a_sampler_that_starts_every_request_from_one_seed_is_caught(gguf):
+    mode = f'llamacpp(args="{SMALL} --parallel 4 --seed 1")'
+    (found,) = check(gguf, mode, sampling="temperature=0.7, top_p=0.9", effort="quick").checks
+    assert found.verdict == Verdict.MISMATCH
+    assert "sampling-dependence" in {finding.kind for finding in found.findings}
