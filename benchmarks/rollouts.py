@@ -2,7 +2,7 @@
 
     python benchmarks/rollouts.py [--model MODEL] [--scale]
 
-`--scale` also scores the right file ten times over, and gives the ratios of time and memory.
+`--scale` also scores 16 right rollouts and then 160, and gives the ratios of time and memory.
 """
 
 import argparse
@@ -81,7 +81,8 @@ def main() -> None:
             )
         if arguments.scale:
             command = [sys.executable, "-m", "graphparity", "score", arguments.model]
-            files = write(Path(folder, "one"), lines * 4), write(Path(folder, "ten"), lines * 40)
+            lines = rollouts(arguments.model, "bfloat16", rows=160)
+            files = write(Path(folder, "one"), lines[:16]), write(Path(folder, "ten"), lines)
             one, ten = (measure([*command, file], Path(folder), memory=True) for file in files)
             print(f"time {ten.seconds / one.seconds:.1f}x ({ten.seconds:.0f} s against {one.seconds:.0f} s)")
             print(f"memory {ten.peak_bytes / one.peak_bytes:.2f}x ({ten.peak_bytes / 2**20:.0f} MiB)")

@@ -7,9 +7,10 @@ import numpy as np
 
 from graphparity.base.check import Check, Coverage, Finding, Tally, Verdict
 from graphparity.base.sampling import Sampling
-from graphparity.base.trace import Floats
+from graphparity.base.trace import Bools, Floats
 from graphparity.rollouts.file import SIDES, Rollout
 from graphparity.rollouts.reading import RAW, Reading
+from graphparity.rollouts.repeats import Repeats
 from graphparity.rollouts.rule import span_under, weigh
 from graphparity.rollouts.sums import Gap, Group, Sums
 from graphparity.rule.tolerance import LEAST_LOGPROB_ERROR, PRECISIONS
@@ -35,22 +36,25 @@ class Ledger:
         self.settings = list(dict.fromkeys(reading.sampling for reading in readings.values()))
         self._sums = {side: Sums() for side in readings}
         self._between, self._between_reruns = Gap(), Gap()
+        self._repeats = Repeats()
 
     def add(self, chunk: Sequence[Rollout], rounded: Floats, exact: dict[str, Floats]) -> None:
         end = 0
         for rollout in chunk:
             span = slice(end, end := end + len(rollout.scored))
+            new = self._repeats.first_seen(rollout.tokens)[rollout.first :]
+            own = {name: each[:, span] for name, each in exact.items()}
             for side in self._readings:
-                self._add(
-                    rollout, side, rounded[:, :, span], {name: each[:, span] for name, each in exact.items()}
-                )
+                self._add(rollout, side, new, rounded[:, :, span], own)
             if len(rollout.values) > 1:
                 with np.errstate(invalid="ignore"):
                     apart = (rollout.values["trainer"] - rollout.values["sampler"])[rollout.scored]
                 self._between.add(apart[np.isfinite(apart)])
                 self._between_reruns.add(np.diff(rounded[0, :, span].mean(axis=2), axis=0)[0, rollout.scored])
 
-    def _add(self, rollout: Rollout, side: str, rounded: Floats, exact: dict[str, Floats]) -> None:
+    def _add(
+        self, rollout: Rollout, side: str, new: Bools, rounded: Floats, exact: dict[str, Floats]
+    ) -> None:
         reading = self._readings[side]
         at = self.settings.index(reading.sampling)
         kept = rollout.scored & (shifted(rollout.scored.astype(float), reading.shift) == 1)
@@ -63,6 +67,7 @@ class Ledger:
             self._sums[side].add(
                 rollout.line,
                 rollout.first + np.flatnonzero(kept),
+                new[kept],
                 values - values.clip(least, most),
                 np.nan_to_num(reruns - reruns.clip(least, most), posinf=0, neginf=0),
                 truth,
@@ -86,8 +91,8 @@ class Ledger:
         sums, reading = self._sums[side], self._readings[side]
         findings, margin = weigh(sums, self._precision)
         findings = [*self._misread(side), *findings]
-        few = f"only {sums.whole.count} tokens could be scored; give more rollouts"
-        reasons = (few,) * (sums.whole.count < _FEWEST_TOKENS and not findings)
+        few = f"only {sums.whole.distinct} distinct tokens could be scored; give more rollouts"
+        reasons = (few,) * (sums.whole.distinct < _FEWEST_TOKENS and not findings)
         notes = [f"against the oracle: {_beside(sums.own, sums.rounding)}"] * bool(sums.own.count)
         notes += [f"its values are {reading}, and were judged as such"] * (reading.sampling != RAW)
         notes += [f"the figures are with its values moved by {reading.shift:+d}"] * bool(reading.shift)

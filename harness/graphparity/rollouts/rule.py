@@ -55,7 +55,7 @@ def _fits(sums: Sums) -> Iterator[Fitted]:
     for name, along in sums.fits.items():
         if along.weight:
             size, error = along.product / along.weight, LIKELY_ERRORS[name]
-            doubt = (1 + tolerance.FIT_SAMPLES / sums.requests) ** 0.5
+            doubt = (1 + tolerance.FIT_SAMPLES / along.requests) ** 0.5
             scatter = doubt * max(along.by_token, along.by_request) ** 0.5 / along.weight
             limit = max(tolerance.FIT_MULTIPLE * scatter, error.excused / error.size)
             excess = max(size, 0.0) if error.whole else abs(size)

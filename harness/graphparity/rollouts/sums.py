@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphparity.base.trace import Floats, Ints
+from graphparity.base.trace import Bools, Floats, Ints
 from graphparity.rule import tolerance
 from graphparity.rule.likely_errors import LIKELY_ERRORS
 
@@ -36,11 +36,13 @@ class Group:
     """Some of the tokens: how many, and the sizes of the side's errors and of rounding's."""
 
     count: int = 0
+    distinct: int = 0  # a repeat averages no rounding out
     error: float = 0.0
     rounding: float = 0.0
 
-    def add(self, errors: Floats, rounding: Floats) -> None:
+    def add(self, errors: Floats, rounding: Floats, new: Bools) -> None:
         self.count += len(errors)
+        self.distinct += int(new.sum())
         self.error += float(np.abs(errors).sum())
         self.rounding += float(rounding.sum())
 
@@ -49,6 +51,7 @@ class Group:
 class Along:
     """A weighted least-squares fit along one likely error. Rounding alone sets its scatter."""
 
+    requests: int = 0
     weight: float = 0.0
     product: float = 0.0
     squares: float = 0.0
@@ -56,6 +59,7 @@ class Along:
     by_request: float = 0.0
 
     def add(self, effect: Floats, errors: Floats, reruns: Floats) -> None:
+        self.requests += bool(len(effect))
         self.weight += float(effect @ effect)
         self.product += float(effect @ errors)
         self.squares += float(errors @ errors)
@@ -79,6 +83,7 @@ class Sums:
         self,
         line: int,
         positions: Ints,
+        new: Bools,
         errors: Floats,
         reruns: Floats,
         truth: Floats,
@@ -95,11 +100,13 @@ class Sums:
         self.requests += 1
         self.own.add(errors)
         self.rounding.add(reruns)
-        for group in (self.whole, request, self.by_length[_power_above(positions[-1] + 1)]):
-            group.add(errors, rounding)
+        request.add(errors, rounding, np.ones_like(new := new[real]))
+        for group in (self.whole, self.by_length[_power_above(positions[-1] + 1)]):
+            group.add(errors, rounding, new)
         powers = np.array(list(map(_power_above, positions)))
         for power in set(powers.tolist()):
-            self.by_position[power].add(errors[powers == power], rounding[powers == power])
+            within = powers == power
+            self.by_position[power].add(errors[within], rounding[within], new[within])
         worst = int(np.abs(errors).argmax())
         self.worst_token = max(self.worst_token, (abs(float(errors[worst])), line, int(positions[worst])))
         self.worst_rounding = max(self.worst_rounding, float((np.abs(reruns) + floor[real]).max()))
@@ -108,13 +115,14 @@ class Sums:
         # A token that is nearly certain has next to no error, from rounding or from anything else.
         scale = np.sqrt(1 - np.exp(np.minimum(truth, 0))) + 0.05
         for name in effects.keys() & LIKELY_ERRORS.keys():
-            self.fits[name].add(effects[name][real] / scale, errors / scale, reruns / scale)
+            terms = (effects[name][real], errors, reruns)
+            self.fits[name].add(*((each / scale)[..., new] for each in terms))
 
     def usual(self, group: Group) -> float:
         """The sum of rounding's errors over a group, with room for a few chaotic tokens in a small one."""
         mean = self.whole.rounding / self.whole.count
         return max(group.rounding, mean * group.count) * (
-            1 + tolerance.GROUP_SCATTER / math.sqrt(group.count)
+            1 + tolerance.GROUP_SCATTER / math.sqrt(max(group.distinct, 1))
         )
 
 

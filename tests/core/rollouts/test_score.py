@@ -58,6 +58,14 @@ def test_the_side_with_a_wrong_rope_base_is_named(wrong, right, made, saved):
     assert "RoPE base" in result.findings[0].message and f"the {wrong} is off" in result.checks[1].notes
 
 
+def test_repeated_rollouts_tighten_no_limit_and_a_wrong_repeat_is_still_found(made, saved):
+    lines = made("bfloat16", rows=2)
+    once, often = (score(MODEL, saved(lines * times)).checks[0] for times in (1, 100))
+    assert often.ok and often.tally.margin == pytest.approx(once.tally.margin, rel=0.1)
+    wrong = lines[0] | {"generation_logprobs": [[each - 1 for each in lines[0]["generation_logprobs"][0]]]}
+    assert "line 3" in {finding.place for finding in score(MODEL, saved([*lines, wrong])).findings}
+
+
 def test_values_after_a_temperature_and_a_cut_are_recognised(made, saved):
     lines = made("bfloat16", temperature=0.7, top_p=0.8)
     result = score(MODEL, saved(lines))
@@ -85,7 +93,7 @@ def test_a_shift_one_wrong_token_and_a_nan_are_each_found(made, saved):
 
 @pytest.mark.parametrize("steps", [1, 2])
 def test_answers_of_a_token_or_two_are_not_taken_for_shifted(steps, made, saved):
-    assert score(MODEL, saved(made("bfloat16", steps=steps) * 16)).ok
+    assert score(MODEL, saved(made("bfloat16", steps=steps, rows=128))).ok
 
 
 def test_any_other_file_is_read_by_naming_its_fields(made, saved):
