@@ -31,6 +31,15 @@ class WatchingChoices(TorchFunctionMode):
             self._see((input if largest else -input).movedim(dim, -1), k)
 
 
+def chose_others(ours: Sequence[Choice], theirs: Sequence[Choice]) -> Tensor:
+    """For each token, whether two runs of the same choices took different options."""
+
+    def taken(choice: Choice) -> Tensor:
+        return choice.scores.topk(choice.count).indices.sort().values.flatten(1)
+
+    return torch.cat([taken(a) != taken(b) for a, b in zip(ours, theirs, strict=True)], dim=1).any(dim=1)
+
+
 def closeness(plain: Sequence[Choice], wide: Sequence[Choice]) -> tuple[Tensor, Tensor]:
     """For each token, its narrowest choice's gap, and how far the plain module's scores are off.
 

@@ -20,7 +20,7 @@ from graphparity.workloads.sample import Call, Sample
 from graphparity_modes.machine.precision import settle_precision
 from graphparity_modes.models.layers import decoder_layers, unwrapped
 from graphparity_modes.modules.boundary import Tokens
-from graphparity_modes.modules.choices import closeness
+from graphparity_modes.modules.choices import Choice, chose_others, closeness
 from graphparity_modes.modules.host import LOGITS, ModuleHost
 from graphparity_modes.modules.record import Recording
 from graphparity_modes.modules.replay import Output, Replay, Replays
@@ -118,8 +118,7 @@ class PlainModules:
 
     def _has(self, call: Call, name: str, place: int) -> bool:
         plain, wide = self._plain[call][name], self._wide[call][name]
-        same_choices = [c.scores.shape for c in plain.choices] == [c.scores.shape for c in wide.choices]
-        return place in plain.outputs and place in wide.outputs and same_choices
+        return place in plain.outputs and place in wide.outputs and _alike(plain.choices, wide.choices)
 
     def _gather(self, calls: Sequence[Call], name: str, place: int) -> tuple[list[Token], Outputs] | None:
         kept = {call: self._wide[call][name].outputs[place] for call in calls}
@@ -148,10 +147,24 @@ class PlainModules:
             gaps, wobbles = (
                 torch.cat(each).numpy() for each in zip(*(closeness(*c) for c in choices), strict=True)
             )
-            return near_ties(gaps, wobbles, self.precision) if len(gaps) == count else np.ones(count, bool)
+            if len(gaps) != count:
+                return np.ones(count, bool)
+            swapped = np.concatenate([self._swapped(call, name) for call in calls])
+            return near_ties(gaps, wobbles, swapped, self.precision)
         # Experts that are chosen in a way that cannot be watched may swap for any token.
         inside = (inner for inner, _ in self._own[name].named_modules())
         return np.full(count, any(inner.rpartition(".")[2] == "experts" for inner in inside))
+
+    def _swapped(self, call: Call, name: str) -> Bools:
+        """The tokens for which the router inside `name` takes other experts on the candidate's input."""
+        outer = self._wide[call][name].choices
+        inner = (each.choices for other, each in self._wide[call].items() if holds(name, other))
+        runs = [outer, *(choices for choices in inner if _alike(outer, choices))]
+        return torch.stack([chose_others(outer, each) for each in runs]).any(dim=0).numpy()
+
+
+def _alike(ours: Sequence[Choice], theirs: Sequence[Choice]) -> bool:
+    return [(c.scores.shape, c.count) for c in ours] == [(c.scores.shape, c.count) for c in theirs]
 
 
 def _has_scale(module: torch.nn.Module) -> bool:

@@ -136,10 +136,15 @@ def _bias(direction: Floats, error: Floats, plain_error: Floats, *, unit: float)
     return float(ours), float(_BIAS_UNITS * unit + abs(theirs) + _BIAS_NOISES / weight**0.5)
 
 
-def near_ties(gaps: Floats, wobbles: Floats, precision: str) -> Bools:
-    """The tokens for which rounding may choose other experts. Both are shares of the scores' range."""
+def near_ties(gaps: Floats, wobbles: Floats, swapped: Bools, precision: str) -> Bools:
+    """The tokens for which rounding may choose other experts. Both are shares of the scores' range.
+
+    A token's own wobble is one draw. One that is seen to have `swapped` may have met the worst of any token.
+    """
     wobble = np.maximum(wobbles, np.median(wobbles))
-    return gaps <= np.maximum(_TIE_WOBBLES * wobble, _TIE_UNITS * _ROUNDINGS[precision].unit)
+    near: Bools = gaps <= np.maximum(_TIE_WOBBLES * wobble, _TIE_UNITS * _ROUNDINGS[precision].unit)
+    near |= swapped & (gaps <= wobbles.max())
+    return near
 
 
 def is_undone(error: Floats, effect: Floats) -> bool:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphparity.rule.modules import Outputs, weigh
+from graphparity.rule.modules import Outputs, near_ties, weigh
 
 TOKENS, WIDTH, NOISE = 200, 256, 0.005
 
@@ -47,3 +47,9 @@ def test_only_a_first_token_with_a_huge_activation_may_round_further_and_a_fault
     slightly, grossly = scaling(np.s_[0], 1.06), scaling(np.s_[0], 1.25)
     assert worst(slightly, first_value=12).margin < 1 < worst(grossly, first_value=12).margin
     assert worst(slightly).margin > 1
+
+
+def test_a_swap_of_experts_is_excused_only_as_far_as_rounding_moved_any_score():
+    gaps, wobbles = np.array([0.03, 0.03, 0.2, 0.5]), np.array([0.003, 0.003, 0.003, 0.06])
+    swapped = np.array([True, False, True, False])
+    assert near_ties(gaps, wobbles, swapped, "bfloat16").tolist() == [True, False, False, False]
