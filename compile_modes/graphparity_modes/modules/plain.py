@@ -158,9 +158,11 @@ class PlainModules:
     def _swapped(self, call: Call, name: str) -> Bools:
         """The tokens for which the router inside `name` takes other experts on the candidate's input."""
         outer = self._wide[call][name].choices
-        inner = (each.choices for other, each in self._wide[call].items() if holds(name, other))
-        runs = [outer, *(choices for choices in inner if _alike(outer, choices))]
-        return torch.stack([chose_others(outer, each) for each in runs]).any(dim=0).numpy()
+        swapped = np.zeros(len(outer[0].scores), bool)
+        for other, inner in self._wide[call].items():
+            if holds(name, other) and _alike(outer, inner.choices):
+                swapped |= chose_others(outer, inner.choices).numpy()
+        return swapped
 
 
 def _alike(ours: Sequence[Choice], theirs: Sequence[Choice]) -> bool:

@@ -96,11 +96,11 @@ class Sums:
         if not real.any():
             return
         positions, errors, reruns, truth = positions[real], errors[real], reruns[:, real], truth[real]
-        rounding, request = np.abs(reruns).mean(axis=0) + floor[real], Group()
+        new, rounding, request = new[real], np.abs(reruns).mean(axis=0) + floor[real], Group()
         self.requests += 1
         self.own.add(errors)
         self.rounding.add(reruns)
-        request.add(errors, rounding, np.ones_like(new := new[real]))
+        request.add(errors, rounding, np.ones_like(new))  # no token repeats within one request
         for group in (self.whole, self.by_length[_power_above(positions[-1] + 1)]):
             group.add(errors, rounding, new)
         powers = np.array(list(map(_power_above, positions)))
