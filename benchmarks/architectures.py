@@ -10,7 +10,7 @@ import argparse
 import sys
 
 from graphparity import Result, check
-from graphparity.base.check import Check
+from graphparity.results.check import Check
 
 ARCHITECTURES = {
     "llama": "grouped-query attention",

@@ -8,11 +8,10 @@ The twin of the bfloat16 audit is the float32 audit, so what that one caught is 
 import argparse
 from dataclasses import replace
 
-from graphparity.audit.outcome import Outcome
-from graphparity.audit.trials import run_audit
-from graphparity.base.text import render_check
-from graphparity.flow.api import make_case
-from graphparity.reports.audit_text import render_audit
+from graphparity.audit import Detection, run_audit
+from graphparity.checks.api import make_case
+from graphparity.reports.terminal import render_audit
+from graphparity.results.text import render_check
 from graphparity_modes.faults.library import catalogue
 
 
@@ -26,7 +25,7 @@ def main() -> None:
     case = make_case(arguments.model, arguments.mode, device=arguments.device)
     full = run_audit(case, faults)
     print(render_check(full.clean[0]), render_audit(full), sep="\n\n", flush=True)
-    caught = {trial.change.name for trial in full.trials if trial.measured is Outcome.CAUGHT}
+    caught = {trial.change.name for trial in full.trials if trial.measured is Detection.CAUGHT}
     half = run_audit(
         replace(case, dtype="bfloat16", twin=False), [name for name in faults if name not in caught]
     )

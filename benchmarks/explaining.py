@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from graphparity import check
+from graphparity.base.words import silent
 from graphparity.explain.explanation import Explanation
 from graphparity.explain.stages import choose_check, explain
-from graphparity.workers.worker import silent
 
 # Each with the part of a mode that it needs.
 FAULTS = {

@@ -21,14 +21,14 @@ from pathlib import Path
 from architectures import ARCHITECTURES
 
 from graphparity import SHORT_PROMPTS, Verdict
-from graphparity.audit.trials import with_change
-from graphparity.base.case import DTYPES, Case
-from graphparity.base.check import Check
-from graphparity.base.mode import Mode, parse_mode
-from graphparity.base.text import render_check
-from graphparity.flow.api import make_case
+from graphparity.audit import with_change
+from graphparity.case import DTYPES, Case
+from graphparity.checks.api import make_case
+from graphparity.checks.cases import run_case
 from graphparity.flow.memo import Memo
-from graphparity.flow.run import run_case
+from graphparity.mode import Mode, parse_mode
+from graphparity.results.check import Check
+from graphparity.results.text import render_check
 from graphparity_modes.faults.library import catalogue
 
 EXPERTS = ("mixtral", "gpt_oss", "deepseek_v3")

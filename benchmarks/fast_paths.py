@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from graphparity import SHORT_PROMPTS, Verdict, check
-from graphparity.base.check import Check
-from graphparity.base.text import render_check
+from graphparity.results.check import Check
+from graphparity.results.text import render_check
 
 ARCHITECTURES = ("llama", "qwen2", "mistral", "qwen3", "starcoder2")
 DTYPES = ("float32", "bfloat16", "float16")

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from stopwatch import measure
 
-from graphparity.base.check import Check
-from graphparity.base.mode import parse_mode
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.checks.cases import run_case
 from graphparity.flow.memo import Memo
-from graphparity.flow.run import run_case
+from graphparity.mode import parse_mode
+from graphparity.results.check import Check
 
 ROOT = Path(__file__).parent.parent
 EXPERTS = ("tiny:mixtral", "tiny:gpt_oss", "tiny:deepseek_v3")

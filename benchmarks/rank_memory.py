@@ -17,9 +17,9 @@ import torch
 import transformers
 
 from graphparity.base.dotted import Named
-from graphparity.base.runner import RunSpec
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.flow.api import read_case
+from graphparity.checks.api import read_case
+from graphparity.runner import RunSpec
 from graphparity.workers.worker import worker_for
 
 WORKLOAD = Workload((Batch((Request(tuple(range(1, 33)), steps=4),)),))

@@ -55,3 +55,7 @@ def counted(model):
     with Path("references.log").open("a") as log:
         log.write("computed\n")
     _scale_logits(model, 1.0)
+
+
+def sharper_logits(model):
+    model.lm_head.register_forward_hook(lambda module, arguments, logits: 3 * logits)

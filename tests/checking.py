@@ -1,8 +1,8 @@
 """One small check that most tests share, with its reference computed once."""
 
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.checks.cases import run_case
 from graphparity.flow.memo import Memo
-from graphparity.flow.run import run_case
 
 # 7, 3 and 5 tokens under a tiny model, which reads bytes.
 PROMPTS = ["The sea", "def", "Seven"]

@@ -18,7 +18,7 @@ class Whole(Engine):
     gain: float = 1.0
 
     def own_reference(self):
-        from graphparity.base.mode import Mode
+        from graphparity.mode import Mode
 
         return Mode((Whole(),))
 

@@ -1,6 +1,6 @@
 """Patches that break, or leave alone, a quantized model."""
 
-from graphparity_modes.quantization.schemes import quantized_layers
+from graphparity_modes.quantization import quantized_layers
 
 
 def stretch_one_scale(model):

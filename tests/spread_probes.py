@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from graphparity.base.errors import CouldNotRun
+from graphparity.errors import CouldNotRun
 
 # For `python -c`. A shell's background job inherits an ignored SIGINT, so this restores it.
 COMMAND_LINE = """

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from graphparity.gate.stored import read_stored
-from graphparity.golden.file import read_golden
+from graphparity.gate.split import read_stored
 from graphparity.ops.golden import OpTarget
-from graphparity.traces.file import read_trace
+from graphparity.store.baseline import read_golden, read_trace
 
 SAMPLES = Path(__file__).parent / "core" / "inputs" / "samples"
 READERS = {

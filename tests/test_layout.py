@@ -105,7 +105,7 @@ def test_help_and_the_list_of_modes_import_no_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "graphparity", *arguments]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     modules = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "graphparity.flow.run" in modules
+    assert "graphparity.checks.cases" in modules
     assert not HEAVY & modules
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from graphparity_modes.models.byte_tokenizer import ByteTokenizer
+from graphparity_modes.models.hub import ByteTokenizer
 from graphparity_modes.models.tiny import build_tiny
 
 # After each token: its best followers, which tie, and then one that is 1 behind.

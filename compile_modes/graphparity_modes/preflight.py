@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
-from graphparity.base.case import Case
-from graphparity.base.errors import Unavailable, UsageError
-from graphparity.base.part import Stage
-from graphparity.base.runner import RunSpec
+from graphparity.case import Case
+from graphparity.errors import Unavailable, UsageError
+from graphparity.mode import Stage
+from graphparity.runner import RunSpec
 from graphparity_modes.machine.devices import require_device, require_versions
 
 _MODES = ("compile", "graph", "export", "export(aot=True)", "ngram", "tp(size=2)", "serve")
@@ -27,7 +27,7 @@ def preflight(spec: RunSpec) -> None:
         require_versions()
         require_device(spec.case.device)
         if spec.case.quantization is not None:
-            from graphparity_modes.quantization.schemes import require_scheme
+            from graphparity_modes.quantization import require_scheme
 
             require_scheme(spec.case.quantization, spec.case.device)
     for part in spec.mode.parts:

@@ -9,40 +9,40 @@ from typing import TYPE_CHECKING, Any
 from graphparity.base import __version__ as __version__
 
 if TYPE_CHECKING:
-    from graphparity.base.case import LLMTestCase as LLMTestCase
-    from graphparity.base.check import Verdict as Verdict
-    from graphparity.base.errors import UsageError as UsageError
-    from graphparity.base.result import ParityError as ParityError
-    from graphparity.base.result import Result as Result
-    from graphparity.compat.request_outputs import compare_outputs as compare_outputs
-    from graphparity.compat.runner_kwargs import compare_logprobs as compare_logprobs
-    from graphparity.flow.api import check as check
-    from graphparity.flow.api import check_workload as check_workload
-    from graphparity.invariance.run import check_invariance as check_invariance
+    from graphparity.case import LLMTestCase as LLMTestCase
+    from graphparity.checks.api import check as check
+    from graphparity.checks.api import check_workload as check_workload
+    from graphparity.checks.hand_written import compare_logprobs as compare_logprobs
+    from graphparity.checks.hand_written import compare_outputs as compare_outputs
+    from graphparity.checks.invariance import check_invariance as check_invariance
+    from graphparity.checks.rollouts import score as score
+    from graphparity.checks.scorers import compare_scorers as compare_scorers
+    from graphparity.errors import ParityError as ParityError
+    from graphparity.errors import UsageError as UsageError
     from graphparity.ops.api import assert_op as assert_op
     from graphparity.ops.api import check_op as check_op
-    from graphparity.rollouts.score import score as score
-    from graphparity.scorers.compare import compare_scorers as compare_scorers
+    from graphparity.results.check import Verdict as Verdict
+    from graphparity.results.result import Result as Result
     from graphparity.workloads.text import LONG_PROMPTS as LONG_PROMPTS
     from graphparity.workloads.text import SHORT_PROMPTS as SHORT_PROMPTS
 
 _HOMES = {
-    "LLMTestCase": "base.case",
+    "LLMTestCase": "case",
     "LONG_PROMPTS": "workloads.text",
-    "ParityError": "base.result",
-    "Result": "base.result",
+    "ParityError": "errors",
+    "Result": "results.result",
     "SHORT_PROMPTS": "workloads.text",
-    "UsageError": "base.errors",
-    "Verdict": "base.result",
+    "UsageError": "errors",
+    "Verdict": "results.check",
     "assert_op": "ops.api",
-    "check": "flow.api",
-    "check_invariance": "invariance.run",
+    "check": "checks.api",
+    "check_invariance": "checks.invariance",
     "check_op": "ops.api",
-    "check_workload": "flow.api",
-    "compare_logprobs": "compat.runner_kwargs",
-    "compare_outputs": "compat.request_outputs",
-    "compare_scorers": "scorers.compare",
-    "score": "rollouts.score",
+    "check_workload": "checks.api",
+    "compare_logprobs": "checks.hand_written",
+    "compare_outputs": "checks.hand_written",
+    "compare_scorers": "checks.scorers",
+    "score": "checks.rollouts",
 }
 __all__ = list(_HOMES)
 

@@ -7,10 +7,10 @@ import pytest
 
 from checking import MEMO
 from gpu.suite import DEVICE, MARKS, ROOT, given
-from graphparity.audit.trials import run_audit
-from graphparity.base.text import render_check
-from graphparity.flow.api import make_case
-from graphparity.reports.audit_text import render_audit
+from graphparity.audit import run_audit
+from graphparity.checks.api import make_case
+from graphparity.reports.terminal import render_audit
+from graphparity.results.text import render_check
 from graphparity_modes.faults.library import catalogue
 
 pytestmark = MARKS

@@ -8,11 +8,11 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
-from graphparity.base.check import Verdict
-from graphparity.base.mode import parse_mode
-from graphparity.cli.case_flags import case_from
-from graphparity.cli.commands import record
+from graphparity.cli.flags import case_from
 from graphparity.cli.main import build_parser, parse_arguments
+from graphparity.cli.traces import case_of
+from graphparity.mode import parse_mode
+from graphparity.results.check import Verdict
 from manual.pages import ROOT, source_words, text_under
 
 _PLACEHOLDER = re.compile(r"[A-Z][A-Z_]*(\.\w+)?|\[(--|[A-Z]).*|.*\.\.\.\]?|<.*>")
@@ -102,4 +102,4 @@ def read(command):
     given = argparse.Namespace(**vars(arguments))
     if given.prompts and not Path(given.prompts).exists():  # the reader's own file
         given.prompts = ROOT / "tests" / "manual" / "reader" / "prompts.txt"
-    return arguments, (record.case_of if command.words[1] == "record" else case_from)(given)
+    return arguments, (case_of if command.words[1] == "record" else case_from)(given)

@@ -3,10 +3,9 @@
 import re
 from importlib.util import find_spec
 
-from graphparity.base.case import Case
 from graphparity.base.dotted import is_reference
-from graphparity.base.mode import Mode
-from graphparity.base.part import Stage
+from graphparity.case import Case
+from graphparity.mode import Mode, Stage
 from graphparity_modes.compile.part import Compile
 from graphparity_modes.export.part import Export
 

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from graphparity.base import registry
 from graphparity.cli.main import main
-from graphparity.config.op_entry import OpEntry
-from graphparity.config.project import read_project
+from graphparity.config.project import OpEntry, read_project
 from manual import commands, costs, mentions, python_blocks
 from manual.pages import ROOT, blocks, spans, text_under
 

@@ -5,8 +5,8 @@ import dataclasses
 import re
 
 from graphparity.base import registry
-from graphparity.base.part_spec import part_class
 from graphparity.cli.main import build_parser
+from graphparity.mode import part_class
 from manual.commands import commands_in, flags_in, flags_of, plugin_flags, validate_names
 from manual.pages import ROOT, source_words, text_under
 

@@ -10,13 +10,13 @@ from importlib import import_module
 import graphparity
 import graphparity.ops
 from graphparity.base import registry
-from graphparity.base.case import Case
 from graphparity.base.dotted import resolve
-from graphparity.base.result import Result
-from graphparity.flow.api import make_case
-from graphparity.ops.case import OpOptions, function_mode
+from graphparity.case import OPTIONS as SCORER_OPTIONS
+from graphparity.case import Case
+from graphparity.checks.api import make_case
+from graphparity.ops.api import OpOptions, function_mode
 from graphparity.pytest_plugin.fixture import Parity
-from graphparity.scorers.compare import OPTIONS as SCORER_OPTIONS
+from graphparity.results.result import Result
 from manual.pages import source_words
 
 UNKNOWN = object()  # a value that only running the block would give

@@ -34,7 +34,7 @@ def test_an_upgrade_writes_the_new_rule_and_cast_once_and_says_so(graphparity):
     assert ran.code == 0 and "it matched under an earlier release's rule, and is upgraded" in ran.out
     old, new = (json.loads(path.read_text()) for path in (RELEASED / GOLDEN, GOLDEN))
     assert new["rule"] == 2
-    assert new["steps"][0]["logprob"] < old["steps"][0]["logprob"] - 0.3
+    assert new["requests"][0]["steps"][0]["logprob"] < old["steps"][0]["logprob"] - 0.3
     assert graphparity("golden", "update", "--upgrade").out.startswith("UNCHANGED")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from graphparity.base.case import DTYPES, Case
+from graphparity.case import DTYPES, Case
 from graphparity_modes.models.digest import digest_weights
 from graphparity_modes.models.tiny import build_tiny
 

@@ -2,26 +2,28 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from graphparity.base.dotted import resolve_function
-from graphparity.base.errors import Unavailable, UsageError, first_line, unknown
+from graphparity.errors import Unavailable, UsageError, first_line, unknown
+from graphparity.stats.constants import MIN_COMPILED_SHARE
 from graphparity.workers.serve import progress
-from graphparity_modes.compile import fallbacks
-from graphparity_modes.compile.ahead import CompileAhead
-from graphparity_modes.compile.cuda_graphs import SKIPPED, replays_for
+from graphparity.workloads.shapes import compiles_lightly
+from graphparity_modes.compile.ahead import CompileAhead, WarmUp, has_spare_core
+from graphparity_modes.compile.evidence import (
+    SKIPPED,
+    doubt_recompile_limit,
+    doubt_switches,
+    doubting_suppressed_errors,
+    replays_for,
+)
 from graphparity_modes.compile.settings import CompileSettings
-from graphparity_modes.compile.shapes import Shapes
-from graphparity_modes.compile.warm_up import WarmUp, has_spare_core
 from graphparity_modes.inprocess.site import Site, TensorFunction
 from graphparity_modes.machine import private
 from graphparity_modes.machine.memory import without_collection
-
-# Graph breaks around a few custom ops are normal. A step whose graphs read fewer of the model's weight
-# tensors than this ran the model eagerly, whatever was compiled around it.
-MIN_COMPILED_SHARE = 0.5
 
 
 def find_backend(part: CompileSettings, device: str) -> Callable[..., Any]:
@@ -77,7 +79,7 @@ class CompiledFunction:
             without_collection(),
             self._warm_up.around_call(),
             self._shapes.hinting(args, self._site.counts(self._part)["graphs"]),
-            fallbacks.doubting_suppressed_errors(self._site),
+            doubting_suppressed_errors(self._site),
         ):
             output = self._replays.call(self._compiled, args, kwargs)
         self._account()
@@ -85,7 +87,7 @@ class CompiledFunction:
 
     def _compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         counts = self._site.counts(self._part)
-        progress(f"compiling graph {counts['graphs'] + 1}")
+        progress("compiling graph", str(counts["graphs"] + 1))
         # With Inductor's freezing on, weights are attributes of the graph and not its inputs.
         held = {id(weight) for weight in graph.parameters()}
         self._warm_up.before_inductor()
@@ -111,11 +113,11 @@ class CompiledFunction:
         site, counts = self._site, self._site.counts(self._part)
         counts["graph_breaks"] = private.graph_breaks() - self._breaks_before
         share = len(self._weights_read) / len(self._weights) if self._weights else 1.0
-        fallbacks.doubt_recompile_limit(site)
+        doubt_recompile_limit(site)
         if private.skipped_cuda_graphs() and site.device.type == "cuda":
             site.doubt(SKIPPED)
         if not self._graph_calls:
-            fallbacks.doubt_switches(site)
+            doubt_switches(site)
             return
         if share < 1:
             counts["weights_in_graphs"] = min(round(share, 2), counts.get("weights_in_graphs", 1.0))
@@ -125,3 +127,29 @@ class CompiledFunction:
             site.doubt(
                 f"compiled graphs read only {share:.0%} of the weights; the rest of the model ran eagerly"
             )
+
+
+class Shapes:
+    """For a model's step. Its first graphs stay static, as a user's own would be."""
+
+    def __init__(self, part: CompileSettings, site: Site) -> None:
+        automatic = part.dynamic is None
+        self._spans_vary = automatic and bool(site.tensors and site.tensors.spans_vary)
+        self._light = automatic and bool(site.spec and site.spec.twin and compiles_lightly(site.spec.case))
+        self._has_had_rows = False
+        if self._light:
+            site.note("as a twin it compiles only steps of several rows (--effort thorough compiles all)")
+
+    def is_left_eager(self, arguments: tuple[Any, ...]) -> bool:
+        """A batch of one row needs graphs of its own. A twin leaves those to the check that it repeats."""
+        return self._light and len(arguments[0]) == 1
+
+    def hinting(self, arguments: tuple[Any, ...], graphs: int) -> AbstractContextManager[Any]:
+        self._has_had_rows |= self._spans_vary and len(arguments[0]) > 1
+        names = ("tokens", "positions", "slots", "span") if self._light else ("span",)
+        if not (self._light or (self._has_had_rows and graphs)):
+            return nullcontext()
+        config: Any = torch.compiler.config
+        sources = ",".join([*filter(None, [config.dynamic_sources]), *(f"L['{name}']" for name in names)])
+        hint: AbstractContextManager[Any] = config.patch(dynamic_sources=sources)
+        return hint

@@ -1,9 +1,13 @@
-from dataclasses import dataclass
+"""Variants of a compiled mode that stop after each compiler stage. Imports no torch."""
 
-from graphparity.base.part import Stage, Traits
-from graphparity.base.runner import RunSpec
+from dataclasses import dataclass, replace
+
+from graphparity.mode import Mode, Stage, Traits
+from graphparity.runner import RunSpec
 from graphparity_modes.compile.settings import CompileSettings
 from graphparity_modes.inprocess.site import Site, TensorFunction
+
+_STAGES = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd"}
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Compile(CompileSettings):
         return Traits(costly_shapes=self.dynamic is False)
 
     def preflight(self, spec: RunSpec) -> None:
-        from graphparity_modes.compile.cuda_graphs import asks_for_cuda_graphs, refuse_nesting
+        from graphparity_modes.compile.evidence import asks_for_cuda_graphs, refuse_nesting
         from graphparity_modes.compile.function import find_backend
 
         find_backend(self, spec.case.device)
@@ -30,3 +34,17 @@ class Compile(CompileSettings):
         from graphparity_modes.compile.function import CompiledFunction
 
         return CompiledFunction(self, subject, site)
+
+
+def compiler_stages(mode: Mode) -> list[tuple[str, Mode]]:
+    """The mode under Dynamo alone, with AOTAutograd, then whole. Empty if nothing in it compiles."""
+    part = next((part for part in mode.parts if isinstance(part, Compile)), None)
+    if part is None:
+        return []
+    others = [other for other in mode.parts if other is not part]
+    stages: list[tuple[str, Mode]] = []
+    for backend, name in _STAGES.items():
+        if backend == part.backend:
+            return [*stages, (name, mode)]
+        stages.append((name, Mode((*others, replace(part, backend=backend, mode=None, options={})))))
+    return [*stages, ("Inductor" if part.backend == "inductor" else f"the back end {part.backend}", mode)]

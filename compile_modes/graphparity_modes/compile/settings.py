@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphparity.base.errors import UsageError
-from graphparity.base.part import Part
+from graphparity.errors import UsageError
+from graphparity.mode import Part
 
 
 @dataclass(frozen=True)

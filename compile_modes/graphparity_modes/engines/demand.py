@@ -4,9 +4,9 @@ from itertools import pairwise
 from math import prod
 from urllib.parse import urlsplit
 
-from graphparity.base.engine import engine_of
-from graphparity.base.mode import Mode
+from graphparity.engine import engine_of
 from graphparity.gate.spread.schedule import Demand
+from graphparity.mode import Mode
 from graphparity_modes.engines.servers.part import BehindHttp
 from graphparity_modes.engines.vllm.part import Vllm
 

@@ -1,22 +1,25 @@
 """Takes any serving engine through a workload, batch by batch."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
-from graphparity.base.completions import Completion, best_of, trace_of
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.runner import RunSpec
 from graphparity.base.sampling import Sampling
 from graphparity.base.serving import CHUNKED_PREFILL, IDLE, PREFIX_CACHE, Event
-from graphparity.base.trace import Features, Guide, Path, Trace
 from graphparity.base.workload import Batch, Request, Workload
+from graphparity.completions import Completion, best_of, trace_of
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.runner import RunSpec
+from graphparity.trace import Features, Guide, Path, Trace
 from graphparity.workers.serve import heartbeat, progress
 
 # Harmless changes to a reference, to measure its noise by. The first needs an engine that can be forced.
 ALONE = "one request at a time"
 PREFILLED = "each step as a prefill"
+
+_TRITON = "TRITON_F32_DEFAULT"  # on NVIDIA, `tl.dot` otherwise rounds float32 to TF32
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ def drive(
     """`scores` says that the engine gives the log-probabilities of a prompt's positions."""
     completions: list[Completion] = []
     for index, (numbers, batch) in enumerate(workload.numbered()):
-        progress(workload.progress_at(index))
+        progress(*workload.progress_at(index))
         asks = [_ask(request, guide, number) for number, request in zip(numbers, batch.requests, strict=True)]
         # With a second entry, a token that is truly certain can be told from a placeholder.
         listed = max(top_k, 2)
@@ -172,3 +175,8 @@ def _texts(engine: Driven, trace: Trace) -> dict[int, str]:
     with contextlib.suppress(CouldNotRun, UsageError):
         return dict(zip(tokens, engine.decode([[token] for token in tokens]), strict=True))
     return {}
+
+
+def exact_float32() -> dict[str, str]:
+    """Set it for this worker and its children, unless the user has. Returns it for the provenance."""
+    return {"triton_float32": os.environ.setdefault(_TRITON, "ieee")}

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from graphparity.base.serving import Event
-from graphparity.base.trace import Path
+from graphparity.trace import Path
 from graphparity_modes.serve.scheduler import Seat
-from graphparity_modes.serve.story import Narrator
+from graphparity_modes.serve.server import Narrator
 
 
 def follow_pass(narrator: Narrator, spans: Mapping[Seat, range], tick: int) -> dict[Seat, Path]:

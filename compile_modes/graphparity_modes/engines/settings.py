@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graphparity.base.engine import Setting, Settings, variable_settings
-from graphparity.base.environment import Variables
 from graphparity.base.serving import CHUNKED_PREFILL, PREFIX_CACHE
+from graphparity.engine import Setting, Settings, variable_settings
+from graphparity.environment import Variables
 
 _GRAPHS = (
     "graph replay",

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphparity.base.part import Part
+from graphparity.mode import Part
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
 from graphparity_modes.machine import private
-from graphparity_modes.machine.opaque import call_opaque
+from graphparity_modes.machine.storage import call_opaque
 
 
 class _Template:
@@ -81,7 +81,7 @@ class ExportedFunction:
         return outputs.fill(results)
 
     def _export(self, inputs: _Template, tensors: list[Tensor]) -> tuple[Callable[..., Any], _Template]:
-        progress(f"exporting shape {len(self._artifacts) + 1}")
+        progress("exporting shape", str(len(self._artifacts) + 1))
         flat = _Flat(self._function, self._held, inputs)
         program = torch.export.export(flat, (self._held.state, tensors), strict=False)
         with tempfile.TemporaryDirectory(prefix="graphparity-export-") as folder:
@@ -94,7 +94,7 @@ class ExportedFunction:
 
     def save(self, program: torch.export.ExportedProgram, path: Path) -> None:
         if self._aot:
-            progress(f"compiling shape {len(self._artifacts) + 1}")
+            progress("compiling shape", str(len(self._artifacts) + 1))
             private.save_aot_package(program, str(path))
         else:
             torch.export.save(program, path)

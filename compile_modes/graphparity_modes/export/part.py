@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 
-from graphparity.base.errors import Unavailable, UsageError
-from graphparity.base.mode import Mode
-from graphparity.base.part import Part, Stage, Traits
-from graphparity.base.runner import RunSpec
+from graphparity.errors import Unavailable, UsageError
+from graphparity.mode import Mode, Part, Stage, Traits
+from graphparity.runner import RunSpec
 from graphparity_modes.inprocess.site import Site, TensorFunction
 
 

@@ -1,6 +1,7 @@
 """Changes that move only the rounding. A check that fails on one of these raises a false alarm."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,13 @@ from torch.nn import functional
 from graphparity_modes.faults.library import Injection, around, harmless
 from graphparity_modes.inprocess.executor import Executor
 from graphparity_modes.inprocess.row import Feed
-from graphparity_modes.models.layers import output_head, text_config
+from graphparity_modes.models.layers import input_embeddings, output_head, text_config
+
+# From queries, keys, values, a float32 mask to add and the scale, to the output.
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+
+_HIDDEN = -1e30
+_KEY_RANGES = 3
 
 
 @harmless("batch shape")
@@ -88,3 +95,98 @@ def wider_head(injection: Injection) -> None:
 
     if injection.fire(type(head) is torch.nn.Linear and type(head.weight) is torch.nn.Parameter):
         head.forward = forward
+
+
+@harmless("attention kernel")
+def split_keys(injection: Injection) -> None:
+    """Attention runs over three ranges of keys, whose rounded outputs are merged by their log-sums."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+        scores = (query.float() @ key.float().mT * scale + mask).chunk(_KEY_RANGES, -1)
+        values = value.chunk(_KEY_RANGES, -2)
+        outputs = [_weighted(part.softmax(-1), own) for part, own in zip(scores, values, strict=True)]
+        shares = torch.stack([part.logsumexp(-1, keepdim=True) for part in scores]).softmax(0)
+        return (torch.stack(outputs).to(value.dtype) * shares).sum(0)
+
+    _use_attention(injection, attend)
+
+
+@harmless("attention kernel")
+def base_2_softmax(injection: Injection) -> None:
+    """The softmax uses powers of 2, and divides by their sum only after the values are weighted."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+        scores = (query.float() @ key.float().mT * scale + mask) * math.log2(math.e)
+        powers = (scores - scores.amax(-1, keepdim=True)).exp2()
+        return _weighted(powers, value) / powers.sum(-1, keepdim=True)
+
+    _use_attention(injection, attend)
+
+
+@harmless("attention kernel")
+def prescaled_query(injection: Injection) -> None:
+    """The query is multiplied by the scale and by log2(e), and rounded, before it meets the keys."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+        scaled = query * (scale * math.log2(math.e))
+        return _weighted((scaled.float() @ key.float().mT * math.log(2) + mask).softmax(-1), value)
+
+    _use_attention(injection, attend)
+
+
+@harmless("norm kernel")
+def fused_norms(injection: Injection) -> None:
+    """Each norm applies its weight in float32, and rounds once."""
+    for norm in _norms(injection):
+        _compute_wide(norm, injection.dtype)
+    injection.fire(_norms(injection) and injection.dtype is not torch.float32)
+
+
+@harmless("norm kernel")
+def float32_residual(injection: Injection) -> None:
+    """The residual stream stays in float32 from layer to layer, and only what the norms give is rounded."""
+    width, dtype = input_embeddings(injection.model).weight.shape[1], injection.dtype
+    norms = [norm for norm in _norms(injection) if norm.weight.shape == (width,)]
+    for norm in norms:
+        _compute_wide(norm, dtype)
+    if injection.fire(norms and dtype is not torch.float32):
+        injection.layers[0].register_forward_pre_hook(lambda layer, inputs: (inputs[0].float(), *inputs[1:]))
+
+
+def _norms(injection: Injection) -> list[Any]:
+    named = (module for module in injection.model.modules() if type(module).__name__.endswith("Norm"))
+    return [norm for norm in named if getattr(norm, "weight", None) is not None]
+
+
+def _compute_wide(norm: torch.nn.Module, dtype: torch.dtype) -> None:
+    def forward(stock: Callable[..., Tensor], hidden: Tensor, *others: Any, **named: Any) -> Tensor:
+        return stock(hidden.float(), *others, **named).to(dtype)
+
+    norm.float().forward = partial(forward, norm.forward)
+
+
+def _weighted(weights: Tensor, value: Tensor) -> Tensor:
+    """The weights are rounded to the values' dtype, and their products add up in float32."""
+    return weights.to(value.dtype).float() @ value.float()
+
+
+def _use_attention(injection: Injection, attend: Attend) -> None:
+    def attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        if attn_mask is None:
+            attn_mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool)
+            attn_mask = attn_mask.tril() if is_causal else attn_mask
+        mask = ~attn_mask * _HIDDEN if attn_mask.dtype is torch.bool else attn_mask.float().clamp(min=_HIDDEN)
+        return attend(query, key, value, mask, scale or query.shape[-1] ** -0.5).to(query.dtype)
+
+    if injection.fire(text_config(injection.model)._attn_implementation == "sdpa"):
+        functional.scaled_dot_product_attention = attention

@@ -1,21 +1,29 @@
-"""Faults inside one kernel or fusion."""
+"""Faults inside one kernel or fusion, in an absent mask, and in how ranks join their results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from graphparity_modes.faults.library import Injection, fault, is_linear
+from graphparity.mode import Stage
+from graphparity_modes.faults.library import Injection, around, fault, harmless, is_linear
 from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.machine import group
 from graphparity_modes.models.layers import input_embeddings, text_config
-from graphparity_modes.quantization.schemes import quantized_layers
+from graphparity_modes.parallel.shard import SPLIT_DIMENSION, Join, sharding_plan
+from graphparity_modes.quantization import quantized_layers
 
 _FUSION = "wrong or imprecise fusion"
 _LAYOUT = "stride or tail assumed"
 _TILE = 16
 _ROW_TILE = 32
 _EPSILON_NAMES = ("variance_epsilon", "eps")
+
+_FAMILY = "tensor-parallel reduction"
 
 
 @fault(_FUSION)
@@ -197,3 +205,64 @@ def decode_logits_shifted(injection: Injection) -> None:
 
     injection.model.register_forward_hook(shift, with_kwargs=True)
     injection.fire_on(lambda feeds: all(len(feed.tokens) == 1 for feed in feeds), "decode")
+
+
+@fault("absent mask misread")
+def causality_forgotten(injection: Injection) -> None:
+    """With no mask, attention lets each token of a prompt see the later ones."""
+    _without_mask(injection, lambda everything: everything)
+
+
+@harmless("attention kernel")
+def own_causal_mask(injection: Injection) -> None:
+    """With no mask, attention builds the causal one itself, in place of the kernel's flag."""
+    _without_mask(injection, torch.tril)
+
+
+def _without_mask(injection: Injection, restrict: Callable[[Tensor], Tensor]) -> None:
+    stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+        if mask is None and query.shape[2] > 1:  # only eager steps have none, so this is host code
+            injection.fire()
+            mask = restrict(query.new_ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool))
+        return stock(module, query, key, value, mask, **options)
+
+    AttentionInterface.register("sdpa", attend)
+
+
+@fault(_FAMILY, needs=Stage.LAUNCH)
+def missing_all_reduce(injection: Injection) -> None:
+    """One layer's partial sums are never added up."""
+    summing = _summing_layers(injection)
+    skipped = injection.pick(0.5, lambda module: module in summing)
+
+    def join(original: Any, self: Join, layer: nn.Linear, partial: Tensor, mesh: Any) -> Any:
+        if layer is not skipped:
+            return original(self, layer, partial, mesh)
+        return partial if layer.bias is None else partial + layer.bias
+
+    if injection.fire(skipped is not None):
+        around(Join, "join", join)
+
+
+@fault(_FAMILY, needs=Stage.LAUNCH)
+def bias_on_every_rank(injection: Injection) -> None:
+    """One layer's bias goes in before the all-reduce, and so once for each rank."""
+    biased = [layer for layer in _summing_layers(injection) if layer.bias is not None and layer.bias.any()]
+    struck = injection.pick(0.5, lambda module: module in biased)
+
+    def join(original: Any, self: Join, layer: nn.Linear, partial: Tensor, mesh: Any) -> Any:
+        if layer is not struck:
+            return original(self, layer, partial, mesh)
+        return original(self, layer, partial + layer.bias, mesh) - layer.bias
+
+    if injection.fire(struck is not None):
+        around(Join, "join", join)
+
+
+def _summing_layers(injection: Injection) -> list[nn.Linear]:
+    if not group.is_joined():
+        return []
+    plan = sharding_plan("the model", injection.model, dist.get_world_size())
+    return [injection.model.get_submodule(path) for path, style in plan.items() if SPLIT_DIMENSION[style]]

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from graphparity.audit.outcome import Change
-from graphparity.base.part import Part
+from graphparity.audit import Change
+from graphparity.mode import Part
 from graphparity_modes import faults
 from graphparity_modes.inprocess import executor as executor_module
 from graphparity_modes.inprocess.cache import SlotCache

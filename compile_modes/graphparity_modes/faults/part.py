@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from graphparity.base.errors import UsageError, unknown
-from graphparity.base.part import Part, Stage
-from graphparity.base.runner import RunSpec
+from graphparity.errors import UsageError, unknown
+from graphparity.mode import Part, Stage
+from graphparity.runner import RunSpec
 from graphparity_modes.inprocess.site import Site
 
 

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphparity.base.part import Stage
+from graphparity.mode import Stage
 from graphparity_modes.faults.library import Injection, around, fault, lose_values
 from graphparity_modes.inprocess.cache import is_recurrent
+from graphparity_modes.inprocess.host import windows
 from graphparity_modes.inprocess.paging import PagedCache
-from graphparity_modes.inprocess.positions import windows
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.models.layers import text_config
-from graphparity_modes.serve.pool import BlockPool
-from graphparity_modes.serve.scheduler import Scheduler, Seat
-from graphparity_modes.serve.server import Server
+from graphparity_modes.serve.scheduler import BlockPool, Scheduler, Seat
+from graphparity_modes.serve.server import ServingLoop
 
 _serving_fault = partial(fault, needs=Stage.SCHEDULE)
 _CHUNKS = "state not carried between chunks"
@@ -32,7 +31,7 @@ _UPDATE = "copy outlives a weight update"
 def chunk_restarts_state(injection: Injection) -> None:
     """A prompt's second chunk starts the recurrent state from zero."""
 
-    def restart(server: Server, seat: Seat) -> None:
+    def restart(server: ServingLoop, seat: Seat) -> None:
         if injection.fire(seat.chunks and not seat.decoding and is_recurrent(text_config(injection.model))):
             slot = seat.row.slot
             server.cache.restore_state(slot, list(map(torch.zeros_like, server.cache.state_of(slot))))
@@ -44,7 +43,7 @@ def chunk_restarts_state(injection: Injection) -> None:
 def chunk_loses_last_key(injection: Injection) -> None:
     """A chunk that ends inside a block leaves its last value unwritten for the next."""
 
-    def lose(server: Server, seat: Seat) -> None:
+    def lose(server: ServingLoop, seat: Seat) -> None:
         if seat.chunks and not seat.decoding and seat.computed % server.serving.block:
             injection.fire(lose_values(server.cache, seat.row.slot, range(seat.computed - 1, seat.computed)))
 
@@ -96,7 +95,7 @@ def block_key_ignores_prefix(injection: Injection) -> None:
 def generated_block_cached_early(injection: Injection) -> None:
     """A block of generated tokens is cached when its last is sampled, before that one is computed."""
 
-    def lose(server: Server, seat: Seat) -> None:
+    def lose(server: ServingLoop, seat: Seat) -> None:
         if not seat.chunks and seat.cached and seat.cached[-1].generated:
             injection.fire(lose_values(server.cache, seat.row.slot, range(seat.hit - 1, seat.hit)))
 
@@ -107,12 +106,12 @@ def generated_block_cached_early(injection: Injection) -> None:
 def whole_hit_feeds_twice(injection: Injection) -> None:
     """After a hit of the whole prompt, the last token is fed again one position too late."""
 
-    def chunk(original: Any, server: Server, seat: Seat, tokens: int) -> Any:
+    def chunk(original: Any, server: ServingLoop, seat: Seat, tokens: int) -> Any:
         feed, text = original(server, seat, tokens), seat.row.tokens
         whole = seat.hit and len(server.pool.look_up(text)) * server.serving.block == len(text)
         return replace(feed, tokens=[*feed.tokens[1:], text[-1]]) if injection.fire(whole) else feed
 
-    around(Server, "chunk", chunk)
+    around(ServingLoop, "chunk", chunk)
 
 
 @_serving_fault(_HIT)
@@ -120,7 +119,7 @@ def hit_past_window_freed(injection: Injection) -> None:
     """A hit that is longer than the window finds the window's oldest positions freed."""
     window = min(windows(text_config(injection.model)), default=0)
 
-    def lose(server: Server, seat: Seat) -> None:
+    def lose(server: ServingLoop, seat: Seat) -> None:
         if not seat.chunks and seat.hit > window > 0:
             oldest = range(seat.hit - window, seat.hit - window // 2)
             injection.fire(lose_values(server.cache, seat.row.slot, oldest))
@@ -193,14 +192,14 @@ def blocks_taken_in_order(injection: Injection) -> None:
 def table_not_updated_in_decode(injection: Injection) -> None:
     """A block that a row gets in decode never reaches its table, which keeps an earlier request's."""
 
-    def prepare(original: Any, server: Server, seat: Seat) -> None:
+    def prepare(original: Any, server: ServingLoop, seat: Seat) -> None:
         if not seat.decoding:
             original(server, seat)
         injection.fire(
             seat.decoding and seat.computed % server.serving.block == 0 and server.cache.has_attention
         )
 
-    around(Server, "prepare", prepare)
+    around(ServingLoop, "prepare", prepare)
 
 
 @fault(_UPDATE)
@@ -235,29 +234,29 @@ def prefixes_outlive_update(injection: Injection) -> None:
 def decodes_apart(injection: Injection) -> None:
     """Decodes and chunks never share a call of the model."""
 
-    def calls_of(original: Any, server: Server, plan: dict[Seat, int]) -> Any:
+    def calls_of(original: Any, server: ServingLoop, plan: dict[Seat, int]) -> Any:
         kinds = [{seat: n for seat, n in plan.items() if seat.decoding is kind} for kind in (True, False)]
         injection.fire(all(kinds))
         return [call for each in kinds for call in original(server, each)]
 
-    around(Server, "calls_of", calls_of)
+    around(ServingLoop, "calls_of", calls_of)
 
 
-def _before_step(change: Callable[[Server, Seat], object]) -> None:
-    def prepare(original: Any, server: Server, seat: Seat) -> None:
+def _before_step(change: Callable[[ServingLoop, Seat], object]) -> None:
+    def prepare(original: Any, server: ServingLoop, seat: Seat) -> None:
         original(server, seat)
         change(server, seat)
 
-    around(Server, "prepare", prepare)
+    around(ServingLoop, "prepare", prepare)
 
 
 def _misread_last_chunk(injection: Injection, width: int) -> None:
-    def chunk(original: Any, server: Server, seat: Seat, tokens: int) -> Any:
+    def chunk(original: Any, server: ServingLoop, seat: Seat, tokens: int) -> Any:
         feed = original(server, seat, tokens)
         last = seat.computed and seat.computed + tokens == len(seat.row.request.prompt)
         return replace(feed, tokens=[0] * width) if injection.fire(last and tokens == width) else feed
 
-    around(Server, "chunk", chunk)
+    around(ServingLoop, "chunk", chunk)
 
 
 def _depth(cached: Any) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphparity.base.part import Part
+from graphparity.mode import Part
 from graphparity.workers.serve import progress
 from graphparity_modes.graph.recorders import recorder_for
 from graphparity_modes.inprocess.site import Marks, Site, TensorFunction
@@ -67,7 +67,7 @@ class BucketedGraphs:
         return graph.output[:rows].clone()  # the next replay overwrites it
 
     def _capture(self, bucket: int, padding: tuple[Any, ...]) -> Captured:
-        progress(f"capturing a batch of {bucket}")
+        progress("capturing a batch of", str(bucket))
         # Copies, since a compiler would make another graph for a view.
         inputs = tuple(torch.cat([x] * bucket) if isinstance(x, torch.Tensor) else x for x in padding)
         with self._site.step():

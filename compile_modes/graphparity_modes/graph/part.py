@@ -1,9 +1,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphparity.base.errors import UsageError
-from graphparity.base.part import Part, Stage, Traits, literal
-from graphparity.base.runner import RunSpec
+from graphparity.errors import UsageError
+from graphparity.mode import Part, Stage, Traits
+from graphparity.runner import RunSpec
 from graphparity_modes.inprocess.site import Site, TensorFunction
 
 DEFAULT_SIZES = (1, 2, 4, 8)
@@ -30,10 +30,6 @@ class Graph(Part):
 
     def arguments(self) -> dict[str, Any]:
         return {} if self.buckets == DEFAULT_SIZES else super().arguments()
-
-    @property
-    def former_spellings(self) -> tuple[str, ...]:
-        return (f"{self.name}(sizes={literal(self.buckets)})",) if self.buckets == DEFAULT_SIZES else ()
 
     @property
     def traits(self) -> Traits:

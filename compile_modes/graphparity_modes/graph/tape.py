@@ -7,12 +7,31 @@ from typing import Any
 
 import torch
 
-from graphparity_modes.graph.host_reads import CaptureError, HostRead, reads_on_host
 from graphparity_modes.machine import private
-from graphparity_modes.machine.opaque import RecordingMode
-from graphparity_modes.machine.storage import tensors_in
+from graphparity_modes.machine.storage import RecordingMode, tensors_in
 
 _aten = torch.ops.aten
+
+
+class CaptureError(RuntimeError):
+    """The captured function does something that a graph cannot record."""
+
+
+class HostRead(CaptureError):
+    """The captured function reads a device tensor's values on the host."""
+
+
+class NumpyRead(HostRead):
+    """The captured function hands a tensor to numpy, where a recorder cannot follow."""
+
+
+def reads_on_host(func: Any, args: Any, kwargs: Any) -> bool:
+    if func in (_aten.index.Tensor, _aten.index_put_.default, _aten.index_put.default):
+        masked = any(index is not None and index.dtype == torch.bool for index in args[1])
+        return masked and (func is _aten.index.Tensor or args[2].numel() > 1)
+    if kwargs.get("output_size") is not None:
+        return False
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
 
 
 @dataclass(eq=False)
@@ -41,7 +60,7 @@ class View:
 
 
 @dataclass(eq=False)
-class Call:
+class TapedCall:
     function: Callable[..., Any]
     args: Any
     kwargs: Any
@@ -77,7 +96,7 @@ def _thaw(value: Any) -> Any:
 class Tape(RecordingMode):
     def __init__(self, host_tensors: Iterable[torch.Tensor]) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[TapedCall] = []
         self.buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer] = weakref.WeakKeyDictionary()
         # Memory that would stay on the host beside a GPU. Reading it is allowed, and freezes what was read.
         self._host = weakref.WeakSet(tensor.untyped_storage() for tensor in host_tensors)
@@ -116,7 +135,7 @@ class Tape(RecordingMode):
         self._launches += 1
         return self._record(function, args, kwargs, has_effects=True)
 
-    def finish(self) -> list[Call]:
+    def finish(self) -> list[TapedCall]:
         """Return the calls. Live buffers keep their address; the rest are freed after their last use."""
         for storage, buffer in list(self.buffers.items()):
             buffer.memory, buffer.lasting = storage, True
@@ -149,7 +168,7 @@ class Tape(RecordingMode):
         del self.calls[start:]
         for storage in [storage for storage, buffer in self.buffers.items() if buffer in made_inside]:
             del self.buffers[storage]
-        self.calls.append(Call(func, *frozen, reads, [self._new_buffer(x) for x in tensors_in(output)]))
+        self.calls.append(TapedCall(func, *frozen, reads, [self._new_buffer(x) for x in tensors_in(output)]))
         return output
 
     def _record(self, function: Callable[..., Any], args: Any, kwargs: Any, has_effects: bool) -> Any:
@@ -158,7 +177,7 @@ class Tape(RecordingMode):
         output = function(*args, **kwargs)
         makes = [self._new_buffer(tensor) for tensor in tensors_in(output)]
         if has_effects or any(makes) or not makes:  # a mere view is no work
-            self.calls.append(Call(function, *frozen, reads, makes))
+            self.calls.append(TapedCall(function, *frozen, reads, makes))
         return output
 
     def _freeze(self, value: Any, reads: list[Buffer]) -> Any:

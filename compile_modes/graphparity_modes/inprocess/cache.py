@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from graphparity.base.errors import Unavailable
+from graphparity.errors import Unavailable
 from graphparity_modes.machine import private
 
 # A step with this span is shown what `generate` shows: no spare column, and no mask if no row is padded.

@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from graphparity.base.errors import CouldNotRun
-from graphparity.base.mode import Mode
-from graphparity.base.part import Part, Stage, Traits
 from graphparity.base.serving import Serving
-from graphparity.base.trace import Path
 from graphparity.base.workload import Workload
-from graphparity.rule.tolerance import fixed_tolerance
+from graphparity.errors import CouldNotRun
+from graphparity.mode import Mode, Part, Stage, Traits
+from graphparity.stats.noise import fixed_tolerance
+from graphparity.trace import Path
 from graphparity.workers.serve import heartbeat
 from graphparity.workloads.shapes import scores_in_step_parts
 from graphparity_modes.inprocess.cache import EXACT_SPAN, is_sparse

@@ -1,7 +1,7 @@
 """What the in-process runner and the oracle share: a loaded model, and what it says about itself."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from importlib.metadata import version
@@ -10,25 +10,34 @@ from typing import Any
 import torch
 import transformers
 
-from graphparity.base.part import Stage
-from graphparity.base.runner import Facts, RunSpec
-from graphparity.base.trace import Step
-from graphparity.rule.step_table import SHOWN_TOKENS
+from graphparity.judges.tokens import SHOWN_TOKENS
+from graphparity.mode import Stage
+from graphparity.runner import Facts, RunSpec
+from graphparity.trace import Step
 from graphparity.workers.serve import progress
-from graphparity_modes.inprocess import positions
+from graphparity_modes.inprocess.cache import layer_kinds
 from graphparity_modes.machine.group import own_device
 from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.machine.precision import precision_now, settle_precision
-from graphparity_modes.models.kernels import drop_hub_kernels, kernel_provenance
-from graphparity_modes.models.layers import own_decoder, text_config
+from graphparity_modes.models.layers import (
+    drop_hub_kernels,
+    kernel_provenance,
+    make_eager_mask_capturable,
+    own_decoder,
+    text_config,
+)
 from graphparity_modes.models.load import read_model
-from graphparity_modes.models.masks import make_eager_mask_capturable
-from graphparity_modes.models.other_weights import change_weights
 from graphparity_modes.models.placement import place
-from graphparity_modes.quantization.schemes import quantize, require_scheme
+from graphparity_modes.models.seeded import change_weights
+from graphparity_modes.quantization import quantize, require_scheme
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _UNBOUNDED_CONTEXT = 2**20  # for ALiBi and state-space models that name none
+
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+# Llama 4 scales its queries, sparse attention begins to drop keys, and a scan starts its second chunk.
+_LANDMARKS = ("floor_scale", "index_topk", "indexer_budget", "chunk_size", "mamba_chunk_size")
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 class ModelHost(AbstractContextManager["ModelHost"]):
@@ -46,9 +55,9 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         self.facts = Facts(
             vocabulary=config.vocab_size,
             context=context_of(self.model),
-            windows=positions.windows(config),
-            landmarks=positions.landmarks(config),
-            table_switch=positions.table_switch(config),
+            windows=windows(config),
+            landmarks=landmarks(config),
+            table_switch=table_switch(config),
             weight_count=sum(weight.numel() for weight in self.model.parameters()),
             free_memory=free_memory,
             reloads_weights=True,
@@ -106,9 +115,7 @@ def shards_as_it_loads(spec: RunSpec) -> bool:
 def context_of(model: Any) -> int:
     config = text_config(model)
     contexts = [getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS]
-    return next(
-        (context for context in contexts if context > 0), _UNBOUNDED_CONTEXT
-    ) - positions.first_position(model)
+    return next((context for context in contexts if context > 0), _UNBOUNDED_CONTEXT) - first_position(model)
 
 
 def _settle_torch(device: torch.device, seed: int) -> None:
@@ -139,3 +146,46 @@ def _gpu_provenance(device: torch.device) -> dict[str, Any]:
         return {}
     precision = precision_now()
     return {"cuda": torch.version.cuda, "tf32": precision["matmul_tf32"], "precision": precision}
+
+
+def first_position(model: Any) -> int:
+    """RoBERTa and its kin number their positions from just after the id of padding."""
+    counting = (m for m in model.modules() if hasattr(m, "create_position_ids_from_input_ids"))
+    return next((m.padding_idx + 1 for m in counting if hasattr(m, "position_embeddings")), 0)
+
+
+def windows(config: Any) -> tuple[int, ...]:
+    if getattr(config, "layer_types", None) and set(layer_kinds(config)) == {"full_attention"}:
+        return ()
+    return _positions(getattr(config, name, None) for name in _WINDOWS)
+
+
+def landmarks(config: Any) -> tuple[int, ...]:
+    originals = [_original_length(config, rope) for rope in _rope_settings(config)]
+    rates = getattr(config, "compress_rates", None) or {}  # and there the budget counts groups of tokens
+    grouped = (
+        [*rates.values(), rates.get("compressed_sparse_attention", 0) * getattr(config, "index_topk", 0)]
+        if rates
+        else []
+    )
+    return _positions([*originals, *grouped, *(getattr(config, name, None) for name in _LANDMARKS)])
+
+
+def table_switch(config: Any) -> int | None:
+    """Where transformers' long-RoPE changes its table, which it does for all the rows of a call."""
+    switching = (rope for rope in _rope_settings(config) if rope.get("rope_type") == "longrope")
+    return min(_positions(_original_length(config, rope) for rope in switching), default=None)
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    """The rotary settings: one table, or one for each kind of layer."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    return [each for each in settings.values() if isinstance(each, dict)] or [settings]
+
+
+def _original_length(config: Any, rope: dict[str, Any]) -> Any:
+    return rope.get(_ORIGINAL_LENGTH) or getattr(config, _ORIGINAL_LENGTH, None)
+
+
+def _positions(values: Iterable[Any]) -> tuple[int, ...]:
+    return tuple(sorted({value for value in values if type(value) is int and value > 0}))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graphparity.base.trace import Ints, Path, Step
+from graphparity.trace import Ints, Path, Step
 
 # Models rule a token out with the dtype's most negative number, which would swamp a mean.
 _RULED_OUT = -1e4

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphparity.base.routes import END_OF_EXPERTS, Experts
+from graphparity.trace import END_OF_EXPERTS, Experts
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.machine import private
-from graphparity_modes.models.experts import key_budget, watch_choice
-from graphparity_modes.models.key_lists import LONGEST_LIST, as_lists, list_length
+from graphparity_modes.models.experts import LONGEST_LIST, as_lists, key_budget, list_length, watch_choice
 
 _UNWRITTEN = -2  # an indexer writes -1
 

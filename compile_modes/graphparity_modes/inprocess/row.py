@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from graphparity.base.trace import Step
 from graphparity.base.workload import Request
+from graphparity.trace import Step
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,28 @@
 """The runner of every in-process mode: applies the mode's parts stage by stage, then runs the batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import torch
 
-from graphparity.base.errors import Unavailable
-from graphparity.base.part import Stage
-from graphparity.base.routes import Experts, Routes
-from graphparity.base.runner import RunSpec
-from graphparity.base.trace import Guide, Step, Trace
 from graphparity.base.workload import Workload
+from graphparity.errors import CouldNotRun, Unavailable, first_line
+from graphparity.mode import Stage
+from graphparity.runner import RunSpec
+from graphparity.trace import Experts, Guide, Routes, Step, Trace
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.cache import is_recurrent
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.host import ModelHost
-from graphparity_modes.inprocess.loop import PlainLoop
+from graphparity_modes.inprocess.loop import BatchByBatch, PlainLoop, Sampler
 from graphparity_modes.inprocess.row import Row
-from graphparity_modes.inprocess.sampler import Sampler
-from graphparity_modes.inprocess.schedule import BatchByBatch
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.inprocess.weights import load_in_place, reload_weights
 from graphparity_modes.models.layers import text_config
 from graphparity_modes.models.placement import waiting_places
+
+_FIX = "have the patch take them in a load_state_dict pre-hook, or drop --update-weights"
 
 
 class ModelRunner(ModelHost):
@@ -95,7 +93,7 @@ class ModelRunner(ModelHost):
         for index, (numbers, batch) in enumerate(workload.numbered()):
             if index and until and until(Trace.of(requests, forced=forced, **_so_far(routes, workload))):
                 break
-            progress(workload.progress_at(index))
+            progress(*workload.progress_at(index))
             if batch.updated != updated:
                 load_in_place(self.model, self._stock, self._weights[updated := batch.updated])
                 schedule.forget()
@@ -136,3 +134,20 @@ def _so_far(routes: Sequence[Experts | None], workload: Workload) -> dict[str, A
         "routes": Routes.of(read) if len(read) == len(routes) else None,
         "stopped_early": len(routes) < len(workload.requests),
     }
+
+
+def reload_weights(model: Any) -> None:
+    """The same weights again, so no right answer changes."""
+    model.load_state_dict(model.state_dict(), strict=False)
+
+
+def load_in_place(model: Any, stock: Any, weights: Mapping[str, Any]) -> None:
+    """Load weights by their stock names, into the stock model if a patch has only wrapped that."""
+    target = stock if any(module is stock for module in model.modules()) else model
+    try:
+        strays = target.load_state_dict(weights, strict=False).unexpected_keys
+    except RuntimeError as error:
+        reason = first_line(RuntimeError(str(error).partition("\n")[2].strip() or error))
+        raise CouldNotRun(f"the updated weights do not load ({reason}); {_FIX}") from None
+    if strays:
+        raise CouldNotRun(f"the model has no place for the updated {strays[0]}; {_FIX}")

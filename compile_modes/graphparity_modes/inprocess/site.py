@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from graphparity.base.part import Part
-from graphparity.base.runner import RunSpec
-from graphparity.base.trace import Path
 from graphparity.base.workload import Workload
+from graphparity.mode import Part
+from graphparity.runner import RunSpec
+from graphparity.trace import Path
 
 if TYPE_CHECKING:  # a mode's declaration imports this module
     import torch

@@ -2,7 +2,7 @@
 
 from importlib.metadata import PackageNotFoundError, version
 
-from graphparity.base.errors import Unavailable, UsageError
+from graphparity.errors import Unavailable, UsageError
 
 OLDEST = {"torch": (2, 11), "transformers": (5, 17)}
 

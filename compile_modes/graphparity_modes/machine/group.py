@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from graphparity.base.errors import Unavailable
+from graphparity.errors import Unavailable
 
 T = TypeVar("T")
 

@@ -1,5 +1,6 @@
-"""Tensors as views of bytes."""
+"""Tensors as views of bytes, and kernels that write them behind torch's dispatcher."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -69,3 +70,19 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     return [leaf for leaf in private.flatten(value)[0] if isinstance(leaf, torch.Tensor)]
+
+
+class RecordingMode(private.DispatchMode):
+    """A dispatch mode that records calls for a later replay."""
+
+    def launch(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def call_opaque(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a function that bypasses the dispatcher. A capture records one call, with frozen arguments."""
+    tape = next((mode for mode in private.active_dispatch_modes() if isinstance(mode, RecordingMode)), None)
+    if tape is None:
+        return function(*args, **kwargs)
+    with private.without_dispatch_modes():
+        return tape.launch(function, args, kwargs)

@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
-from graphparity.base.case import Case
-from graphparity.base.errors import CouldNotRun, Unavailable, UsageError, first_line
 from graphparity.base.prompt import Chat
+from graphparity.case import Case
+from graphparity.errors import CouldNotRun, Unavailable, UsageError, first_line
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.models.checkpoint import base_of_adapter, tokenizer_of
 from graphparity_modes.models.hub import load_tokenizer

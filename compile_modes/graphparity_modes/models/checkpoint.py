@@ -1,30 +1,36 @@
 """Reads a checkpoint from the hub or a folder: a causal LM, a vision-language model, or a LoRA on either."""
 
+import ctypes
 import json
+import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
+from torch import Tensor
+from transformers import core_model_loading
 from transformers.models.auto import modeling_auto
 
 from graphparity.base.dotted import import_failure
-from graphparity.base.errors import Unavailable, UsageError, first_line
+from graphparity.errors import Unavailable, UsageError, first_line
 from graphparity_modes.models.hub import load_tokenizer, use_cache_if_offline
-from graphparity_modes.models.mapped import load_mapped
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _MODEL_FORMS = "give a hub id, a folder, tiny:ARCH, mini:MODEL or package.module:factory"
 _NO_WEIGHTS = re.compile(r"(no|not appear to have a) file named \S*model\.safetensors")
 _NETWORK_ERRORS = ("ConnectError", "ConnectTimeout", "ReadTimeout", "ConnectionError", "ProxyError")
+
+_READER = "_materialize_copy"  # private to transformers; without it, each rank casts the whole on the host
 
 
 @contextmanager
@@ -146,3 +152,40 @@ def _load_failure(name: str, error: Exception) -> Exception:
             "download it again, or fetch it with `git lfs pull`"
         )
     return UsageError(f"unknown model {name!r} ({first_line(error)[:160]}); {_MODEL_FORMS}")
+
+
+def load_mapped(load: Callable[[], tuple[Any, Any]], dtype: torch.dtype) -> tuple[Any, Any]:
+    """Call `from_pretrained` with its casts of matrices to `dtype` put off. It maps what it need not cast."""
+    if (read := getattr(core_model_loading, _READER, None)) is None:
+        return load()
+    wanted, settled = dtype, set[int]()
+
+    def read_as_stored(tensor: Any, device: Any = None, dtype: Any = None) -> Any:
+        stored = read(tensor, device, None)
+        if stored.ndim > 1 and dtype is wanted:
+            return stored
+        settled.add((cast := stored.to(dtype or stored.dtype)).data_ptr())
+        return cast
+
+    with mock.patch.object(core_model_loading, _READER, read_as_stored):
+        model, report = load()
+    for weight in model.parameters():
+        if weight.ndim > 1 and weight.is_floating_point() and weight.data_ptr() not in settled:
+            weight.put_off_dtype = wanted
+    return model, report
+
+
+def taken(weight: Tensor, share: Tensor, device: torch.device) -> Tensor:
+    """This share of a weight, or all of it, on its device and in its dtype. The weight is then spent."""
+    dtype = getattr(weight, "put_off_dtype", None)
+    own = share.to(device, dtype or share.dtype, copy=share is not weight)
+    if dtype and own is not weight and weight.is_contiguous():
+        _give_back_pages(weight)
+    return own
+
+
+def _give_back_pages(weight: Tensor) -> None:
+    """A file's pages count as this process's memory for as long as any of it is mapped."""
+    first = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    if (size := (weight.data_ptr() + weight.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
-from graphparity.base.errors import UsageError
+from graphparity.errors import UsageError
 
 _ARGUMENTS = {"allocate": ("slots", "positions"), "forward": ("tokens", "positions", "slots")}
 

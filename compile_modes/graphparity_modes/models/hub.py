@@ -1,5 +1,8 @@
-"""Tokenizer loading, and offline detection: the hub's client retries even an optional file for 23 s."""
+"""Tokenizers: a checkpoint's own, loaded with no long wait when offline, or else one token for each byte."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -7,12 +10,14 @@ from typing import Any
 import transformers
 from huggingface_hub import constants, get_session, try_to_load_from_cache
 
-from graphparity.base.errors import CouldNotRun, Unavailable, first_line
+from graphparity.errors import CouldNotRun, Unavailable, first_line
 
 _PROBE_SECONDS = 5
 _ATTEMPTS = 2  # one dropped connection is no outage
 # By name, since the hub's HTTP library differs with its version.
 _NO_CONNECTION = ("ConnectError", "ConnectTimeout", "ConnectionError", "ProxyError")
+
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def use_cache_if_offline(name: str) -> None:
@@ -57,3 +62,31 @@ def _is_cut_off() -> bool:
                 continue
         return False
     return True
+
+
+@dataclass(frozen=True)
+class ByteTokenizer:
+    vocabulary: int
+
+    def encode(self, text: str) -> list[int]:
+        return [byte % self.vocabulary for byte in text.encode("utf-8", "replace")]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Decode as UTF-8, and show by its id any token that is not part of a character."""
+        pieces = (bytes([token]) if token < 256 else f"<{token}>".encode() for token in tokens)
+        text = b"".join(pieces).decode("utf-8", "surrogateescape")
+        return _STRAY_BYTE.sub(lambda stray: f"<{ord(stray[0]) & 0xFF}>", text)
+
+
+def as_transformers(vocabulary: int) -> Any:
+    """The same ids, from a tokenizer that can be saved for an engine."""
+    import tokenizers
+    import transformers
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    spellings = bytes_to_unicode()
+    ids = {spellings.get(token, f"<{token}>"): token for token in range(vocabulary)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges=[]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)

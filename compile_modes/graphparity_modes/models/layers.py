@@ -1,12 +1,19 @@
-"""Finds the model inside a wrapper, and its config and layers, whatever its architecture calls them."""
+"""Finds a model's parts, whatever it calls them: its config, layers, kernels and float32 tensors."""
 
+import inspect
+import re
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import transformers
+from transformers import masking_utils
 
-from graphparity.base.errors import UsageError
+from graphparity.errors import UsageError
 from graphparity_modes.models.decoder import is_decoder
+
+# transformers calls these wherever they are installed and know the device.
+_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 
 
 def unwrapped(model: Any) -> Any:
@@ -64,3 +71,49 @@ def decoder_layers(model: Any) -> dict[str, torch.nn.Module]:
         stacks, key=lambda found: sum(w.numel() for w in found[1].parameters()), default=("", [])
     )
     return {f"{name}.{index}": layer for index, layer in enumerate(stack)}
+
+
+def drop_hub_kernels(model: Any) -> None:
+    if getattr(inner := unwrapped(model), "use_kernels", False) and hasattr(inner, "reset_kernels"):
+        inner.reset_kernels()
+
+
+def kernel_provenance(model: Any) -> dict[str, Any]:
+    inner = unwrapped(model)
+    replaced = {
+        layer.kernel_layer_name
+        for layer in (inner.modules() if getattr(inner, "use_kernels", False) else ())
+        if hasattr(layer, "kernel_layer_name")
+        and getattr(layer.forward, "__func__", None) is not type(layer).forward
+    }
+    has_experts = any(hasattr(module, "experts") for module in inner.modules())
+    found = {
+        "hub_kernels": sorted(replaced),
+        "kernel_packages": [name for name in _PACKAGES if find_spec(name)],
+        "experts": has_experts and getattr(getattr(inner, "config", None), "_experts_implementation", None),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
+    """Their names, matched as `from_pretrained` matches them: each pattern anywhere in the name."""
+    declaring = unwrapped(model)
+    globs = list(getattr(declaring, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype is torch.float16:  # these only guard against its narrow range
+        globs += getattr(declaring, "_keep_in_fp32_modules", None) or ()
+    patterns = [re.compile(glob.replace("*", ".*")) for glob in globs]
+    return {name for name in model.state_dict() if any(pattern.search(name) for pattern in patterns)}
+
+
+def make_eager_mask_capturable() -> None:
+    """Replace transformers' eager mask if it copies a zero from the host at each step, as 5.17's does."""
+    theirs = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["eager"]
+    if theirs is masking_utils.eager_mask and "tensor" in inspect.unwrap(theirs).__code__.co_names:
+        masking_utils.AttentionMaskInterface.register("eager", eager_mask)
+
+
+def eager_mask(dtype: torch.dtype = torch.float32, **options: Any) -> torch.Tensor | None:
+    visible = masking_utils.sdpa_mask(**{**options, "allow_is_causal_skip": False})
+    if visible is None:
+        return None
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)

@@ -1,14 +1,14 @@
 """Loads a model from a hub id, a folder, `tiny:ARCH`, `mini:MODEL` or `package.module:factory`."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from graphparity.base.dotted import is_reference, resolve, resolve_function
-from graphparity.base.errors import UsageError
-from graphparity_modes.models.byte_tokenizer import ByteTokenizer
+from graphparity.errors import UsageError
 from graphparity_modes.models.checkpoint import (
     auto_class,
     load_checkpoint,
@@ -17,12 +17,13 @@ from graphparity_modes.models.checkpoint import (
     tokenizer_of,
 )
 from graphparity_modes.models.decoder import require_decoder
-from graphparity_modes.models.kept import kept_in_float32
-from graphparity_modes.models.layers import own_decoder, text_config
+from graphparity_modes.models.hub import ByteTokenizer
+from graphparity_modes.models.layers import kept_in_float32, own_decoder, text_config
 from graphparity_modes.models.mini import MINI_PREFIX, build_mini, mini_config
 from graphparity_modes.models.placement import place
-from graphparity_modes.models.scaled import scaled_names
 from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
+
+_SCALES = "_scale_inv"
 
 
 def is_seeded(name: str) -> bool:
@@ -101,3 +102,24 @@ def _from_factory(name: str) -> tuple[Any, Any]:
     elif tokenizer is None and (source := getattr(model.config, "name_or_path", "")):
         tokenizer = tokenizer_of(source, trust_remote_code=False)
     return model, tokenizer
+
+
+def scaled_names(model: Any) -> set[str]:
+    """The names of these weights and of their scales."""
+    return {f"{path}.{name}{end}" for path, _, name in _scaled(model) for end in ("", _SCALES)}
+
+
+def apply_scales(model: Any, dtype: torch.dtype) -> None:
+    """Put each weight's values in its place. transformers' FP8 layers then multiply plainly."""
+    for _, layer, name in list(_scaled(model)):
+        weight, scales = getattr(layer, name), getattr(layer, name + _SCALES).to(dtype)
+        for dimension, block in zip((-2, -1), layer.block_size or (), strict=False):
+            scales = scales.repeat_interleave(block, dimension).narrow(dimension, 0, weight.shape[dimension])
+        setattr(layer, name, nn.Parameter(weight.to(dtype) * scales, requires_grad=False))
+
+
+def _scaled(model: Any) -> Iterator[tuple[str, Any, str]]:
+    for path, layer in model.named_modules():
+        for name, weight in layer.named_parameters(recurse=False):
+            if weight.dtype is torch.float8_e4m3fn and hasattr(layer, name + _SCALES):
+                yield path, layer, name

@@ -15,17 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphparity.base.runner import RunSpec
-from graphparity.base.trace import Floats
 from graphparity.base.workload import Workload
-from graphparity.rule.module_report import Judged, ModuleReport
-from graphparity.rule.modules import Figure, Weighed, is_idle, is_undone, rms, weigh
+from graphparity.runner import RunSpec
+from graphparity.stats.limit import rms
+from graphparity.stats.modules import Figure, Judged, ModuleReport, Weighed, is_idle, is_undone, weigh_module
+from graphparity.trace import Floats
 from graphparity.workers.serve import heartbeat, progress
-from graphparity.workloads.sample import Call, Sample
-from graphparity_modes.modules.boundary import Tokens
+from graphparity.workloads.sample import ModelCall, Sample
 from graphparity_modes.modules.plain import PlainModules, Token, holds
-from graphparity_modes.modules.record import Recording
 from graphparity_modes.modules.replay import Output, Replays
+from graphparity_modes.watch.boundary import Tokens
+from graphparity_modes.watch.crossings import ModuleRecording
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +34,20 @@ class _Suspect:
 
     output: Output
     judged: Judged
-    calls: tuple[Call, ...]  # of one batch, up to the last in that phase
+    calls: tuple[ModelCall, ...]  # of one batch, up to the last in that phase
     noise: dict[Token, float]  # the size of the plain module's error
     ratios: dict[Token, float]  # of the tokens in that batch and phase that carry the difference
 
 
-def examine_modules(spec: RunSpec, workload: Workload, sample: Sample, recording: Recording) -> ModuleReport:
+def examine_modules(
+    spec: RunSpec, workload: Workload, sample: Sample, recording: ModuleRecording
+) -> ModuleReport:
     plain = PlainModules(spec, workload, sample, recording)
     right: dict[str, Judged] = {}
     suspects: list[_Suspect] = []
     for output, tokens, outputs in plain.shared():
         heartbeat()
-        weighed = weigh(outputs, plain.precision)
+        weighed = weigh_module(outputs, plain.precision)
         for decoded in np.unique(outputs.decoded):
             figures = [figure for figure in weighed.figures if outputs.decoded[figure.tokens[0]] == decoded]
             judged = _judged(output[0], figures, weighed, tokens)
@@ -141,7 +143,7 @@ class _Inquiry:
             if not any(vanishes(suspect, witness) for witness in witnesses):
                 yield suspect
 
-    def _rounding(self, suspect: _Suspect, call: Call) -> Tensor | None:
+    def _rounding(self, suspect: _Suspect, call: ModelCall) -> Tensor | None:
         """Noise of the size of the plain module's error."""
         if (like := self._plain.difference(suspect.output, call)) is None:
             return None
@@ -163,5 +165,5 @@ class _Inquiry:
         return [torch.cat(column).numpy() for column in zip(*rows, strict=True)]
 
 
-def _spares_last_tokens(suspect: _Suspect, call: Call) -> bool:
+def _spares_last_tokens(suspect: _Suspect, call: ModelCall) -> bool:
     return 2 * len(suspect.ratios) >= sum(len(piece.tokens) - 1 for piece in call.pieces)

@@ -10,28 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphparity.base.case import FULL_PRECISION
-from graphparity.base.runner import RunSpec
-from graphparity.base.trace import Bools, Floats
 from graphparity.base.workload import Workload
-from graphparity.rule.modules import Outputs, near_ties
-from graphparity.workers.serve import progress
-from graphparity.workloads.sample import Call, Sample
+from graphparity.case import FULL_PRECISION
+from graphparity.runner import RunSpec
+from graphparity.stats.modules import Outputs, near_ties
+from graphparity.trace import Bools, Floats
+from graphparity.workers.serve import progress_through
+from graphparity.workloads.sample import ModelCall, Sample
 from graphparity_modes.machine.precision import settle_precision
 from graphparity_modes.models.layers import decoder_layers, unwrapped
-from graphparity_modes.modules.boundary import Tokens
-from graphparity_modes.modules.choices import Choice, chose_others, closeness
-from graphparity_modes.modules.host import LOGITS, ModuleHost
-from graphparity_modes.modules.record import Recording
-from graphparity_modes.modules.replay import Output, Replay, Replays
-from graphparity_modes.modules.spool import Kept, Spool
-from graphparity_modes.oracle.widen import widen
+from graphparity_modes.modules.replay import Choice, Output, Replay, Replays, chose_others, closeness
+from graphparity_modes.oracle.alterations import widen
+from graphparity_modes.watch.boundary import Tokens
+from graphparity_modes.watch.crossings import LOGITS, Kept, ModuleHost, ModuleRecording, Spool
 
 _SCALE_STEP = 0.01
 
 
 class Token(NamedTuple):
-    call: Call
+    call: ModelCall
     request: int
     position: int
 
@@ -41,7 +38,7 @@ def holds(outer: str, inner: str) -> bool:
 
 
 class PlainModules:
-    def __init__(self, spec: RunSpec, workload: Workload, sample: Sample, recording: Recording) -> None:
+    def __init__(self, spec: RunSpec, workload: Workload, sample: Sample, recording: ModuleRecording) -> None:
         host = ModuleHost(spec, workload, recording.masked)
         self.sample, self._recording, self._spool = sample, recording, Spool(recording.file)
         self.precision = host.facts.precision or spec.case.dtype
@@ -70,7 +67,7 @@ class PlainModules:
     def _run_levels(self, how: str) -> Replays:
         replays: Replays = {call: {} for calls in self.sample for call in calls}
         for depth, names in enumerate(self.levels[1:], start=1):
-            progress(f"{how}, depth {depth} of {len(self.levels) - 1}")
+            progress_through(f"{how}, depth", depth - 1, len(self.levels) - 1)
             for calls in self.sample:
                 for call, replayed in self.replay.run(calls, names).items():
                     replays[call] |= replayed
@@ -103,10 +100,10 @@ class PlainModules:
                 if calls and (gathered := self._gather(calls, name, place)):
                     yield (name, place), *gathered
 
-    def candidate(self, call: Call, output: Output) -> Tensor:
+    def candidate(self, call: ModelCall, output: Output) -> Tensor:
         return self.values(self._recording.crossings[call][output[0]].outputs[output[1]])
 
-    def difference(self, output: Output, call: Call) -> Tensor | None:
+    def difference(self, output: Output, call: ModelCall) -> Tensor | None:
         """The candidate's vectors less the plain module's at higher precision."""
         name, place = output
         if name not in self._wide[call] or place not in self._wide[call][name].outputs:
@@ -116,11 +113,13 @@ class PlainModules:
     def values(self, kept: Kept) -> Tensor:
         return self._spool.get(kept).double()
 
-    def _has(self, call: Call, name: str, place: int) -> bool:
+    def _has(self, call: ModelCall, name: str, place: int) -> bool:
         plain, wide = self._plain[call][name], self._wide[call][name]
         return place in plain.outputs and place in wide.outputs and _alike(plain.choices, wide.choices)
 
-    def _gather(self, calls: Sequence[Call], name: str, place: int) -> tuple[list[Token], Outputs] | None:
+    def _gather(
+        self, calls: Sequence[ModelCall], name: str, place: int
+    ) -> tuple[list[Token], Outputs] | None:
         kept = {call: self._wide[call][name].outputs[place] for call in calls}
         tokens = [Token(call, *at) for call in calls for at in Tokens(call).places(kept[call].shape[0])]
         candidate = _joined([self.candidate(call, (name, place)) for call in calls])
@@ -141,7 +140,7 @@ class PlainModules:
             outputs = replace(outputs, by_scale=(rescaled.numpy() - wide)[usable] / _SCALE_STEP)
         return tokens, outputs
 
-    def _may_swap(self, calls: Sequence[Call], name: str, count: int) -> Bools:
+    def _may_swap(self, calls: Sequence[ModelCall], name: str, count: int) -> Bools:
         choices = [(self._plain[call][name].choices, self._wide[call][name].choices) for call in calls]
         if all(wide for _, wide in choices):
             gaps, wobbles = (
@@ -155,7 +154,7 @@ class PlainModules:
         inside = (inner for inner, _ in self._own[name].named_modules())
         return np.full(count, any(inner.rpartition(".")[2] == "experts" for inner in inside))
 
-    def _swapped(self, call: Call, name: str) -> Bools:
+    def _swapped(self, call: ModelCall, name: str) -> Bools:
         """The tokens for which the router inside `name` takes other experts on the candidate's input."""
         outer = self._wide[call][name].choices
         swapped = np.zeros(len(outer[0].scores), bool)

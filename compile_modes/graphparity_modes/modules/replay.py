@@ -11,21 +11,66 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from graphparity.workloads.sample import Call
-from graphparity_modes.modules import boundary
-from graphparity_modes.modules.boundary import MAIN, Arguments, Key, Tokens
-from graphparity_modes.modules.choices import Choice, WatchingChoices
-from graphparity_modes.modules.host import LOGITS, ModuleHost
-from graphparity_modes.modules.record import Recording
-from graphparity_modes.modules.spool import Kept, Spool
+from graphparity.stats.constants import SAME_TABLE
+from graphparity.workloads.sample import ModelCall
+from graphparity_modes.watch import boundary
+from graphparity_modes.watch.boundary import MAIN, Key, ModuleInputs, Tokens
+from graphparity_modes.watch.crossings import LOGITS, Kept, ModuleHost, ModuleRecording, Spool
 
 Output = tuple[str, int]  # a module's name, and a place among its results
-Addition = Callable[[Call], Tensor | None]  # what to add to an output's vectors
+Addition = Callable[[ModelCall], Tensor | None]  # what to add to an output's vectors
 
-# Rotary tables further apart than this share of their size have another layout, and each side keeps its own.
-_SAME_TABLE = 0.25
+
+@dataclass(frozen=True)
+class Choice:
+    scores: Tensor  # [tokens, groups, options]
+    count: int  # how many of the options are taken
+
+
+class WatchingChoices(TorchFunctionMode):
+    def __init__(self, see: Callable[[Tensor, int], None]) -> None:
+        """`see` gets the scores, with the options last, and how many are taken."""
+        super().__init__()
+        self._see = see
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.topk, Tensor.topk):
+            self._topk(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    def _topk(self, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> None:
+        if input.is_floating_point() and 0 < k < input.shape[dim]:
+            self._see((input if largest else -input).movedim(dim, -1), k)
+
+
+def chose_others(ours: Sequence[Choice], theirs: Sequence[Choice]) -> Tensor:
+    """For each token, whether two runs of the same choices took different options."""
+
+    def taken(choice: Choice) -> Tensor:
+        return choice.scores.topk(choice.count).indices.sort().values.flatten(1)
+
+    return torch.cat([taken(a) != taken(b) for a, b in zip(ours, theirs, strict=True)], dim=1).any(dim=1)
+
+
+def closeness(plain: Sequence[Choice], wide: Sequence[Choice]) -> tuple[Tensor, Tensor]:
+    """For each token, its narrowest choice's gap, and how far the plain module's scores are off.
+
+    Both are shares of the scores' range. A score of zero or minus infinity marks an option as ruled out.
+    """
+    gaps, wobbles = [], []
+    for rounded, exact in zip(plain, wide, strict=True):
+        ours, scores = rounded.scores.double(), exact.scores.double()
+        open_ = scores.isfinite() & (scores != 0)
+        best = scores.topk(exact.count + 1).values
+        span = (best[..., 0] - scores.where(open_, torch.inf).amin(-1)).clamp(min=1e-30)
+        gaps.append(((best[..., -2] - best[..., -1]) / span).nan_to_num(torch.inf).amin(-1))
+        off = (ours - scores).abs().where(open_ & ours.isfinite() & (ours != 0), 0)
+        wobbles.append((off.amax(-1) / span).nan_to_num().amax(-1))
+    return torch.stack(gaps).amin(0), torch.stack(wobbles).amax(0)
 
 
 @dataclass(frozen=True)
@@ -36,17 +81,17 @@ class Replayed:
     choices: list[Choice] = field(default_factory=list)
 
 
-Replays = dict[Call, dict[str, Replayed]]
+Replays = dict[ModelCall, dict[str, Replayed]]
 
 
 class Replay:
-    def __init__(self, host: ModuleHost, recording: Recording, spool: Spool) -> None:
+    def __init__(self, host: ModuleHost, recording: ModuleRecording, spool: Spool) -> None:
         self._host, self._recording, self._spool = host, recording, spool
         self._may_choose = True  # until a call shows otherwise: watching slows every op
 
     def run(
         self,
-        calls: Sequence[Call],
+        calls: Sequence[ModelCall],
         names: Collection[str],
         additions: Mapping[Output, Addition] | None = None,
     ) -> Replays:
@@ -55,10 +100,12 @@ class Replay:
         self._shared, self._chose = set(names), False
         with ExitStack() as hooks:
             for (name, place), addition in (additions or {}).items():
-                hooks.callback(boundary.after(modules[name], partial(self._add, place, addition)).remove)
+                hooks.callback(
+                    boundary.hook_output(modules[name], partial(self._add, place, addition)).remove
+                )
             for name in self._shared - {LOGITS}:
-                hooks.callback(boundary.before(modules[name], partial(self._enter, name)).remove)
-                hooks.callback(boundary.after(modules[name], partial(self._leave, name)).remove)
+                hooks.callback(boundary.hook_input(modules[name], partial(self._enter, name)).remove)
+                hooks.callback(boundary.hook_output(modules[name], partial(self._leave, name)).remove)
             run = self._host.logits(calls)
             for call in calls:
                 self._begin(call)
@@ -68,7 +115,7 @@ class Replay:
         self._may_choose = self._chose
         return replays
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, call: ModelCall) -> None:
         self._tokens, self._crossings = Tokens(call), self._recording.crossings[call]
         self._replayed = {LOGITS: Replayed()}
         self._times, self._running = Counter([LOGITS]), LOGITS
@@ -79,17 +126,17 @@ class Replay:
         self._shared = {name for name in self._shared if self._times[name] == 1 and name in self._replayed}
         return {name: each for name, each in self._replayed.items() if name in self._shared}
 
-    def _enter(self, name: str, arguments: Arguments) -> Arguments | None:
+    def _enter(self, name: str, arguments: ModuleInputs) -> ModuleInputs | None:
         self._times[name] += 1
         if name not in self._crossings or (new := self._inputs(name, arguments)) is None:
             return None
         self._replayed[name], self._running = Replayed(), name
         return boundary.with_inputs(arguments, new)
 
-    def _inputs(self, name: str, arguments: Arguments) -> dict[Key, Tensor] | None:
+    def _inputs(self, name: str, arguments: ModuleInputs) -> dict[Key, Tensor] | None:
         """The candidate's inputs in the plain module's form. None if it lacks one that is needed."""
         recorded, new = self._crossings[name].inputs, {}
-        for key, tensor in boundary.inputs_of(arguments).items():
+        for key, tensor in boundary.input_tensors(arguments).items():
             if (own := self._tokens.read(tensor)) is None:
                 continue
             is_table = len(key) > 1
@@ -98,7 +145,7 @@ class Replay:
                     return None
                 continue
             theirs = self._spool.get(recorded[key]).to(own)
-            if not is_table or (theirs - own).float().norm() <= _SAME_TABLE * own.float().norm():
+            if not is_table or (theirs - own).float().norm() <= SAME_TABLE * own.float().norm():
                 new[key] = self._tokens.written(tensor, theirs)
         return new if MAIN in new else None
 

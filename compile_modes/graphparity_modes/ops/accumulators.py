@@ -8,32 +8,30 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from graphparity.base.check import Finding
+from graphparity.base.judgement import Finding
 from graphparity.ops.outcome import Array, whole
-from graphparity.ops.tolerance import COARSE_MULTIPLE, accumulated_error, coarseness
+from graphparity.ops.tolerance import accumulated_error, coarseness
+from graphparity.stats.constants import BEYOND_ROUNDING, COARSE_MULTIPLE
 from graphparity_modes.machine.storage import is_strided
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.guards import FIRST
-from graphparity_modes.ops.new_values import load
-from graphparity_modes.ops.side import Side
+from graphparity_modes.ops.side import OpSide, load
 
 _Arrays = tuple[Array, Array, Array, Array]
 
 _SHORTEST_SUM, _MOST_TRIES = 32, 6
 _ENOUGH_ELEMENTS, _MOST_SAMPLES = 512, 32
-# A result this far off is not rounding: the made-up values are outside what the kernel accepts.
-_BEYOND_ROUNDING = 1000.0
 
 
-def half_accumulators(side: Side, baseline: OpBaseline, suspects: Sequence[str]) -> list[Finding]:
+def half_accumulators(side: OpSide, baseline: OpBaseline, suspects: Sequence[str]) -> list[Finding]:
     cleared: set[str] = set()
     for along, arguments in _rising_and_falling(baseline.arguments):
         for name, arrays in _measure(side, baseline, arguments).items():
             if name not in suspects or name in cleared:
                 continue
             error = accumulated_error(*arrays, baseline.expectation.coarsest)
-            if not 1 < error < _BEYOND_ROUNDING:
+            if not 1 < error < BEYOND_ROUNDING:
                 continue
             # Partial sums that are rounded once each fail there too, but cost little on ordinary values.
             if (multiple := _coarseness(side, baseline, name)) > COARSE_MULTIPLE:
@@ -46,7 +44,7 @@ def half_accumulators(side: Side, baseline: OpBaseline, suspects: Sequence[str])
     return []
 
 
-def _measure(side: Side, baseline: OpBaseline, arguments: Arguments) -> dict[str, _Arrays]:
+def _measure(side: OpSide, baseline: OpBaseline, arguments: Arguments) -> dict[str, _Arrays]:
     """By result: the reference's values, the candidate's, the exact ones, and their reach."""
     if isinstance(probe := baseline.with_values(arguments), str):
         return {}
@@ -67,7 +65,7 @@ def _measure(side: Side, baseline: OpBaseline, arguments: Arguments) -> dict[str
     return found
 
 
-def _coarseness(side: Side, baseline: OpBaseline, name: str) -> float:
+def _coarseness(side: OpSide, baseline: OpBaseline, name: str) -> float:
     """On the given values, and for a small result also on those values with other signs."""
     # The inputs may have been drawn with the check's own seed, and their signs would follow these.
     arguments, generator = baseline.arguments, torch.Generator().manual_seed(baseline.options.seed ^ 0x516E)

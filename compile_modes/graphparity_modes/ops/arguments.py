@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphparity.base.errors import UsageError, first_line
+from graphparity.errors import UsageError, first_line
 from graphparity_modes.machine import private
 from graphparity_modes.machine.storage import is_strided, view_like
 

@@ -5,20 +5,20 @@ from functools import cache
 
 import numpy as np
 
-from graphparity.base.errors import CouldNotRun
-from graphparity.ops.case import OpOptions
-from graphparity.ops.compare import VALUE_KINDS, Comparison, Expectation, Truth, compare
+from graphparity.errors import CouldNotRun
+from graphparity.ops.api import OpOptions
+from graphparity.ops.compare import VALUE_KINDS, Expectation, OpComparison, Truth, compare_outcomes
 from graphparity.ops.outcome import Mask, Outcome
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.guards import FIRST, SECOND
 from graphparity_modes.ops.observe import format_of
 from graphparity_modes.ops.oracle import measure_truth
-from graphparity_modes.ops.side import Run, Side
+from graphparity_modes.ops.side import OpCall, OpSide
 from graphparity_modes.ops.ties import tie_breaks
 
 
 class OpBaseline:
-    def __init__(self, side: Side, arguments: Arguments, options: OpOptions) -> None:
+    def __init__(self, side: OpSide, arguments: Arguments, options: OpOptions) -> None:
         self.side, self.arguments, self.options, self._seed = side, arguments, options, options.seed
         self.notes: list[str] = []
         self.run = side.run(arguments, FIRST, self._seed)
@@ -48,12 +48,12 @@ class OpBaseline:
             return failure.reason
         return other.run.outcome.error or other
 
-    def compare(self, outcome: Outcome, run: Run | None = None) -> Comparison:
+    def compare(self, outcome: Outcome, run: OpCall | None = None) -> OpComparison:
         """Compare one call. The candidate's `run`, if given, may show how it broke ties."""
         if self.options.random:  # one draw says nothing of the values
-            found = compare(replace(self.expectation, truth=Truth), outcome).findings
-            return Comparison(tuple(finding for finding in found if finding.kind not in VALUE_KINDS))
-        comparison = compare(self.expectation, outcome)
+            found = compare_outcomes(replace(self.expectation, truth=Truth), outcome).findings
+            return OpComparison(tuple(finding for finding in found if finding.kind not in VALUE_KINDS))
+        comparison = compare_outcomes(self.expectation, outcome)
         kinds = {finding.kind for finding in comparison.findings}
         if not kinds or not kinds <= set(VALUE_KINDS):
             return comparison
@@ -66,7 +66,7 @@ class OpBaseline:
             )
         return comparison
 
-    def _with_other_ties(self, outcome: Outcome, run: Run | None) -> Comparison | None:
+    def _with_other_ties(self, outcome: Outcome, run: OpCall | None) -> OpComparison | None:
         """A clean comparison with the reference as it would be, had it broken its exact ties another way."""
         tried = [self.run.outcome]
         for ties, is_dictated in tie_breaks(run.watch.choices if run else [], outcome):
@@ -75,7 +75,7 @@ class OpBaseline:
             if result.error or not all(map(result.differences, tried)):
                 continue
             other, changed = OpBaseline(side, self.arguments, self.options), result.differences(tried[0])
-            comparison = compare(other.expectation, outcome)
+            comparison = compare_outcomes(other.expectation, outcome)
             # A tie that only rounding made is no licence for any answer at all.
             if comparison.findings:
                 tried.append(result)
@@ -105,7 +105,7 @@ class OpBaseline:
         if not (differences := first.differences(second)):
             return {}
         if first.differences(self.side.run(self.arguments, FIRST, self._seed).outcome):
-            if compare(replace(self.expectation, truth=Truth), second).findings:
+            if compare_outcomes(replace(self.expectation, truth=Truth), second).findings:
                 raise CouldNotRun(
                     f"the reference gives another {next(iter(differences))} each time; "
                     "pass whatever state it keeps as an argument, or random=True if it draws"

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphparity.base.errors import CouldNotRun, first_line
-from graphparity.ops.case import OpOptions
-from graphparity.ops.compare import Comparison, compare, total
-from graphparity.ops.distribution import FALSE_ALARMS, Draws, compare_draws
+from graphparity.errors import CouldNotRun, first_line
+from graphparity.ops.api import OpOptions
+from graphparity.ops.compare import OpComparison, compare_outcomes
+from graphparity.ops.distribution import OpDraws, compare_draws
 from graphparity.ops.outcome import Array, Outcome, whole
+from graphparity.stats.constants import FALSE_ALARM_RISK
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.guards import FIRST, Arena
-from graphparity_modes.ops.new_values import load
 from graphparity_modes.ops.observe import named_leaves, observe
-from graphparity_modes.ops.side import Run, Side, seeded
+from graphparity_modes.ops.side import OpCall, OpSide, load, seeded
 from graphparity_modes.triton_kernels.launches import intercept_launches
 
 _WANTED_DRAWS = 2**17  # of all elements together; they show 63% in place of 60%
@@ -35,7 +35,7 @@ class _Unlike(Exception):
     """One call's result has another form than the first's."""
 
 
-class Sampler:
+class DrawCollector:
     def __init__(self, options: OpOptions) -> None:
         self._options, self._tests = options, 0
         self.calls = 0
@@ -43,8 +43,8 @@ class Sampler:
         self.evidence: dict[str, Any] = {}
 
     def compare(
-        self, side: Side, baseline: OpBaseline, first: Run, source: _Source | None = None
-    ) -> Comparison:
+        self, side: OpSide, baseline: OpBaseline, first: OpCall, source: _Source | None = None
+    ) -> OpComparison:
         """Compare the reference's draws with the candidate's, or with those of `source`."""
         expected, arguments = baseline.run.outcome, baseline.arguments
         names = _results(arguments, expected, first.outcome)
@@ -53,7 +53,7 @@ class Sampler:
                 raise CouldNotRun(f"{name} differs, and is no number to take a distribution of; return one")
         picks = {name: _picks(expected.values[name].shape) for name in names}
         if not any(pick.size for pick in picks.values()):
-            return Comparison()
+            return OpComparison()
         self.calls = self._options.calls or _calls(side, arguments, max(pick.size for pick in picks.values()))
         self._tests += 1
         sample = partial(self._sample, baseline=baseline, picks=picks)
@@ -65,11 +65,11 @@ class Sampler:
         try:
             candidate = sample(side, 3, self.calls, source=source)
         except _Unlike as unlike:
-            return Comparison((whole("shape", None, f"the candidate's {unlike}"),))
+            return OpComparison((whole("shape", None, f"the candidate's {unlike}"),))
         except CouldNotRun:
             raise
         except Exception as error:
-            return Comparison(
+            return OpComparison(
                 (whole("exception", None, f"on a later call, the candidate raised {first_line(error)}"),)
             )
         if (
@@ -81,7 +81,7 @@ class Sampler:
                 "the reference draws the same in every call; draw its seed inside it, from torch"
             )
         draws = {
-            name: Draws(pilot[name], reference[name], candidate[name], expected.values[name], picks[name])
+            name: OpDraws(pilot[name], reference[name], candidate[name], expected.values[name], picks[name])
             for name in names
             if picks[name].size
         }
@@ -93,13 +93,13 @@ class Sampler:
         }
         draws = {name: one for name, one in draws.items() if source or name not in steady}
         undrawn = replace(baseline.expectation, outcome=_without(expected, set(draws)))
-        exact = Comparison() if source else compare(undrawn, _without(first.outcome, set(draws)))
+        exact = OpComparison() if source else compare_outcomes(undrawn, _without(first.outcome, set(draws)))
         if not draws:
             self.notes.append("neither side's result varied from call to call")
             return exact
         # These shares sum to 1, however many times a check samples.
         share = 1 / (self._tests * (self._tests + 1) * self._options.examples)
-        comparison, power = compare_draws(draws, baseline.expectation, FALSE_ALARMS * share)
+        comparison, power = compare_draws(draws, baseline.expectation, FALSE_ALARM_RISK * share)
         self.evidence = self.evidence or {
             "calls": self.calls,
             "false_alarms": "at most 1 check in a million",
@@ -110,11 +110,11 @@ class Sampler:
                 self.notes.append(
                     f"of {name}, {pick.size} of {size} elements were sampled: both ends of each dimension"
                 )
-        return Comparison((*exact.findings, *comparison.findings), total([exact.tally, comparison.tally]))
+        return OpComparison((*exact.findings, *comparison.findings), exact.tally + comparison.tally)
 
     def _sample(
         self,
-        side: Side,
+        side: OpSide,
         stream: int,
         calls: int,
         baseline: OpBaseline,
@@ -165,7 +165,7 @@ def _results(arguments: Arguments, expected: Outcome, actual: Outcome) -> list[s
     ]
 
 
-def _calls(side: Side, arguments: Arguments, elements: int) -> int:
+def _calls(side: OpSide, arguments: Arguments, elements: int) -> int:
     most = _MOST_INTERPRETED_CALLS if "the interpreter" in side.launches.kernels.values() else _MOST_CALLS
     affordable = _MOST_WORK // max(1, sum(x.numel() for x in arguments.tensors().values()))
     return max(_FEWEST_CALLS, min(_WANTED_DRAWS // elements, affordable, most))

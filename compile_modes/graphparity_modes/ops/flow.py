@@ -10,35 +10,36 @@ from typing import Any, TypeVar
 
 import torch
 
-from graphparity.base.check import Check
-from graphparity.base.errors import Unavailable, UsageError, unknown
-from graphparity.ops.case import OpCase
+from graphparity.base.judgement import Judgement
+from graphparity.errors import Unavailable, UsageError, unknown
+from graphparity.ops.api import OpCase
 from graphparity.ops.compare import Expectation
+from graphparity.results.check import OpenCheck
 from graphparity_modes.machine import private
 from graphparity_modes.machine.devices import require_device
 from graphparity_modes.ops.arguments import Arguments
+from graphparity_modes.ops.judgement import judge_trial, open_op_check
 from graphparity_modes.ops.saved import load_inputs, save_inputs
 from graphparity_modes.ops.search import holds_strategies, search
 from graphparity_modes.ops.side import is_within
-from graphparity_modes.ops.trial import Trial
-from graphparity_modes.ops.verdict import blank_check, judge
+from graphparity_modes.ops.trial import OpTrial
 from graphparity_modes.triton_kernels.log import WantsGpu
 
 T = TypeVar("T")
 
 
-def run_op_case(case: OpCase) -> Check:
+def run_op_case(case: OpCase) -> OpenCheck:
     started = time.monotonic()
-    return replace(settled(_run, case), seconds=round(time.monotonic() - started, 2))
+    return settled(_run, case) + Judgement(seconds=time.monotonic() - started)
 
 
-def settled(action: Callable[[OpCase], T], case: OpCase) -> T | Check:
+def settled(action: Callable[[OpCase], T], case: OpCase) -> T | OpenCheck:
     """Run `action` without gradients, once its devices are found; retry on the GPU if a kernel wants it."""
     try:
         for device in filter(None, (case.options.device, case.options.reference_device)):
             require_device(device)
     except Unavailable as lack:
-        return blank_check(case).not_run(lack)
+        return open_op_check(case).not_run(lack)
     # Leaving inference mode turns gradients on, so the order matters.
     with torch.inference_mode(False), torch.no_grad():
         try:
@@ -47,15 +48,15 @@ def settled(action: Callable[[OpCase], T], case: OpCase) -> T | Check:
             return action(replace(case, options=replace(case.options, device="cuda")))
 
 
-def _run(case: OpCase) -> Check:
+def _run(case: OpCase) -> OpenCheck:
     options, (inputs, kwargs) = case.options, given_inputs(case)
     if holds_strategies((inputs, kwargs)):
         check, arguments = search(inputs, kwargs, options, functools.partial(run_trial, case))
     else:
         trial = run_trial(replace(case, options=replace(options, examples=1)), inputs, kwargs)
-        check, arguments = judge(trial), trial.arguments
+        check, arguments = judge_trial(trial), trial.arguments
     if check.findings and options.save:
-        return replace(check, notes=(*check.notes, _save(options.save, arguments)))
+        return check + Judgement(notes=(_save(options.save, arguments),))
     return check
 
 
@@ -81,10 +82,12 @@ def named_arguments(case: OpCase, inputs: Any, kwargs: dict[str, Any]) -> Argume
     return arguments
 
 
-def run_trial(case: OpCase, inputs: Any, kwargs: dict[str, Any], stored: Expectation | None = None) -> Trial:
+def run_trial(
+    case: OpCase, inputs: Any, kwargs: dict[str, Any], stored: Expectation | None = None
+) -> OpTrial:
     """Run both sides on these inputs. A `stored` expectation replaces the live reference's results."""
     arguments = named_arguments(case, inputs, kwargs)
-    trial = Trial(case, arguments, _replay_arguments(case, arguments), stored)
+    trial = OpTrial(case, arguments, _replay_arguments(case, arguments), stored)
     if case.candidate is case.reference and trial.device == trial.reference.main_device(arguments):
         raise UsageError(
             "the candidate is its own reference on the same device, which proves nothing; "

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphparity.base.check import Finding
-from graphparity.base.errors import CouldNotRun, UsageError
+from graphparity.base.judgement import Finding
+from graphparity.errors import CouldNotRun, UsageError
 from graphparity.ops.outcome import GRADIENT, Outcome, whole
+from graphparity.stats.constants import STASHED_GRADIENT
 from graphparity_modes.ops.arguments import Arguments, leaves
 from graphparity_modes.ops.backward import Backward
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.guards import FIRST, Arena
-from graphparity_modes.ops.side import Side
+from graphparity_modes.ops.side import OpSide
 
 # How torch, or an author, says that code is not meant for training.
 _NO_BACKWARD = re.compile(
@@ -25,24 +26,23 @@ _NO_BACKWARD = re.compile(
     r"Can't call numpy|don't support automatic differentiation|[Ii]nference tensors|"
     r"leaf Variable that requires grad|does not support (autograd|backward|gradients|training)"
 )
-_RECOGNISED = 0.05  # it only tells a gradient from other damage; the backward's result is judged as any other
 
 
 @dataclass(frozen=True, eq=False)
 class Training:
-    reference: Side
-    candidate: Side
+    reference: OpSide
+    candidate: OpSide
     arguments: Arguments
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class TrainingPlan:
     training: Training | None = None
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
 
 
-def plan_training(side: Side, baseline: OpBaseline, written: set[str]) -> Plan:
+def plan_training(side: OpSide, baseline: OpBaseline, written: set[str]) -> TrainingPlan:
     demanded, seed = baseline.options.gradients, baseline.options.seed
     arguments = _requiring_gradients(baseline.arguments) if demanded else baseline.arguments
     own = _parameters(baseline.side.function)
@@ -50,7 +50,7 @@ def plan_training(side: Side, baseline: OpBaseline, written: set[str]) -> Plan:
     if not has_inputs and not own:
         if demanded:
             raise UsageError("gradients=True needs a float input or a parameter; pass one, or leave it out")
-        return Plan()
+        return TrainingPlan()
     theirs = _parameters(side.function)
     twins = {
         name: theirs[name] if name in theirs and theirs[name].shape == x.shape else x
@@ -59,7 +59,7 @@ def plan_training(side: Side, baseline: OpBaseline, written: set[str]) -> Plan:
     ours, its = Backward(own, written), Backward(twins, written)
     reference, candidate = replace(baseline.side, backward=ours), replace(side, backward=its)
 
-    def error_of(one: Side) -> str:
+    def error_of(one: OpSide) -> str:
         return one.run(arguments, FIRST, seed).outcome.error or ""
 
     refusal = error_of(reference)
@@ -82,10 +82,10 @@ def plan_training(side: Side, baseline: OpBaseline, written: set[str]) -> Plan:
         {n: x for n, x in one.own.items() if n in ours.reached - unmatched} for one in (ours, its)
     )
     if not refusal and not has_inputs and not ours.own:
-        return Plan(notes=tuple(notes))
+        return TrainingPlan(notes=tuple(notes))
     if not refusal and not error and (cut := [name for name in ours.results if name not in its.results]):
         message = "it has a backward in the reference only; if that is meant, detach it there"
-        return Plan(findings=tuple(whole("gradient", name, message) for name in cut))
+        return TrainingPlan(findings=tuple(whole("gradient", name, message) for name in cut))
     if not refusal:
         arguments = replace(arguments, upstream=_upstream(ours.results, seed))
         refusal, error = error_of(reference), error_of(candidate)
@@ -94,7 +94,7 @@ def plan_training(side: Side, baseline: OpBaseline, written: set[str]) -> Plan:
         return _without_reference(f"with gradients on, the reference raised {refusal}", is_needed)
     if _NO_BACKWARD.search(error):
         return _without_backward(error, demanded)
-    return Plan(Training(reference, candidate, arguments), notes=tuple(notes))
+    return TrainingPlan(Training(reference, candidate, arguments), notes=tuple(notes))
 
 
 def stashed_gradients(baseline: OpBaseline, first: Outcome, findings: Sequence[Finding]) -> frozenset[str]:
@@ -115,22 +115,22 @@ def stashed_gradients(baseline: OpBaseline, first: Outcome, findings: Sequence[F
         )
         if gradient is None or left is None or gradient.shape != left.shape:
             return frozenset()
-        if not np.abs(left - gradient).max() <= _RECOGNISED * np.abs(gradient).max():
+        if not np.abs(left - gradient).max() <= STASHED_GRADIENT * np.abs(gradient).max():
             return frozenset()
     return frozenset(names)
 
 
-def _without_reference(reason: str, is_needed: bool | None) -> Plan:
+def _without_reference(reason: str, is_needed: bool | None) -> TrainingPlan:
     if is_needed:
         raise CouldNotRun(f"gradients could not be compared: {reason}; mend that, or pass gradients=False")
-    return Plan(notes=(f"gradients were not compared: {reason}",))
+    return TrainingPlan(notes=(f"gradients were not compared: {reason}",))
 
 
-def _without_backward(error: str, demanded: bool | None) -> Plan:
+def _without_backward(error: str, demanded: bool | None) -> TrainingPlan:
     reason = "the candidate has no backward" + (f" ({error[:160]})" if error else "")
     if demanded:
-        return Plan(findings=(whole("gradient", None, f"{reason}, and gradients=True demands one"),))
-    return Plan(notes=(f"gradients were not compared: {reason}; gradients=True demands one",))
+        return TrainingPlan(findings=(whole("gradient", None, f"{reason}, and gradients=True demands one"),))
+    return TrainingPlan(notes=(f"gradients were not compared: {reason}; gradients=True demands one",))
 
 
 def _parameters(function: Any) -> dict[str, torch.Tensor]:
@@ -168,7 +168,7 @@ def _upstream(results: dict[str, torch.Tensor], seed: int) -> dict[str, torch.Te
     return upstream
 
 
-def with_another_forward(side: Side, other: Arguments) -> Side:
+def with_another_forward(side: OpSide, other: Arguments) -> OpSide:
     """The side with a forward on `other` before each backward, as when two layers share one kernel."""
     assert side.backward is not None
     placed = side.place(replace(other, upstream={}), Arena(FIRST, guarded=False))

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from graphparity.base.text import plural
-from graphparity_modes.graph.host_reads import reads_on_host
+from graphparity.base.words import plural
+from graphparity_modes.graph.tape import reads_on_host
 from graphparity_modes.machine import private
 from graphparity_modes.machine.storage import INTEGERS, elements_of, is_strided, tensors_in, view_like
 from graphparity_modes.ops.arguments import Arguments

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from graphparity.base.check import Finding
-from graphparity.base.errors import first_line
+from graphparity.base.judgement import Finding
+from graphparity.errors import first_line
 from graphparity.ops.outcome import whole
 from graphparity_modes.machine import private
 from graphparity_modes.ops.arguments import Arguments

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from graphparity.base.errors import UsageError
-from graphparity.base.mode import Mode
+from graphparity.errors import UsageError
+from graphparity.mode import Mode
 from graphparity_modes.graph.part import Graph
 from graphparity_modes.inprocess.site import Site
 

@@ -7,23 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphparity.base.errors import CouldNotRun, first_line
+from graphparity.errors import CouldNotRun, first_line
 from graphparity.ops.compare import Truth
 from graphparity.ops.outcome import Array, Outcome
+from graphparity.stats.constants import KEPT_SQUARES, REACH_DIRECTIONS, REACH_NUDGE
 from graphparity_modes.machine import private
 from graphparity_modes.machine.precision import exact_precision
 from graphparity_modes.machine.storage import elements_of, is_strided
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.observe import observe
-from graphparity_modes.ops.side import CPU, Side, seeded
+from graphparity_modes.ops.side import CPU, OpSide, seeded
 from graphparity_modes.triton_kernels.launches import intercept_launches
 from graphparity_modes.triton_kernels.log import LaunchLog
 
-_NUDGE = 2.0**-30  # far above float64's rounding, and far below any curve in a function
-_DIRECTIONS = 7
 _MEAN = 1  # ATen's number for that reduction
-# The largest slope is dropped, in case it crossed a jump. Of 7 normal draws, the other squares sum to this.
-_KEPT_SQUARES = 3.7
 
 # What code asks for when it means "precise enough". A cast to half precision is meant, so it still rounds.
 _WORKING = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -83,7 +80,7 @@ def _hidden_terms(func: Any, args: Any, output: Any) -> torch.Tensor | None:
     return None
 
 
-def measure_truth(side: Side, arguments: Arguments, expected: Outcome, seed: int) -> Truth:
+def measure_truth(side: OpSide, arguments: Arguments, expected: Outcome, seed: int) -> Truth:
     """The reference's float64 results and their sensitivity. Raises CouldNotRun if float64 fails."""
 
     def run(nudge: float = 0.0, direction: int = 0) -> dict[str, Array]:
@@ -99,18 +96,18 @@ def measure_truth(side: Side, arguments: Arguments, expected: Outcome, seed: int
     exact = run()
     floats = [name for name in exact if expected.values[name].format]
     total, largest = ({name: np.zeros(exact[name].shape) for name in floats} for _ in range(2))
-    for direction in range(_DIRECTIONS):
+    for direction in range(REACH_DIRECTIONS):
         # The slope between two points on the same side: an input that sits on a jump must not count it.
-        near, far = run(_NUDGE, direction), run(2 * _NUDGE, direction)
+        near, far = run(REACH_NUDGE, direction), run(2 * REACH_NUDGE, direction)
         for name in near.keys() & far.keys() & set(floats):
             with np.errstate(all="ignore"):
-                square = np.square((far[name] - near[name]) / _NUDGE)
+                square = np.square((far[name] - near[name]) / REACH_NUDGE)
                 total[name] = total[name] + np.minimum(square, largest[name])
                 largest[name] = np.maximum(square, largest[name])
-    return Truth(exact, {name: np.sqrt(total[name] / _KEPT_SQUARES) for name in floats})
+    return Truth(exact, {name: np.sqrt(total[name] / KEPT_SQUARES) for name in floats})
 
 
-def _run_wide(side: Side, arguments: Arguments, mode: _Widen, seed: int) -> Outcome:
+def _run_wide(side: OpSide, arguments: Arguments, mode: _Widen, seed: int) -> Outcome:
     device = side.main_device(arguments)
     if device.type not in ("cpu", "cuda"):
         device = CPU  # few other devices have float64

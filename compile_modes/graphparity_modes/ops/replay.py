@@ -4,20 +4,19 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from graphparity.base.check import Finding
-from graphparity.base.errors import CouldNotRun, first_line
-from graphparity.ops.compare import Truth, compare
+from graphparity.base.judgement import Finding
+from graphparity.errors import CouldNotRun, first_line
+from graphparity.ops.compare import Truth, compare_outcomes
 from graphparity.ops.outcome import Outcome, whole
-from graphparity_modes.graph.host_reads import CaptureError
 from graphparity_modes.graph.recorders import recorder_for
+from graphparity_modes.graph.tape import CaptureError
 from graphparity_modes.machine.storage import is_strided
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
-from graphparity_modes.ops.draws import Sampler
+from graphparity_modes.ops.draws import DrawCollector
 from graphparity_modes.ops.guards import FIRST, Arena, Watch
-from graphparity_modes.ops.new_values import load_all
 from graphparity_modes.ops.observe import observe
-from graphparity_modes.ops.side import Run, Side, seeded, synchronize
+from graphparity_modes.ops.side import OpCall, OpSide, load_all, seeded, synchronize
 from graphparity_modes.triton_kernels.launches import intercept_launches
 
 # Other seeds on which replays must equal calls: all of these, or until this many gave another result.
@@ -33,13 +32,13 @@ class Uncapturable(Exception):
 
 
 @dataclass
-class Replayed:
+class GraphFindings:
     findings: list[Finding] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
 
 
 class _Graph:
-    def __init__(self, side: Side, arguments: Arguments, seed: int) -> None:
+    def __init__(self, side: OpSide, arguments: Arguments, seed: int) -> None:
         self._side, self._device = side, side.main_device(arguments)
         self.buffers = side.place(arguments, Arena(FIRST, side.guarded))
         # Taken now, since the call may put other tensors in a list or reshape these in place.
@@ -83,12 +82,12 @@ class _Graph:
 
 
 def replay(
-    side: Side, baseline: OpBaseline, first: Run, fresh: OpBaseline | None, sampler: Sampler
-) -> Replayed:
+    side: OpSide, baseline: OpBaseline, first: OpCall, fresh: OpBaseline | None, sampler: DrawCollector
+) -> GraphFindings:
     """Replay with the same values, with other seeds if it draws, and with the new values of `fresh`."""
     seed, random = baseline.options.seed, baseline.options.random
     graph = _Graph(side, baseline.arguments, seed)
-    result = Replayed(evidence={"recorder": graph.recorder.name, "captures": 1, "replays": 1})
+    result = GraphFindings(evidence={"recorder": graph.recorder.name, "captures": 1, "replays": 1})
     on_cpu = side.main_device(baseline.arguments).type == "cpu"
     captured = graph.observe() if on_cpu else None  # a CPU runs what it records
     again = graph.replay(baseline.arguments, seed)
@@ -125,14 +124,14 @@ def replay(
     return result
 
 
-def _is_wrong(baseline: OpBaseline, first: Run, outcome: Outcome) -> bool:
+def _is_wrong(baseline: OpBaseline, first: OpCall, outcome: Outcome) -> bool:
     if baseline.options.random:
         return bool(_beyond_rounding(baseline, first.outcome, outcome))
     return bool(baseline.compare(outcome, first).findings)
 
 
 def _frozen_draws(
-    graph: _Graph, side: Side, baseline: OpBaseline, first: Run, result: Replayed
+    graph: _Graph, side: OpSide, baseline: OpBaseline, first: OpCall, result: GraphFindings
 ) -> list[Finding]:
     """A draw that was made on the host is right for the capture's seed, and for no other."""
     telling = 0
@@ -148,7 +147,7 @@ def _frozen_draws(
 
 def _beyond_rounding(baseline: OpBaseline, direct: Outcome, replayed: Outcome) -> list[Finding]:
     """How a replay differs from a call of the candidate itself."""
-    findings = compare(replace(baseline.expectation, outcome=direct, truth=Truth), replayed).findings
+    findings = compare_outcomes(replace(baseline.expectation, outcome=direct, truth=Truth), replayed).findings
     return [
         replace(
             x, message=x.message.replace("the reference", "a call").replace("the candidate", "the replay")

@@ -9,8 +9,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from graphparity.base.errors import UsageError, first_line
 from graphparity.base.files import require_writable
+from graphparity.errors import UsageError, first_line
 from graphparity_modes.machine.storage import elements_of, is_strided
 from graphparity_modes.ops.arguments import dtype_name
 

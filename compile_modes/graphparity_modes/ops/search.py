@@ -8,17 +8,17 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from graphparity.base.check import Check, Verdict
-from graphparity.base.errors import UsageError
-from graphparity.base.text import plural
-from graphparity.ops.case import OpOptions
-from graphparity.ops.compare import total
-from graphparity.ops.substance import NothingCompared
+from graphparity.base.judgement import Judgement, Tally
+from graphparity.base.words import plural
+from graphparity.errors import UsageError
+from graphparity.ops.api import OpOptions
+from graphparity.ops.outcome import NothingCompared
+from graphparity.results.check import OpenCheck, Verdict
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.machine import private
 from graphparity_modes.ops.arguments import Arguments
-from graphparity_modes.ops.trial import Trial
-from graphparity_modes.ops.verdict import judge
+from graphparity_modes.ops.judgement import judge_trial
+from graphparity_modes.ops.trial import OpTrial
 
 _KEPT_NOTES = 4
 
@@ -33,14 +33,14 @@ def _is_strategy(value: Any) -> bool:
 
 
 def search(
-    inputs: Any, kwargs: dict[str, Any], options: OpOptions, run: Callable[[Any, dict[str, Any]], Trial]
-) -> tuple[Check, Arguments]:
+    inputs: Any, kwargs: dict[str, Any], options: OpOptions, run: Callable[[Any, dict[str, Any]], OpTrial]
+) -> tuple[OpenCheck, Arguments]:
     from hypothesis import Phase, errors, find, settings, strategies
 
     items, structure = private.flatten((inputs, kwargs))
     drawn = strategies.tuples(*(item if _is_strategy(item) else strategies.just(item) for item in items))
-    passed: list[Check] = []
-    last: dict[str, tuple[Check, Arguments]] = {}  # by how it ended
+    passed: list[OpenCheck] = []
+    last: dict[str, tuple[OpenCheck, Arguments]] = {}  # by how it ended
     refusals: list[UsageError] = []
 
     def fails(example: tuple[Any, ...]) -> bool:
@@ -52,10 +52,11 @@ def search(
         except UsageError as refusal:  # Hypothesis would shrink it, and add its own report
             refusals.append(refusal)
             return False
-        check = judge(trial)
+        check = judge_trial(trial)
         is_refused = isinstance(trial.failure, NothingCompared) and not check.findings
-        last["refused" if is_refused else check.verdict] = check, trial.arguments
-        if check.ok:
+        verdict = check.close().verdict
+        last["refused" if is_refused else verdict] = check, trial.arguments
+        if verdict is Verdict.PASS:
             passed.append(check)
         return bool(check.findings)
 
@@ -76,22 +77,22 @@ def search(
     for ending, words in ((Verdict.MISMATCH, "smallest failing input"), (Verdict.UNVERIFIED, "input")):
         if ending in last:
             check, arguments = last[ending]
-            return replace(check, notes=(f"{words}: {arguments}", *check.notes)), arguments
+            return check.headed_by(Judgement(notes=(f"{words}: {arguments}",))), arguments
     if not passed:
         return last["refused"]
     return _pooled(passed, last.get("refused")), last[Verdict.PASS][1]
 
 
-def _pooled(passed: list[Check], refused: tuple[Check, Arguments] | None) -> Check:
-    tally = total([check.tally for check in passed])
+def _pooled(passed: list[OpenCheck], refused: tuple[OpenCheck, Arguments] | None) -> OpenCheck:
+    said = [check.judgement for check in passed]
+    tally = sum((each.tally or Tally() for each in said), Tally())
     notes = [f"{plural(len(passed), 'generated input')} passed"]
     if refused:
-        notes.append(f"on some others, such as {refused[1]}, {refused[0].reasons[0]}")
-    for note, count in Counter(note for check in passed for note in check.notes).most_common(_KEPT_NOTES):
+        notes.append(f"on some others, such as {refused[1]}, {refused[0].judgement.doubts[0].text}")
+    for note, count in Counter(note for each in said for note in each.notes).most_common(_KEPT_NOTES):
         notes.append(note if count == len(passed) else f"for {count} of them, {note}")
-    return replace(
-        max(passed, key=lambda one: (len(one.evidence), one.tally.elements)),
-        dtype=",".join(sorted({one.dtype for one in passed})),
-        tally=tally,
-        notes=tuple(notes),
+    fullest = max(
+        passed, key=lambda one: (len(one.judgement.evidence), (one.judgement.tally or Tally()).elements)
     )
+    pooled = replace(fullest.judgement, tally=tally, notes=tuple(notes))
+    return replace(fullest, dtype=",".join(sorted({one.dtype for one in passed})), judgement=pooled)

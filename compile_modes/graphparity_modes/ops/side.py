@@ -1,14 +1,14 @@
 """One side of an op check, and one call of it in fresh, guarded memory."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from graphparity.base.check import Finding
-from graphparity.base.errors import CouldNotRun, UsageError, first_line
+from graphparity.base.judgement import Finding
+from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.ops.outcome import Outcome, whole
 from graphparity_modes.machine import private
 from graphparity_modes.machine.storage import gaps_between, is_strided, overlap
@@ -23,14 +23,14 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class OpCall:
     outcome: Outcome
     faults: tuple[Finding, ...]  # out-of-bounds reads and writes
     watch: Watch
     drew_random: bool
     returned: dict[str, torch.Tensor]
 
-    def shared_with(self, other: "Run") -> set[str]:
+    def shared_with(self, other: "OpCall") -> set[str]:
         """The outputs that are in the same memory at each call."""
         return {
             name
@@ -40,7 +40,7 @@ class Run:
 
 
 @dataclass(eq=False)
-class Side:
+class OpSide:
     label: str
     function: Callable[..., Any]
     device: torch.device | None  # None leaves each tensor where it is
@@ -79,7 +79,7 @@ class Side:
 
         return arguments.copy(relocate, move)
 
-    def run(self, arguments: Arguments, surroundings: Surroundings, seed: int) -> Run:
+    def run(self, arguments: Arguments, surroundings: Surroundings, seed: int) -> OpCall:
         arena = Arena(surroundings, self.guarded)
         placed, watch = self.place(arguments, arena), Watch(arena)
         output, error = None, None
@@ -104,7 +104,7 @@ class Side:
         faults = memory_faults(arena, failure, output, placed)
         error = str(failure) if failure else error
         outcome = Outcome(error=error) if error else observe(output, placed)
-        return Run(outcome, faults, watch, drew_random, _strided(named_leaves(output, placed)[0]))
+        return OpCall(outcome, faults, watch, drew_random, _strided(named_leaves(output, placed)[0]))
 
 
 def memory_faults(
@@ -158,3 +158,42 @@ def seeded(device: torch.device, seed: int) -> Iterator[Callable[[], bool]]:
             yield lambda: not all(map(torch.equal, start, state()))
     finally:
         restore(callers)
+
+
+def new_values(side: OpSide, arguments: Arguments, first: OpCall) -> Iterator[Arguments]:
+    """Yield varied inputs, most changed first. A kernel's integers stay: they may be offsets or links."""
+    has_kernels = side.launches.count or first.watch.library_calls
+    for changes_integers in (True, False):
+        varied = arguments.copy()
+        for name, tensor in varied.tensors().items():
+            if not is_strided(tensor) or not tensor.numel():
+                continue
+            is_quantized = tensor.itemsize == 1 and tensor.dim() > 1 and tensor.dtype is not torch.bool
+            with suppress(NotImplementedError):  # a dtype with no arithmetic keeps its values
+                if tensor.is_complex() or (tensor.is_floating_point() and tensor.itemsize > 1):
+                    load(tensor, 0.75 * _rolled(tensor))
+                elif changes_integers and side.is_on_host(name):  # a smaller length is the safe way to go
+                    load(
+                        tensor,
+                        ~tensor if tensor.dtype is torch.bool else tensor - (tensor > 0).to(tensor.dtype),
+                    )
+                elif changes_integers and (is_quantized or not has_kernels):
+                    load(tensor, _rolled(tensor))
+        yield varied
+
+
+def _rolled(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.roll(1, 0) if tensor.dim() else tensor.clone()
+
+
+def load(target: torch.Tensor, values: torch.Tensor) -> None:
+    if is_strided(target):
+        for dimension, stride in enumerate(target.stride()):
+            if stride == 0 and target.shape[dimension]:  # an expanded tensor holds each value once
+                target, values = target.narrow(dimension, 0, 1), values.narrow(dimension, 0, 1)
+    target.copy_(values)
+
+
+def load_all(targets: dict[str, torch.Tensor], arguments: Arguments) -> None:
+    for name, values in arguments.tensors().items():
+        load(targets[name], values)

@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies
 from hypothesis.strategies import SearchStrategy
 
-from graphparity.base.errors import UsageError, unknown
+from graphparity.errors import UsageError, unknown
 
 LAYOUTS = ("contiguous", "offset", "padded", "transposed", "strided")
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphparity.base.check import Finding, Tally
-from graphparity.base.errors import CouldNotRun, Unavailable, UsageError
-from graphparity.base.mode import Mode
-from graphparity.ops.case import OpCase
-from graphparity.ops.compare import Expectation, total
-from graphparity.ops.outcome import GRADIENT, Outcome, whole
-from graphparity.ops.substance import NothingCompared, require_substance
+from graphparity.base.judgement import Finding, Tally
+from graphparity.errors import CouldNotRun, Unavailable, UsageError
+from graphparity.mode import Mode
+from graphparity.ops.api import OpCase
+from graphparity.ops.compare import Expectation
+from graphparity.ops.outcome import GRADIENT, NothingCompared, Outcome, require_substance, whole
 from graphparity.workers.serve import heartbeat
-from graphparity_modes.graph.host_reads import CaptureError, HostRead, NumpyRead
+from graphparity_modes.graph.tape import CaptureError, HostRead, NumpyRead
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.machine import private
 from graphparity_modes.ops.accumulators import half_accumulators
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
-from graphparity_modes.ops.draws import Sampler
+from graphparity_modes.ops.draws import DrawCollector
+from graphparity_modes.ops.further_calls import second_run, stale_inputs
 from graphparity_modes.ops.gradients import (
     Training,
     plan_training,
@@ -32,19 +32,16 @@ from graphparity_modes.ops.gradients import (
 from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.library import opcheck
 from graphparity_modes.ops.modes import ModeFunction
-from graphparity_modes.ops.new_values import new_values
 from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.replay import NotRecordable, Uncapturable, replay
-from graphparity_modes.ops.second_run import second_run
-from graphparity_modes.ops.side import Run, Side, seeded
-from graphparity_modes.ops.stale import stale_inputs
+from graphparity_modes.ops.side import OpCall, OpSide, new_values, seeded
 from graphparity_modes.triton_kernels.log import LaunchLog, describe_config
 
 _NONE = "the backward gives None; if it is never trained, pass gradients=False"
 _REUSE = "with a gradient, so nothing may read that afterwards"
 
 
-class Trial:
+class OpTrial:
     def __init__(
         self,
         case: OpCase,
@@ -62,19 +59,19 @@ class Trial:
         self.baseline: OpBaseline | None = None
         self.mode: ModeFunction | None = None
         options = case.options
-        self.reference = Side(
+        self.reference = OpSide(
             "the reference", case.reference, _device(options.reference_device), options.on_host
         )
-        self.candidate = Side("the candidate", case.reference, _device(options.device), options.on_host)
+        self.candidate = OpSide("the candidate", case.reference, _device(options.device), options.on_host)
         self.device = self.candidate.main_device(arguments)
         wants_gpu = options.device is None and torch.cuda.is_available()
         self.candidate.launches = LaunchLog(
             options.gpu_compile, prefer_gpu=wants_gpu and self.device.type == "cpu", tries_configs=True
         )
         self.site = Site(self.device)
-        self._sampler = Sampler(options)
+        self._sampler = DrawCollector(options)
 
-    def run(self) -> "Trial":
+    def run(self) -> "OpTrial":
         try:
             self._run()
         except CouldNotRun as failure:
@@ -120,7 +117,7 @@ class Trial:
             if plan.training:
                 self._train(plan.training)
 
-    def _examine(self, side: Side, baseline: OpBaseline, given: Arguments | None, captures: bool) -> Run:
+    def _examine(self, side: OpSide, baseline: OpBaseline, given: Arguments | None, captures: bool) -> OpCall:
         """Check a forward, or a forward with its backward. The first check with a finding ends it."""
         launches, before = side.launches, len(side.launches.tried)
         launches.configs.clear()
@@ -148,7 +145,7 @@ class Trial:
             self._call(side, fresh, thorough=False)
         return first
 
-    def _call(self, side: Side, baseline: OpBaseline, thorough: bool = True) -> Run:
+    def _call(self, side: OpSide, baseline: OpBaseline, thorough: bool = True) -> OpCall:
         """Call the candidate and compare. Only a `thorough` call is repeated, and counted."""
         options, expected = self.case.options, baseline.run.outcome
         refused = NothingCompared(f"both sides raised, so nothing was compared: {expected.error}")
@@ -171,7 +168,7 @@ class Trial:
                 comparison = self._sampler.compare(side, baseline, first)
         is_counted = thorough and not side.launches.chosen
         counted = comparison.tally if is_counted else Tally(margin=comparison.tally.margin)
-        self.tally = total([self.tally, counted])
+        self.tally += counted
         # Poison that shows in a tensor is a symptom, and its cause has been named.
         poisoned = {f.tensor: f.count or 0 for f in self.findings if f.kind != "nondeterministic"}
         self.findings += [
@@ -183,7 +180,7 @@ class Trial:
             self.findings += half_accumulators(side, baseline, comparison.coarse)
         return first
 
-    def _try_config(self, side: Side, baseline: OpBaseline, kernel: str, config: Any) -> None:
+    def _try_config(self, side: OpSide, baseline: OpBaseline, kernel: str, config: Any) -> None:
         heartbeat()
         side.launches.chosen = kernel, config
         try:
@@ -238,7 +235,7 @@ class Trial:
         return {name for name, x in baseline.run.outcome.values.items() if x.is_input and name in changed}
 
     def _fresh(
-        self, side: Side, baseline: OpBaseline, first: Run, given: Arguments | None
+        self, side: OpSide, baseline: OpBaseline, first: OpCall, given: Arguments | None
     ) -> OpBaseline | None:
         """The reference on new values. It goes first: values that it refuses must not reach a kernel."""
         for arguments in [given] if given else new_values(side, baseline.arguments, first):
@@ -248,7 +245,7 @@ class Trial:
                 raise UsageError(f"the reference refuses replay_inputs ({fresh}); give values that it takes")
         return None
 
-    def _replay(self, side: Side, baseline: OpBaseline, first: Run, fresh: OpBaseline | None) -> None:
+    def _replay(self, side: OpSide, baseline: OpBaseline, first: OpCall, fresh: OpBaseline | None) -> None:
         try:
             replayed = replay(side, baseline, first, fresh, self._sampler)
         except Uncapturable as refusal:
@@ -264,7 +261,7 @@ class Trial:
             self.findings += replayed.findings
             self.evidence["graph"] = replayed.evidence
 
-    def _is_to_blame(self, refusal: CaptureError, baseline: OpBaseline, first: Run) -> bool:
+    def _is_to_blame(self, refusal: CaptureError, baseline: OpBaseline, first: OpCall) -> bool:
         """Whether a failed capture is a finding. It is not for host code as uncapturable as its reference."""
         if not isinstance(refusal, HostRead):
             return False
@@ -277,7 +274,7 @@ class Trial:
             raise reason
         self.notes.append(f"not replayed in a graph: {reason}")
 
-    def _opcheck(self, first: Run) -> None:
+    def _opcheck(self, first: OpCall) -> None:
         calls = dict(first.watch.library_calls)
         if private.is_library_operator(operator := private.operator_of(self.case.candidate)):
             calls[operator] = self.candidate.place(self.arguments, Arena(FIRST, guarded=False))

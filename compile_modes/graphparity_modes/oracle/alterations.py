@@ -1,4 +1,4 @@
-"""Changes that the oracle makes to its model for one run: a nudge of the rounding, or a likely error."""
+"""What the oracle does to its model: higher precision, a nudge of the rounding, or a likely error."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,15 +10,52 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from graphparity.rule.likely_errors import LIKELY_ERRORS
-from graphparity_modes.models.layers import input_embeddings
+from graphparity.stats.constants import LIKELY_ERRORS, NUDGED_ONE_IN
+from graphparity_modes.machine.memory import free_bytes
+from graphparity_modes.models.layers import input_embeddings, own_decoder
+from graphparity_modes.models.load import apply_scales
+from graphparity_modes.models.placement import change_while_running
+from graphparity_modes.quantization import dequantize
 
-# One value in this many moves, so the nudge is about as large as one rounding.
-_NUDGED_ONE_IN = 8
 _SCALES = ("scaling", "inv_norm_factor")
 _ACTIVATIONS = ("act_fn", "act", "activation_fn", "activation", "gelu_impl")
 
 Edits = Iterator[AbstractContextManager[Any]]  # each is undone on leaving
+
+
+def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Cast the weights to `dtype`: all at once if memory allows, or else each module while it runs."""
+    if hasattr(model, "set_experts_implementation") and any("experts" in n for n, _ in model.named_modules()):
+        model.set_experts_implementation("eager")  # the grouped kernels have no float64
+    free = free_bytes(device)
+    fits = free is None or 2 * dtype.itemsize * sum(weight.numel() for weight in model.parameters()) < free
+    fits |= own_decoder(model) is not None  # which gives its cache the dtype of its weights
+    apply_scales(model, dtype if fits else torch.float32)
+    dequantize(model, dtype, at_once=fits)
+    if fits:
+        for tensor in (*model.parameters(), *model.buffers()):
+            _widen_tensor(tensor, dtype)
+    else:
+        widen_layer_by_layer(model, dtype)
+
+
+def widen_layer_by_layer(model: Any, dtype: torch.dtype) -> None:
+    def wide(weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(dtype) if weight.is_floating_point() else weight
+
+    for buffer in model.buffers():
+        _widen_tensor(buffer, dtype)
+    # A whole layer at a time, since a module may read its children's weights without calling them.
+    layers = [layer for stack in model.modules() if isinstance(stack, torch.nn.ModuleList) for layer in stack]
+    inside = {module for layer in layers for module in layer.modules()}
+    for module in model.modules():
+        if module in layers or module not in inside:
+            change_while_running(module, wide, recurse=module in layers)
+
+
+def _widen_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    if tensor.is_floating_point():
+        tensor.data = tensor.data.to(dtype)
 
 
 @contextmanager
@@ -27,7 +64,7 @@ def nudged(model: Any, seed: int) -> Iterator[None]:
     generator = torch.Generator().manual_seed(seed)
 
     def nudge(module: Any, arguments: Any, embedded: Tensor) -> Tensor:
-        draws = torch.randint(2 * _NUDGED_ONE_IN, embedded.shape, generator=generator).to(embedded.device)
+        draws = torch.randint(2 * NUDGED_ONE_IN, embedded.shape, generator=generator).to(embedded.device)
         signs = (draws == 0).float() - (draws == 1).float()
         # float32's own last bit would seldom carry a quantized activation over an edge.
         bit = max(torch.finfo(embedded.dtype).eps, torch.finfo(torch.float16).eps)

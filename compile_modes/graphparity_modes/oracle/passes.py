@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphparity.base.routes import Routes
-from graphparity.base.trace import Guide, Path, Step, Trace
 from graphparity.base.workload import Workload
-from graphparity.rule.noise import gap
-from graphparity.workers.serve import heartbeat, progress
-from graphparity_modes.inprocess.positions import first_position
+from graphparity.stats.limit import gap
+from graphparity.trace import Guide, Path, Routes, Step, Trace
+from graphparity.workers.serve import heartbeat, progress_through
+from graphparity_modes.inprocess.host import first_position
 from graphparity_modes.inprocess.readout import read_steps, sample
 from graphparity_modes.inprocess.step import forward_parameters
 from graphparity_modes.models.decoder import call_decoder
@@ -62,7 +61,7 @@ class Passes:
             shape = (*routes.experts.shape[:2], 2)
             routes = replace(routes, lead=np.zeros(shape), scale=np.zeros(shape))
         for index, sequences in enumerate(self._passes):
-            progress(f"{doing}pass {index + 1} of {len(self._passes)}")
+            progress_through(f"{doing}pass", index, len(self._passes))
             ties = NearTies(near_tie) if near_tie else None
             found = self._follow(sequences, routes) if routes else self._steps(sequences, ties)
             if ties:

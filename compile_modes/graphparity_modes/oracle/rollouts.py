@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphparity.base.completions import bare_step
 from graphparity.base.sampling import Sampling
-from graphparity.base.trace import Floats, Guide, Ints, Path, Step
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.rollouts.file import Rollout
-from graphparity.rollouts.ledger import shifted
-from graphparity.rollouts.reading import Reading, bounds, recognise
+from graphparity.completions import bare_step
+from graphparity.judges.rollouts import shifted
+from graphparity.stats.reading import Reading, bounds, recognise
+from graphparity.trace import Floats, Guide, Ints, Path, Step
+from graphparity.workloads.rollouts import Rollout
 from graphparity_modes.oracle.alterations import MAKERS, nudged, with_error
 from graphparity_modes.oracle.passes import Passes
 from graphparity_modes.oracle.runner import OracleRunner

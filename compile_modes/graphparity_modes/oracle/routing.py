@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from graphparity.base.routes import END_OF_EXPERTS
-from graphparity_modes.models.experts import key_budget, watch_choice
-from graphparity_modes.models.key_lists import as_mask
+from graphparity.trace import END_OF_EXPERTS
+from graphparity_modes.models.experts import as_mask, key_budget, watch_choice
 
 # Flips can cancel, so they are tried all at once and also in interleaved groups of layers.
 _GROUPS = 3

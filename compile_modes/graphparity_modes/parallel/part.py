@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from graphparity.base.errors import UsageError
-from graphparity.base.part import Part, Stage
-from graphparity.base.runner import RunSpec
+from graphparity.errors import UsageError
+from graphparity.mode import Part, Stage
+from graphparity.runner import RunSpec
 from graphparity_modes.inprocess.site import Site
 
 MAX_RANKS = 64
@@ -32,7 +32,7 @@ class TensorParallel(Part):
     def preflight(self, spec: RunSpec) -> None:
         from graphparity_modes.machine.group import require_ranks
         from graphparity_modes.models.load import load_skeleton
-        from graphparity_modes.parallel.plan import require_shardable_quantization, sharding_plan
+        from graphparity_modes.parallel.shard import require_shardable_quantization, sharding_plan
 
         case = spec.case
         if model := load_skeleton(case.model, case.trust_remote_code):

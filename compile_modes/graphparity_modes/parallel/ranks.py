@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from graphparity.base.environment import redacted
-from graphparity.base.errors import CouldNotRun, UsageError, first_line
-from graphparity.base.runner import RunSpec
+from graphparity.environment import redacted
+from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.runner import RunSpec
 from graphparity.workers import serve
 from graphparity.workers.worker import how_it_ended
 from graphparity_modes.machine import group

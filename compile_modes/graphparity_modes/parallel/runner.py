@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from graphparity.base.part import Part, Stage
-from graphparity.base.runner import RunSpec
-from graphparity.base.trace import Step, Trace
+from graphparity.mode import Part, Stage
+from graphparity.runner import RunSpec
+from graphparity.trace import Step, Trace
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.runner import ModelRunner
 from graphparity_modes.inprocess.site import Site, TensorFunction

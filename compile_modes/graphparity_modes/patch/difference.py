@@ -1,24 +1,215 @@
-"""Proof that a patch took effect: its steps differ from the stock model's."""
+"""Proof that a patch took effect: the first steps of a few batches differ from the stock model's."""
 
 import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from graphparity.base.case import FULL_PRECISION
-from graphparity.base.part import Part
-from graphparity.base.text import plural
-from graphparity.base.workload import Batch
+import torch
+from torch import Tensor
+
+from graphparity.base.words import first_few, plural
+from graphparity.base.workload import Batch, Request, Workload
+from graphparity.case import FULL_PRECISION
 from graphparity.flow.twin import HALF_CAST
+from graphparity.mode import Mode, Part, Stage
+from graphparity.stats.constants import FINEST_WARM_UP_BIT, WARM_UP_ROUNDINGS
+from graphparity.workers.serve import heartbeat
+from graphparity.workloads.shapes import WHOLE_BLOCKS, scores_in_step_parts
+from graphparity_modes.inprocess.cache import EXACT_SPAN
+from graphparity_modes.inprocess.executor import Layout, Spans
+from graphparity_modes.inprocess.paging import make_cache, unscheduled
+from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.patch.probe import Differences, Probe
+from graphparity_modes.inprocess.step import forward_parameters, make_step, prepare_step, step_inputs
+from graphparity_modes.machine import private
+from graphparity_modes.triton_kernels.launches import intercept_launches
+from graphparity_modes.triton_kernels.log import LaunchLog
+from graphparity_modes.watch.work import WHOLE_MODEL, Activity, Work
+
+_WARM_UP_TOKENS = 6
 
 _SHOWN_MODULES = 4
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What was seen of one step."""
+
+    numbers: str  # a digest of its logits
+    launches: int
+    work: dict[str, Work]  # by module
+
+
+@dataclass(frozen=True)
+class Steadiness:
+    repeatable: bool
+    settled: bool  # its very first step, which no check ever compares, was no different beyond rounding
+
+
+@dataclass
+class Differences:
+    """How the patched model's steps differ from the stock model's."""
+
+    kinds: dict[str, None] = field(default_factory=dict)  # an ordered set
+    phases: dict[str, bool] = field(default_factory=dict)  # whether each showed a difference
+    modules: dict[str, bool] = field(default_factory=dict)  # the same for each that runs other Python
+    casts: dict[tuple[str, str], str] = field(default_factory=dict)  # new ones: by module and dtype, the line
+
+    @property
+    def everywhere(self) -> bool:
+        return bool(self.kinds) and all(self.phases.values()) and all(self.modules.values())
+
+    def add(self, phase: str, before: Sight, after: Sight, other_numbers: bool) -> None:
+        # Work may vanish from other modules too, as when the stock run filled one of their caches.
+        patched = {
+            name: work.added_to(old) or work.took_from(old)
+            for name, work in after.work.items()
+            if (old := before.work.get(name)) and work.functions - old.functions
+        }
+        whole = after.work[WHOLE_MODEL].added_to(before.work[WHOLE_MODEL])
+        kinds = {
+            "computing ops": whole or any(patched.values()),
+            "kernel launches": after.launches != before.launches,
+            "numbers": other_numbers,
+        }
+        self.kinds |= dict.fromkeys(kind for kind, differs in kinds.items() if differs)
+        self.phases[phase] = self.phases.get(phase, False) or any(kinds.values())
+        for name, work in after.work.items():
+            for dtype in sorted(work.casts.keys() - before.work.get(name, Work()).casts.keys()):
+                self.casts.setdefault((name, dtype), work.casts[dtype])
+        for name in patched.keys() - {WHOLE_MODEL}:
+            self.modules[name] = (
+                self.modules.get(name, False)
+                or patched[name]
+                or after.work[name].launches != before.work[name].launches
+            )
+
+
+class StepWatcher:
+    """Shows the model each step as the mode will, so that a wrapper chooses as it will in compared steps."""
+
+    def __init__(self, site: Site, workload: Workload, context: int) -> None:
+        self._site, self._workload = site, workload
+        self._mode = site.spec.mode if site.spec else Mode()
+        self._traced, self._serving = bool(self._mode.at(Stage.STEP)), self._mode.traits.serving
+        # Prompts that are scored outside the compiler say nothing of what runs inside it.
+        self._scores_count = not self._traced or bool(site.spec and scores_in_step_parts(site.spec.case))
+        spans = Layout.of(workload, context).spans
+        self._spans, self._span_of = (
+            Spans(self._mode, max(spans)),
+            dict(zip(workload.batches, spans, strict=True)),
+        )
+
+    @property
+    def sample(self) -> list[Batch]:
+        """The smallest batch, and those for which a kernel is likeliest to have another path."""
+        batches = sorted(
+            (batch for batch in self._workload.batches if not batch.scored),
+            key=lambda batch: batch.prefill_tokens,
+        )
+        usual = [batch for batch in batches if batch.width > 1]
+        chosen = [
+            *usual[:1],
+            *batches[:1],
+            *[batch for batch in usual if len({len(r.prompt) for r in batch.requests}) > 1][:1],
+            *sorted(batches, key=lambda batch: len(batch.requests))[-1:],
+            *[batch for batch in batches if batch.width % WHOLE_BLOCKS == 0][:1],
+            *[batch for batch in self._workload.batches if batch.scored and self._scores_count][:1],
+            *sorted(batches, key=lambda batch: batch.width)[-1:],
+        ]
+        return list(dict.fromkeys(chosen))
+
+    def warm_up(self, model: Any) -> Steadiness:
+        """Run one short request a few times, which also gets lazy imports and caches out of the way."""
+        prompt = self._workload.requests[0].prompt[:_WARM_UP_TOKENS]
+        batch = Batch((Request(prompt, min(2, self._workload.requests[0].steps)),))
+
+        cache = make_cache(model, [len(prompt) + 1], self._site.device, unscheduled(self._serving))
+        step = make_step(model, cache, forward_parameters(model))
+
+        def run() -> Tensor:
+            feeds = (step_inputs(feeds, self._site.device) for feeds in _feeds(batch).values())
+            return torch.cat([step(*inputs, EXACT_SPAN, False) for inputs in feeds]).nan_to_num()
+
+        with torch.compiler.set_stance("force_eager"):  # this run allocates the cache
+            first = run()
+        second, last = run(), run()
+        dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
+        rounding = (
+            WARM_UP_ROUNDINGS * max(torch.finfo(dtype).eps, FINEST_WARM_UP_BIT) * last.amax(-1).abs().max()
+        )
+        return Steadiness(torch.equal(second, last), bool((first - last).abs().max() <= rounding))
+
+    def watch(self, model: Any, batch: Batch) -> dict[str, Sight]:
+        """What the batch's prefill does, and its first decode step."""
+        return dict(self._watch(model, batch))
+
+    def _watch(self, model: Any, batch: Batch) -> Iterator[tuple[str, Sight]]:
+        device, span = self._site.device, self._span_of[batch]
+        capacities = [len(request.prompt) + 1 for request in batch.rows.values()]
+        step, cache = prepare_step(model, capacities, device, unscheduled(self._serving))
+        for phase, feeds in (
+            _served(batch, self._serving.budget) if self._serving else _feeds(batch)
+        ).items():
+            heartbeat()
+            shown = self._spans.decode(span, len(feeds)) if phase == "decode" else self._spans.prefill(span)
+            width = self._mode.traits.draft_length + 1 if phase == "decode" else 0
+            inputs, launches = step_inputs(feeds, device, width), LaunchLog()
+            activity = Activity(model, launches)
+            with (
+                private.claiming_to_compile() if self._traced else nullcontext(),
+                intercept_launches(launches),
+                activity.watching(),
+            ):
+                logits = step(*inputs, shown, batch.scored or width > 1)
+            work = activity.by_module([logits, *cache.tensors])
+            yield phase, Sight(_digest(logits), launches.finished, work)
+
+
+@contextmanager
+def leaving_no_cache(model: Any) -> Iterator[None]:
+    """Undo what probes keep on the stock modules. A rotary table built now would hide a patch of its code."""
+    tables = [table for module in model.modules() for table in (vars(module), private.buffers_of(module))]
+    kept = list(map(dict, tables))
+    yield
+    for table, content in zip(tables, kept, strict=True):
+        table.clear()
+        table.update(content)
+
+
+def _feeds(batch: Batch) -> dict[str, Sequence[Feed]]:
+    """The batch's first two steps. Any token does for the second, so each prompt's last is fed again."""
+    rows = list(enumerate(batch.rows.values()))
+    steps = {
+        "prefill": [Feed(request.prompt, 0, slot) for slot, request in rows],
+        "decode": [Feed(r.prompt[-1:], len(r.prompt), slot) for slot, r in rows if r.steps > 1],
+    }
+    return {phase: feeds for phase, feeds in steps.items() if feeds}
+
+
+def _served(batch: Batch, budget: int) -> dict[str, Sequence[Feed]]:
+    """Likewise within a scheduler's budget, with a second chunk of each prompt that is cut."""
+    requests = list(batch.rows.values())[:budget]
+    size = budget // len(requests)
+    cut = Batch(tuple(replace(request, prompt=request.prompt[:size]) for request in requests))
+    later = [
+        Feed(r.prompt[size : 2 * size], size, slot) for slot, r in enumerate(requests) if r.prompt[size:]
+    ]
+    return _feeds(cut) | ({"a second chunk": later} if later else {})
+
+
+def _digest(logits: Tensor) -> str:
+    return hashlib.sha256(logits.cpu().double().nan_to_num().contiguous().numpy().data).hexdigest()
 
 
 class StockSteps:
     """What the stock model does on a sample of the workload, for the patched one to be compared with."""
 
     def __init__(
-        self, part: Part, target: str, site: Site, probe: Probe, model: Any, repeatable: bool
+        self, part: Part, target: str, site: Site, probe: StepWatcher, model: Any, repeatable: bool
     ) -> None:
         self._part, self._target, self._site, self._probe = part, target, site, probe
         self._repeatable = repeatable
@@ -66,14 +257,15 @@ class StockSteps:
         if found.casts and self._site.spec and self._site.spec.case.dtype == FULL_PRECISION:
             ((module, dtype), line), *others = found.casts.items()
             more = f", and in {plural(len(others), 'more place')}" * bool(others)
-            self._site.note(f"{HALF_CAST}: to {dtype} in {module or 'the model'} ({line}){more}")
+            self._site.counts(self._part)[HALF_CAST] = dtype
+            where = f"to {dtype} in {module or 'the model'} ({line}){more}"
+            self._site.note(f"it casts to half precision where the stock model does not: {where}")
 
     def _name_idle(self, found: Differences) -> None:
         if not (idle := sorted(name for name, differs in found.modules.items() if not differs)):
             return
-        more = f" and {len(idle) - _SHOWN_MODULES} more" * (len(idle) > _SHOWN_MODULES)
         self._site.counts(self._part).setdefault("unchanged_modules", []).extend(idle)
         self._site.note(
             f"of the {plural(len(found.modules), 'module')} that {self._target} patched, these ran the "
-            f"stock ops, and may have fallen back: {', '.join(idle[:_SHOWN_MODULES])}{more}"
+            f"stock ops, and may have fallen back: {first_few(idle, _SHOWN_MODULES)}"
         )

@@ -10,8 +10,8 @@ from types import CellType
 from typing import Any
 
 from graphparity.base.dotted import resolve
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.part import Part, Stage
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.mode import Part, Stage
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.machine import private
 

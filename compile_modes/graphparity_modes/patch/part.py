@@ -1,12 +1,11 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from graphparity.base.dotted import is_reference, resolve, resolve_function
-from graphparity.base.errors import UsageError
-from graphparity.base.mode import Mode
-from graphparity.base.part import Part, Stage
-from graphparity.base.runner import RunSpec
+from graphparity.errors import UsageError
+from graphparity.mode import Mode, Part, Stage
+from graphparity.runner import RunSpec
 from graphparity_modes.inprocess.site import Site
 
 _WAIVED = "evidence was waived: this verdict does not show that the patch took effect"
@@ -35,21 +34,23 @@ class Patch(Part):
         if self.proof and self.waive_evidence:
             raise UsageError("patch is given both a proof and waive_evidence; keep one")
 
+    def unproved(self) -> Part:
+        return replace(self, proof=None, waive_evidence=True)
+
     def preflight(self, spec: RunSpec) -> None:
         resolve_function(self.target, "model")
 
     def apply(self, subject: Any, site: Site) -> Any:
         from graphparity_modes.inprocess.host import context_of
         from graphparity_modes.machine import private
-        from graphparity_modes.patch.difference import StockSteps
-        from graphparity_modes.patch.probe import Probe, leaving_no_cache
+        from graphparity_modes.patch.difference import StepWatcher, StockSteps, leaving_no_cache
         from graphparity_modes.triton_kernels.launches import interpret_triton
 
         assert site.spec and site.workload, "only a model is patched"
         if site.device.type == "cpu":
             interpret_triton()
         # Before the import, because a module may do its patching as it loads.
-        probe = Probe(site, site.workload, context_of(subject))
+        probe = StepWatcher(site, site.workload, context_of(subject))
         with leaving_no_cache(subject):
             before, stock = probe.warm_up(subject), None
             if not self.waive_evidence:
@@ -73,7 +74,7 @@ class Patch(Part):
         return model
 
     def _patched(self, model: Any, site: Site) -> Any:
-        from graphparity_modes.compile.fallbacks import watching_own_compiles
+        from graphparity_modes.compile.evidence import watching_own_compiles
         from graphparity_modes.patch.named_kernel import NamedKernel
 
         with watching_own_compiles(site):

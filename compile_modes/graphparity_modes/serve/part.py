@@ -1,14 +1,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from graphparity.base.errors import UsageError
-from graphparity.base.mode import Mode
-from graphparity.base.part import Part, Stage, Traits
 from graphparity.base.serving import Serving
+from graphparity.errors import UsageError
+from graphparity.mode import Mode, Part, Stage, Traits
 from graphparity_modes.inprocess.site import Site
 
 if TYPE_CHECKING:
-    from graphparity_modes.inprocess.schedule import BatchByBatch
+    from graphparity_modes.inprocess.loop import BatchByBatch
 
 _MOST = {"block": 1024, "budget": 2**20, "blocks": 2**20}
 
@@ -51,7 +50,7 @@ class Serve(Part):
             )
 
     def apply(self, subject: "BatchByBatch", site: Site) -> "BatchByBatch":
-        from graphparity_modes.serve.server import Server
+        from graphparity_modes.serve.server import ServingLoop
 
         site.mark_always(self)
-        return Server(subject.facts, self, self.settings, site)
+        return ServingLoop(subject.facts, self, self.settings, site)

@@ -4,31 +4,62 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import cast
+from typing import Any, cast
 
-from graphparity.base.errors import UsageError
-from graphparity.base.part import Part
-from graphparity.base.routes import Experts
-from graphparity.base.runner import Facts
-from graphparity.base.serving import PAGED, Event, Serving
+from torch import Tensor
+
+from graphparity.base.serving import BLOCK_EDGES, PAGED, WINDOW_EDGES, Event, Serving
+from graphparity.base.words import plural
 from graphparity.base.workload import Batch, Workload
+from graphparity.errors import UsageError
+from graphparity.mode import Part
+from graphparity.runner import Facts
+from graphparity.trace import Experts, Path
 from graphparity_modes.inprocess.executor import Executor, Layout
-from graphparity_modes.inprocess.loop import PlainLoop
+from graphparity_modes.inprocess.loop import BatchByBatch, PlainLoop
 from graphparity_modes.inprocess.paging import PagedCache
 from graphparity_modes.inprocess.row import Feed, Row
-from graphparity_modes.inprocess.schedule import BatchByBatch
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.serve.call import SharedCall
-from graphparity_modes.serve.pool import BlockPool, Cached
-from graphparity_modes.serve.scheduler import Scheduler, Seat
-from graphparity_modes.serve.story import Narrator
+from graphparity_modes.serve.scheduler import BlockPool, Cached, Scheduler, Seat
 
 _CROWDED_SHARE = 2 / 3  # of the blocks that a crowded batch would fill
 
+_ORDINALS = ("first", "second", "third")
 
-class Server(BatchByBatch):
+
+class SharedCall:
+    """Stands in for the executor, so that a loop decodes as ever."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        slots: Sequence[int],
+        chunks: Sequence[Feed],
+        decode_width: int,
+        scored: bool,
+    ) -> None:
+        self._executor, self._slots, self._chunks = executor, slots, chunks
+        self.decode_only = not scored and all(len(feed.tokens) <= decode_width for feed in chunks)
+        # A short chunk goes through the decode graph, as in a server.
+        self._run = executor.decode if self.decode_only else executor.score if scored else executor.chunks
+        self.of_chunks: dict[int, tuple[Tensor, Path]] = {}  # by slot: logits that end at its last token
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executor, name)
+
+    def decode(self, feeds: Sequence[Feed]) -> tuple[Tensor, Path]:
+        if self.of_chunks:  # a loop may decode more than once
+            return self._executor.decode(feeds)
+        rows = sorted([*feeds, *self._chunks], key=lambda feed: self._slots.index(feed.slot))
+        logits, path = self._run(rows)
+        places = {feed.slot: row for row, feed in enumerate(rows)}
+        self.of_chunks = {feed.slot: (logits[places[feed.slot]], path) for feed in self._chunks}
+        return logits[[places[feed.slot] for feed in feeds]], path
+
+
+class ServingLoop(BatchByBatch):
     def __init__(self, facts: Facts, part: Part, serving: Serving, site: Site) -> None:
         super().__init__(facts)
         self.serving = replace(serving, prefix_cache=False) if facts.own_cache else serving
@@ -183,3 +214,51 @@ def most_tokens(workload: Workload, serving: Serving) -> int:
     """The most tokens of one step, with its padding."""
     widest = (min(serving.budget, max(r.positions for r in batch.requests)) for batch in workload.batches)
     return max(len(batch.rows) * width for batch, width in zip(workload.batches, widest, strict=True))
+
+
+@dataclass(frozen=True)
+class Narrator:
+    """Ask it before the call. `plan` holds each row's tokens, in the order of the rows."""
+
+    block: int
+    windows: Sequence[int]
+    decode_width: int
+
+    def events(self, seat: Seat, plan: dict[Seat, int]) -> Iterator[Event]:
+        start = seat.computed
+        if seat.decoding:
+            row, chunks = list(plan).index(seat), self._chunk_rows(plan)
+            if chunks:
+                between = Event.DECODE_BETWEEN_CHUNKS if row < chunks[-1] else Event.DECODE_AFTER_CHUNK
+                yield Event.DECODE_BEFORE_CHUNK if row < chunks[0] else between
+            if start % self.block == 0:
+                yield Event.NEW_BLOCK
+        elif seat.chunks:
+            yield Event.LATER_CHUNK
+            yield from (event for by, event in BLOCK_EDGES.items() if (start - by) % self.block == 0)
+            yield from (event for by, event in WINDOW_EDGES.items() if start - by in self.windows)
+        elif any(seat.hit > window for window in self.windows):
+            yield Event.HIT_PAST_WINDOW
+        if start and not seat.decoding and start + plan[seat] == len(seat.row.tokens):
+            if plan[seat] == 1:
+                yield Event.LAST_CHUNK_OF_ONE
+            elif plan[seat] == self.decode_width:
+                yield Event.LAST_CHUNK_OF_DRAFT
+
+    def story(self, seat: Seat, plan: dict[Seat, int]) -> str:
+        chunks, words = seat.chunks + (not seat.decoding), []
+        if seat.decoding:
+            words += [f"prefilled in {chunks} chunks"] * (chunks > 1)
+        elif chunks > 1:
+            which = f"{_ORDINALS[chunks - 1]} chunk" if chunks <= len(_ORDINALS) else f"chunk {chunks}"
+            words.append(f"{which}, of {plural(plan[seat], 'token')}")
+        after = ["a preemption"] * seat.preempted + [f"a prefix hit of {seat.hit} tokens"] * bool(seat.hit)
+        words += [f"after {' and '.join(after)}"] * bool(after)
+        decodes, mixed = sum(each.decoding for each in plan), self._chunk_rows(plan)
+        rows = f"{plural(decodes, 'decode')} and {plural(len(plan) - decodes, 'chunk')}"
+        step = f"row {list(plan).index(seat)} of a step of {rows if decodes and mixed else len(plan)}"
+        return ", ".join([*words, step])
+
+    def _chunk_rows(self, plan: dict[Seat, int]) -> list[int]:
+        """A chunk that is no wider than a decode makes no mixed step."""
+        return [row for row, count in enumerate(plan.values()) if count > self.decode_width]

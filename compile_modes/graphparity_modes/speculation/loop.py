@@ -3,19 +3,49 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from graphparity.base.part import Part
-from graphparity.base.trace import Path
+from graphparity.errors import UsageError
+from graphparity.mode import Part
+from graphparity.runner import RunSpec
+from graphparity.trace import Path
 from graphparity_modes.inprocess import readout
+from graphparity_modes.inprocess.cache import is_recurrent
 from graphparity_modes.inprocess.executor import Executor, Layout
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.loop import PlainLoop
 from graphparity_modes.inprocess.row import Feed, Row
 from graphparity_modes.inprocess.site import Site
-from graphparity_modes.speculation.fitness import require_roll_back
+from graphparity_modes.models.layers import text_config
+from graphparity_modes.parallel.shard import sharding_plan
+
+
+def require_roll_back(name: str, model: Any) -> None:
+    if is_recurrent(text_config(model)):
+        raise UsageError(
+            f"{name} keeps recurrent state, which cannot roll back after a rejected token; "
+            "speculate with a model that has attention layers only"
+        )
+
+
+def require_fit_draft(name: str, ranks: int, spec: RunSpec, target: Any | None, draft: Any) -> None:
+    """Refuse a draft model that cannot serve this target. `target` is None if it is unknown until loaded."""
+    require_roll_back(name, draft)
+    if target is not None:
+        ours, theirs = (text_config(model).vocab_size for model in (target, draft))
+        if ours != theirs:
+            raise UsageError(
+                f"the draft {name} has {theirs} tokens and {spec.case.model} has {ours}; "
+                "choose a draft with the same vocabulary"
+            )
+    if ranks > 1:
+        try:
+            sharding_plan(f"the draft {name}", draft, ranks)
+        except UsageError as error:
+            raise UsageError(f"{error}, or give the draft tp=1") from None
 
 
 class Proposer(ABC):

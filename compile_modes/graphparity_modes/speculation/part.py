@@ -1,10 +1,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from graphparity.base.errors import UsageError
-from graphparity.base.mode import Mode
-from graphparity.base.part import Part, Stage, Traits
-from graphparity.base.runner import RunSpec
+from graphparity.errors import UsageError
+from graphparity.mode import Mode, Part, Stage, Traits
+from graphparity.runner import RunSpec
 from graphparity_modes.inprocess.site import Site
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ class Speculative(Part):
 
     def preflight(self, spec: RunSpec) -> None:
         from graphparity_modes.models.load import load_skeleton
-        from graphparity_modes.speculation.fitness import require_roll_back
+        from graphparity_modes.speculation.loop import require_roll_back
 
         if target := load_skeleton(spec.case.model, spec.case.trust_remote_code):
             require_roll_back(spec.case.model, target)
@@ -100,7 +99,7 @@ class Draft(Speculative):
 
     def preflight(self, spec: RunSpec) -> None:
         from graphparity_modes.models.load import load_skeleton
-        from graphparity_modes.speculation.fitness import require_fit_draft
+        from graphparity_modes.speculation.loop import require_fit_draft
 
         super().preflight(spec)
         case = spec.case

@@ -8,20 +8,18 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from graphparity.base.mode import Mode
-from graphparity.base.part import Part
+from graphparity.mode import Mode, Part
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess import readout
 from graphparity_modes.inprocess.executor import Executor, Layout
 from graphparity_modes.inprocess.host import ModelHost, context_of
+from graphparity_modes.inprocess.loop import Sampler
 from graphparity_modes.inprocess.row import Feed, Row
-from graphparity_modes.inprocess.sampler import Sampler
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.machine import group
 from graphparity_modes.models.load import load_model
 from graphparity_modes.parallel.shard import shard
-from graphparity_modes.speculation.fitness import require_fit_draft
-from graphparity_modes.speculation.loop import Proposer
+from graphparity_modes.speculation.loop import Proposer, require_fit_draft
 
 _MOST_UNSEEN = 2  # after a round that accepts everything: the last proposal, and the target's own token
 

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphparity.base.check import Finding
 from graphparity.base.dotted import is_reference, resolve
-from graphparity.base.errors import UsageError, unknown
-from graphparity.base.runner import RunSpec
-from graphparity.base.trace import Guide, Ints, Path, Step, Trace
+from graphparity.base.judgement import Finding
 from graphparity.base.workload import Workload
-from graphparity.rule.compare import MAX_FINDINGS
-from graphparity.scorers.compare import ScorerPart
+from graphparity.checks.scorers import ScorerPart
+from graphparity.errors import UsageError, unknown
+from graphparity.judges.comparison import MAX_FINDINGS
+from graphparity.runner import RunSpec
+from graphparity.stats.constants import FINEST_SCORER_ROUNDING, SCORER_ROUNDINGS
+from graphparity.trace import Guide, Ints, Path, Step, Trace
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.executor import Layout
 from graphparity_modes.inprocess.host import ModelHost
@@ -23,13 +24,8 @@ from graphparity_modes.inprocess.readout import read_steps
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.step import prepare_step, step_inputs
 from graphparity_modes.models.load import load_skeleton
-from graphparity_modes.speculation.fitness import require_roll_back
+from graphparity_modes.speculation.loop import require_roll_back
 from graphparity_modes.speculation.scorers import SCORERS, Proposal, Scorer, Scores, Target
-
-# A probability may differ from exp(log-probability) by this many roundings of the log-probability.
-# float32's are counted as coarser than they are, since two softmax kernels sum a vocabulary differently.
-_ROUNDINGS = 4
-_FINEST_ROUNDING = 1e-5
 
 
 def find_scorer(name: str) -> Scorer:
@@ -63,7 +59,7 @@ class ScorerRunner(ModelHost):
         requests: list[list[Step]] = []
         findings: list[Finding] = []
         for index, (numbers, batch) in enumerate(workload.numbered()):
-            progress(workload.progress_at(index))
+            progress(*workload.progress_at(index))
             target = Target(self.model, step, layout.spans[index], self.device)
             proposals = [
                 Proposal(request.prompt, tuple(guide.tokens_of(number)[:-1]), slot)
@@ -119,7 +115,7 @@ def _shifted(step: Step, by: float) -> Step:
 def _probability_findings(scorer: str, request: int, probs: Tensor, logprobs: Tensor) -> list[Finding]:
     """Check a scorer's probabilities against its log-probabilities, which alone are compared elsewhere."""
     kinds = [torch.finfo(column.dtype) for column in (probs, logprobs)]
-    rounding = _ROUNDINGS * max(_FINEST_ROUNDING, *(kind.eps for kind in kinds))
+    rounding = SCORER_ROUNDINGS * max(FINEST_SCORER_ROUNDING, *(kind.eps for kind in kinds))
     logs, given = logprobs.cpu().double(), probs.cpu().double()
     expected = logs.exp()
     limit = rounding * (expected * (1 + logs.abs())).nan_to_num() + kinds[0].tiny

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
 from triton.runtime.jit import JITFunction
 
-from graphparity.base.errors import first_line
+from graphparity.errors import first_line
 from graphparity_modes.triton_kernels.log import GPU_CAPABILITY, GPU_TARGET, LaunchLog, is_interpreted
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from graphparity_modes.machine.opaque import call_opaque
+from graphparity_modes.machine.storage import call_opaque
 from graphparity_modes.triton_kernels.log import (
     LaunchLog,
     OutOfBounds,

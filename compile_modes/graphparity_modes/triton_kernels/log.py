@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graphparity.base.errors import CouldNotRun
+from graphparity.errors import CouldNotRun
 from graphparity_modes.machine import private
 from graphparity_modes.machine.storage import tensors_in
 

@@ -1,3 +1,3 @@
-"""Data types and utilities that every other folder shares. Nothing here runs a model."""
+"""Plain values, users' files and names, which every other folder shares. Nothing here runs a model."""
 
 __version__ = "0.1.0"

@@ -2,16 +2,14 @@
 
 import codecs
 import errno
-import json
 import os
 import secrets
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from graphparity.base.errors import UsageError
-from graphparity.base.limits import MAX_FILE_BYTES, require_shallow, too_deep
+from graphparity.base.sizes import MAX_FILE_BYTES
+from graphparity.errors import UsageError
 
 LFS_POINTER = "version https://git-lfs"
 _LONGEST_NAME = 255
@@ -37,30 +35,6 @@ def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
         cause = "it holds NUL bytes, as a binary file does, or UTF-16 with no byte-order mark"
         raise _not_text(path, text.partition("\0")[0], cause)
     return text.replace("\n\ufeff", "\n")  # files that were joined keep their marks
-
-
-def read_json(path: str | Path, schema: int, fix: str) -> Any:
-    """Read a stored JSON file of at most this `schema`. `fix` tells the user how to replace a bad one."""
-    text = read_text(path)
-    try:
-        data = json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"{path} is not whole JSON ({error}); {fix}") from None
-    except RecursionError:
-        raise too_deep(path) from None
-    require_shallow(data, path)
-    if isinstance(data, dict) and type(data.get("schema")) is int and data["schema"] > schema:
-        raise UsageError(f"{path} has schema {data['schema']}, newer than {schema}; upgrade graphparity")
-    return data
-
-
-def require_readable_size(path: str | Path, text: str) -> None:
-    """Refuse to write a file that would be too large to read back. `text` is ASCII."""
-    if len(text) > MAX_FILE_BYTES:
-        raise UsageError(
-            f"{path} would be over the limit of {MAX_FILE_BYTES // 2**20} MiB; "
-            "use fewer prompts or steps, or a smaller top_k"
-        )
 
 
 def require_writable(path: str | Path) -> None:

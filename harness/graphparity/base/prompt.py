@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import compress, islice
 from typing import Any
 
-from graphparity.base.errors import UsageError
-from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_PROMPT_LENGTH, require_shallow
+from graphparity.base.sizes import LARGEST_TOKEN_ID, MAX_PROMPT_LENGTH, require_shallow
+from graphparity.errors import UsageError
 
 ID_FIELDS = ("prompt_token_ids", "input_ids")
 FIELDS = ("prompt", "text", *ID_FIELDS, "messages")
@@ -49,11 +49,11 @@ def as_prompt(item: Any, where: str) -> Prompt:
         prompt = _from_object(item) if isinstance(item, Mapping) else _from_value(item, {})
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
-    require_length(prompt, where)
+    require_prompt_length(prompt, where)
     return prompt
 
 
-def require_length(prompt: Prompt, where: str) -> None:
+def require_prompt_length(prompt: Prompt, where: str) -> None:
     texts = [m["content"] or "" for m in prompt.messages] if isinstance(prompt, Chat) else [prompt]
     if sum(map(len, texts)) > MAX_PROMPT_LENGTH:
         raise UsageError(

@@ -27,8 +27,8 @@ PARTS = {
     "generate": "graphparity_modes.engines.generate.part:Generate",
     "vllm": "graphparity_modes.engines.vllm.part:Vllm",
     "server": "graphparity_modes.engines.servers.part:Server",
-    "sglang": "graphparity_modes.engines.servers.launched:Sglang",
-    "llamacpp": "graphparity_modes.engines.servers.launched:LlamaCpp",
+    "sglang": "graphparity_modes.engines.servers.part:Sglang",
+    "llamacpp": "graphparity_modes.engines.servers.part:LlamaCpp",
 }
 
 MODEL_RUNNER = "graphparity_modes.inprocess.runner:ModelRunner"
@@ -39,15 +39,15 @@ SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
 ORACLE_RUNNER = Named("graphparity_modes.oracle.runner:OracleRunner")
 ROLLOUT_SCORER = Named("graphparity_modes.oracle.rollouts:RolloutScorer")
 FAULT_CATALOGUE = Named("graphparity_modes.faults.library:catalogue")
-MODULE_RECORDER = Named("graphparity_modes.modules.record:record_modules")
+MODULE_RECORDER = Named("graphparity_modes.watch.crossings:record_modules")
 MODULE_EXAMINER = Named("graphparity_modes.modules.examine:examine_modules")
-OP_WATCHING_RUNNER = Named("graphparity_modes.invariance.runner:OpWatchingRunner")
-OBSERVING_RUNNER = Named("graphparity_modes.explain.runner:ObservingRunner")
-PARTLY_COMPILED_RUNNER = Named("graphparity_modes.explain.runner:PartlyCompiledRunner")
-COMPILER_STAGES = Named("graphparity_modes.explain.stages:compiler_stages")
-COMPILER_BISECTOR = Named("graphparity_modes.explain.bisector:bisect_inductor")
+OP_WATCHING_RUNNER = Named("graphparity_modes.watch.digests:OpWatchingRunner")
+OBSERVING_RUNNER = Named("graphparity_modes.watch.activations:ObservingRunner")
+PARTLY_COMPILED_RUNNER = Named("graphparity_modes.compile.bisector:PartlyCompiledRunner")
+COMPILER_STAGES = Named("graphparity_modes.compile.part:compiler_stages")
+COMPILER_BISECTOR = Named("graphparity_modes.compile.bisector:bisect_inductor")
 WEIGHTS_DIGEST = Named("graphparity_modes.models.digest:digest_weights")
-FINGERPRINT = Named("graphparity_modes.models.fingerprint:fingerprint")
+FINGERPRINT = Named("graphparity_modes.models.digest:fingerprint")
 CHAT_TEMPLATE = Named("graphparity_modes.models.chat:apply_template")
 MINI_SAVER = Named("graphparity_modes.models.mini:save_mini")
 DOCTOR = Named("graphparity_modes.preflight:examine")
@@ -73,8 +73,8 @@ OP_NAMES = {
 
 # By engine: turns `compare_logprobs`'s runner_kwargs into the options of a case.
 KWARGS_TRANSLATORS = {
-    IN_PROCESS_ENGINE: "graphparity_modes.compat.in_process:translate_runner_kwargs",
-    "vllm": "graphparity_modes.compat.vllm:translate_runner_kwargs",
+    IN_PROCESS_ENGINE: "graphparity_modes.compat:in_process_options",
+    "vllm": "graphparity_modes.compat:vllm_options",
 }
 
 # Imported once, before workers are forked, so that each starts at once. None may compute anything.
@@ -82,7 +82,7 @@ PRELOAD = (
     "graphparity_modes.inprocess.runner",
     "graphparity_modes.oracle.runner",
     "graphparity_modes.compile.function",
-    "graphparity_modes.patch.probe",
+    "graphparity_modes.patch.difference",
     "graphparity_modes.modules.examine",
     "transformers.modeling_utils",
     "transformers.modeling_layers",

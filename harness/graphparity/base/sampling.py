@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphparity.base.errors import UsageError, unknown
-from graphparity.base.limits import LARGEST_TOKEN_ID
+from graphparity.base.sizes import LARGEST_TOKEN_ID
+from graphparity.errors import UsageError, unknown
 
 _EXAMPLE = '"temperature=0.8, top_p=0.9"'
 _SETTING = re.compile(r"([A-Za-z_-]+)\s*[=:]\s*([^\s,;]+)[\s,;]*")

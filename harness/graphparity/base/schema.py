@@ -1,6 +1,8 @@
 """Dataclasses to and from plain data (JSON, TOML, a spec's arguments), checked against their annotations."""
 
 import dataclasses
+import hashlib
+import json
 import math
 import reprlib
 from collections.abc import Mapping
@@ -9,9 +11,9 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from graphparity.base.environment import redacted
-from graphparity.base.errors import UsageError, unknown
-from graphparity.base.limits import require_shallow
+from graphparity.base.sizes import require_shallow
+from graphparity.environment import redacted
+from graphparity.errors import UsageError, unknown
 
 T = TypeVar("T")
 
@@ -47,8 +49,20 @@ def to_data(value: Any) -> Any:
     return value
 
 
+def digest_of(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True, default=repr).encode()).hexdigest()
+
+
 def fields_to_data(value: Any) -> dict[str, Any]:
     return {field.name: to_data(getattr(value, field.name)) for field in dataclasses.fields(value)}
+
+
+def defaults_of(kind: Any) -> dict[str, Any]:
+    """By field, for those that have one."""
+    made = {f.name: f.default_factory() for f in dataclasses.fields(kind) if callable(f.default_factory)}
+    return made | {
+        f.name: f.default for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING
+    }
 
 
 def from_data(kind: type[T], data: Any, where: str, *, ignore_unknown: bool = False) -> T:

@@ -8,10 +8,10 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from graphparity.base.errors import UsageError
-from graphparity.base.limits import LARGEST_TOKEN_ID, MAX_STEPS
 from graphparity.base.sampling import Sampling
 from graphparity.base.schema import fields_to_data
+from graphparity.base.sizes import LARGEST_TOKEN_ID, MAX_STEPS
+from graphparity.errors import UsageError
 
 BATCH_SWITCHES = ("reload_weights", "scored", "crowded", "updated")
 
@@ -116,8 +116,8 @@ class Workload:
             yield range(first, first + len(batch.requests)), batch
             first += len(batch.requests)
 
-    def progress_at(self, index: int) -> str:
-        return f"batch {index + 1} of {len(self.batches)} ({100 * self._costs[index] // self._costs[-1]}%)"
+    def progress_at(self, index: int) -> tuple[str, str, float]:
+        return "batch", f"{index + 1} of {len(self.batches)}", self._costs[index] / self._costs[-1]
 
     @cached_property
     def _costs(self) -> list[int]:

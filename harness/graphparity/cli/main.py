@@ -1,21 +1,72 @@
 """`graphparity`: picks the command, and turns errors into one line and an exit code."""
 
 import argparse
-import pkgutil
+import io
+import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
-from importlib import import_module
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, NoReturn, TextIO, cast
 
 from graphparity.base import __version__
-from graphparity.base.check import USAGE_EXIT_CODE, Verdict
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.text import printable
-from graphparity.cli import commands
+from graphparity.base.words import printable
+from graphparity.cli import checks, machine, project, traces  # noqa: F401 - each registers its commands
+from graphparity.cli.flags import COMMANDS
 from graphparity.cli.outputs import retire_reports
-from graphparity.cli.streams import forgiving_streams
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.results.check import USAGE_EXIT_CODE, Verdict
+
+_LAST_STANDARD_DESCRIPTOR = 2
+
+
+class _Outlet:
+    """A stream that discards its text from the first write that fails."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or io.StringIO()  # Python gives None for one that was closed from the start
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+    def write(self, text: str) -> int:
+        with self._discarding():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discarding():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _discarding(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # Python flushes the stream again as it exits, and a failure there would change the exit code.
+            null = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(null, self._stream.fileno())
+            os.close(null)
+            if not isinstance(error, BrokenPipeError):
+                print(f"graphparity: the rest of the output is lost: {error.strerror}", file=sys.stderr)
+
+
+@contextmanager
+def forgiving_streams() -> Iterator[None]:
+    # A closed standard descriptor would be given to a worker's socket, and be overwritten in the worker.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= _LAST_STANDARD_DESCRIPTOR:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    out, err = (cast(TextIO, _Outlet(stream)) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()
+            err.flush()
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,12 +115,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"graphparity {__version__}")
     choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for _, name, _ in pkgutil.iter_modules(commands.__path__):
-        module = import_module(f"{commands.__name__}.{name}")
-        command = choices.add_parser(name, help=module.__doc__, description=module.__doc__)
-        if hasattr(module, "configure"):
-            module.configure(command)
-        command.set_defaults(run=module.run)
+    for name, (add_flags, run) in sorted(COMMANDS.items()):
+        add_flags(own := choices.add_parser(name, help=run.__doc__, description=run.__doc__))
+        own.set_defaults(run=run)
     return parser
 
 

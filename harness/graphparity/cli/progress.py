@@ -1,7 +1,6 @@
 """Progress on standard error: a bar for each side on a terminal, and plain lines in a log."""
 
 import math
-import re
 import sys
 import threading
 import time
@@ -9,17 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from graphparity.base.text import printable
-from graphparity.flow.side import DONE
+from graphparity.base.words import News, printable
 
 _LOG_INTERVAL = 10.0
-_COUNTED = re.compile(r"(\d+) of (\d+)(?: \((\d+)%\))?$")
 _MOST_BARS = 6
 
 
 class Quiet:
-    def __call__(self, message: str) -> None:
-        """Take a message: the side's name, a colon and what it is doing."""
+    def __call__(self, news: News) -> None:
+        """Show what a side is doing."""
 
     def say(self, text: str) -> None:
         """Print to standard output, clear of any bars."""
@@ -33,13 +30,13 @@ class Lines(Quiet):
     """A line for each activity, every few seconds."""
 
     def __init__(self) -> None:
-        self._started, self._shown = time.monotonic(), dict[str, float]()
+        self._started, self._shown = time.monotonic(), dict[tuple[str, str], float]()
 
-    def __call__(self, message: str) -> None:
-        now, activity = time.monotonic(), message.translate(dict.fromkeys(b"0123456789"))
-        if not message.endswith(f": {DONE}") and now - self._shown.get(activity, -math.inf) > _LOG_INTERVAL:
+    def __call__(self, news: News) -> None:
+        now, activity = time.monotonic(), (news.side, news.activity)
+        if not news.done and now - self._shown.get(activity, -math.inf) > _LOG_INTERVAL:
             self._shown[activity] = now
-            line = f"[{now - self._started:4.0f}s] {printable(message)}\n"
+            line = f"[{now - self._started:4.0f}s] {printable(str(news))}\n"
             print(line, end="", file=sys.stderr, flush=True)  # one write, so that lines do not mix
 
 
@@ -64,19 +61,18 @@ class Bars(Quiet):
         self._stages: dict[str, str] = {}
         self._lock = threading.RLock()
 
-    def __call__(self, message: str) -> None:
-        side, _, doing = printable(message).rpartition(": ")
-        counted, stage = _COUNTED.search(doing), doing.translate(dict.fromkeys(b"0123456789"))
-        share = counted and (int(counted[3]) / 100 if counted[3] else (int(counted[1]) - 1) / int(counted[2]))
+    def __call__(self, news: News) -> None:
+        side, doing = printable(news.side), printable(news.doing)
         with self._lock:
             if side not in self._tasks:
                 self._tasks[side] = self._bars.add_task("", total=None, side=side, doing=doing)
             self._tasks[side] = task = self._tasks.pop(side)
-            if counted and self._stages.get(side) != stage:  # time left is reckoned for each stage
-                self._stages[side] = stage
+            # The time left is reckoned for each activity.
+            if news.share is not None and self._stages.get(side) != news.activity:
+                self._stages[side] = news.activity
                 self._bars.reset(task, total=1, side=side, doing=doing)
-            self._bars.update(task, completed=share, doing=doing)
-            if doing == DONE:
+            self._bars.update(task, completed=news.share, doing=doing)
+            if news.done:
                 self._bars.remove_task(self._tasks.pop(side))
                 self._stages.pop(side, None)
             while len(self._tasks) > _MOST_BARS:

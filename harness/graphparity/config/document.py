@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from graphparity.base.errors import UsageError, unknown
 from graphparity.base.files import read_text
-from graphparity.base.limits import MAX_CONFIG_BYTES, MAX_NESTING, require_shallow, too_deep
 from graphparity.base.schema import from_data
+from graphparity.base.sizes import MAX_CONFIG_BYTES, MAX_NESTING, require_shallow, too_deep
+from graphparity.errors import UsageError, unknown
 
 CONFIG_NAME = "graphparity.toml"
 PYPROJECT = "pyproject.toml"
@@ -28,7 +28,7 @@ _DEEP_KEY = re.compile(rf"^[ \t\[]*(?:{_KEY}\.[ \t]*){{{MAX_NESTING}}}", re.MULT
 
 
 @dataclass(frozen=True)
-class Setting:
+class ConfigValue:
     """A config value with its file and key path, so that an error can name its line."""
 
     value: Any
@@ -36,16 +36,16 @@ class Setting:
     text: str
     keys: Keys = ()
 
-    def child(self, key: str | int) -> "Setting":
-        return Setting(self.value[key], self.path, self.text, (*self.keys, key))
+    def child(self, key: str | int) -> "ConfigValue":
+        return ConfigValue(self.value[key], self.path, self.text, (*self.keys, key))
 
     def read(self, kind: type[T]) -> T:
         with self.blamed():
             return from_data(kind, self.value, self.name)
 
-    def table(self, known: Iterable[str]) -> dict[str, "Setting"]:
+    def table(self, known: Iterable[str]) -> dict[str, "ConfigValue"]:
         """This table's settings by normalised key (`Batch-Size` is `batch_size`). Refuses unknown keys."""
-        settings: dict[str, Setting] = {}
+        settings: dict[str, ConfigValue] = {}
         names = list(known)
         for key in self.read(dict[str, Any]):
             if (name := _usual(key)) not in names:
@@ -57,7 +57,7 @@ class Setting:
             settings[name] = self.child(key)
         return settings
 
-    def tables(self) -> list["Setting"]:
+    def tables(self) -> list["ConfigValue"]:
         if not isinstance(self.value, list):
             header = ".".join(key for key in self.keys if isinstance(key, str))
             raise self.error(f"{self.name} must be a list of tables; begin each with [[{header}]]")
@@ -96,12 +96,12 @@ def has_section(pyproject: Path) -> bool:
         or _SECTION[-1] not in (text := read_text(pyproject, MAX_CONFIG_BYTES)).lower()
     ):
         return False
-    return _section(Setting(_parse(pyproject, text), pyproject, text)) is not None
+    return _section(ConfigValue(_parse(pyproject, text), pyproject, text)) is not None
 
 
-def read_document(path: Path) -> Setting:
+def read_document(path: Path) -> ConfigValue:
     text = read_text(path, MAX_CONFIG_BYTES)
-    whole = Setting(_parse(path, text), path, text)
+    whole = ConfigValue(_parse(path, text), path, text)
     if section := _section(whole):
         return section
     if path.name == PYPROJECT:
@@ -113,7 +113,7 @@ def _usual(key: str) -> str:
     return key.lower().replace("-", "_")
 
 
-def _section(whole: Setting) -> Setting | None:
+def _section(whole: ConfigValue) -> ConfigValue | None:
     found = [whole]
     for name in _SECTION:
         found = [

@@ -1,20 +1,36 @@
 """Expands one `[[case]]` table into entries: models x modes x dtypes, less what it excludes."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 from graphparity.base import registry
-from graphparity.base.case import Case
-from graphparity.base.engine import require_valid_variables
-from graphparity.base.environment import Variables
-from graphparity.base.limits import MAX_TABLE_CHECKS
-from graphparity.base.mode import Mode, parse_mode
-from graphparity.config.document import Setting
-from graphparity.config.known_failure import KnownFailure
-from graphparity.golden.file import slug
+from graphparity.base.sizes import MAX_TABLE_CHECKS
+from graphparity.case import Case
+from graphparity.config.document import ConfigValue
+from graphparity.engine import require_valid_variables
+from graphparity.environment import Variables
+from graphparity.errors import UsageError
+from graphparity.golden.target import slug
+from graphparity.judges.modules import MODULE_KIND
+from graphparity.mode import Mode, parse_mode
+from graphparity.results.check import Check, Verdict
 from graphparity.workloads.prompts.file import read_prompts
+
+# These say more than "the numbers differ", so a known mismatch covers them only if it names them.
+_GRAVE_KINDS = frozenset(
+    {
+        "non-finite",
+        "length",
+        "emitted-token",
+        "golden-answer",
+        "out-of-bounds write",
+        "out-of-bounds read",
+        "exception",
+    }
+)
 
 AXES = ("model", "mode", "dtype")
 _OPTIONS = tuple(field.name for field in fields(Case) if field.name not in (*AXES, "modes"))
@@ -22,8 +38,35 @@ SHARED_KEYS = (*AXES, *(f"{axis}s" for axis in AXES), *_OPTIONS, "golden")
 _NEEDS = {"golden_answers": ("prompts",), "prompt_field": ("prompt_file",)}
 _CASE_KEYS = ("name", *SHARED_KEYS, "exclude", "known_failure")
 
-Table = dict[str, Setting]
-Cell = tuple[str, ...]  # one spelling for each axis
+ConfigTable = dict[str, ConfigValue]
+MatrixCell = tuple[str, ...]  # one spelling for each axis
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    reason: str
+    verdict: Literal["mismatch", "unverified"] = "mismatch"
+    kinds: tuple[str, ...] = ()  # the kinds of finding that it may have
+    match: str = ""  # text that a finding, a reason or the worker's output holds
+
+    def __post_init__(self) -> None:
+        if not self.reason.strip():
+            raise UsageError("a known failure needs a reason; say why it fails, or link to its bug")
+        if self.verdict == "unverified" and not self.match.strip():
+            raise UsageError("any crash would fit this known failure; add match, with some of its message")
+
+    def deviation(self, checks: Sequence[Check]) -> str | None:
+        """How a failed check and its twin differ from this known failure; None if they match it."""
+        if (verdict := Verdict.worst(check.verdict for check in checks)) != self.verdict:
+            return f"it is listed as {self.verdict}, and is {verdict}"
+        findings = [finding for check in checks for finding in check.findings]
+        kinds = {finding.kind for finding in findings}
+        kinds = kinds - {MODULE_KIND} or kinds  # beside other findings, it only names their place
+        if others := kinds - set(self.kinds) if self.kinds else kinds & _GRAVE_KINDS:
+            return f"it has findings of a kind that is not listed: {', '.join(sorted(others))}"
+        texts = [text for finding in findings for text in (finding.place, finding.message)]
+        texts += [text for check in checks for text in (*check.reasons, check.output)]
+        return None if any(self.match in text for text in texts) else f"it does not say {self.match!r}"
 
 
 @dataclass(frozen=True)
@@ -40,7 +83,7 @@ class Entry:
         return replace(self, case=replace(self.case, device=device))
 
 
-def expand(setting: Setting, defaults: Table) -> list[Entry]:
+def expand(setting: ConfigValue, defaults: ConfigTable) -> list[Entry]:
     own = setting.table(_CASE_KEYS)
     table = _with_defaults(own, defaults)
     if "model" not in table and "models" not in table:
@@ -52,7 +95,7 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
             f"this case makes {count:,} checks, over the limit of {MAX_TABLE_CHECKS:,}; split it"
         )
     options = _options(table, defaults)
-    cells: list[Cell] = list(product(models, modes, dtypes))
+    cells: list[MatrixCell] = list(product(models, modes, dtypes))
     excluded = {cell for rule in _rules(own, "exclude") for cell in _select(rule, rule.table(AXES), cells)}
     cells = [cell for cell in cells if cell not in excluded]
     known = _known_failures(_rules(own, "known_failure"), cells)
@@ -72,7 +115,7 @@ def expand(setting: Setting, defaults: Table) -> list[Entry]:
     return entries
 
 
-def _with_defaults(own: Table, defaults: Table) -> Table:
+def _with_defaults(own: ConfigTable, defaults: ConfigTable) -> ConfigTable:
     """Merge in the defaults. A case's `model` replaces their `models`; `prompts`, their file and field."""
 
     def subject(key: str) -> str:
@@ -82,7 +125,7 @@ def _with_defaults(own: Table, defaults: Table) -> Table:
     return {key: value for key, value in defaults.items() if subject(key) not in settled} | own
 
 
-def _axis(axis: str, table: Table) -> dict[str, list[str]]:
+def _axis(axis: str, table: ConfigTable) -> dict[str, list[str]]:
     """An axis's values as written, keyed by canonical spelling, which leaves out a mode's secrets."""
     one, many = table.get(axis), table.get(f"{axis}s")
     if one and many:
@@ -98,7 +141,7 @@ def _axis(axis: str, table: Table) -> dict[str, list[str]]:
     return written
 
 
-def _spelling(axis: str, setting: Setting) -> str:
+def _spelling(axis: str, setting: ConfigValue) -> str:
     """The canonical spelling of an axis value, so that `bf16` selects `bfloat16`."""
     text = setting.read(str)
     with setting.blamed():
@@ -110,7 +153,7 @@ def _trial(**option: Any) -> Case:
     return Case.build(**{"model": "any", "modes": [registry.DEFAULT_MODE], **option})
 
 
-def _options(table: Table, defaults: Table) -> dict[str, Any]:
+def _options(table: ConfigTable, defaults: ConfigTable) -> dict[str, Any]:
     options = {key: table[key].value for key in _OPTIONS if key in table}
     options["env"] = {**environment(defaults.get("env")), **environment(table.get("env"))}
     if source := table.get("prompt_file"):
@@ -130,7 +173,7 @@ def _options(table: Table, defaults: Table) -> dict[str, Any]:
     return options
 
 
-def environment(setting: Setting | None) -> Variables:
+def environment(setting: ConfigValue | None) -> Variables:
     """Read an `env` table. TOML has no null, so `false` unsets a variable."""
     variables: Variables = {}
     if setting is not None:
@@ -143,11 +186,11 @@ def environment(setting: Setting | None) -> Variables:
     return variables
 
 
-def _rules(table: Table, key: str) -> list[Setting]:
+def _rules(table: ConfigTable, key: str) -> list[ConfigValue]:
     return table[key].tables() if key in table else []
 
 
-def _select(rule: Setting, table: Table, cells: list[Cell]) -> list[Cell]:
+def _select(rule: ConfigValue, table: ConfigTable, cells: list[MatrixCell]) -> list[MatrixCell]:
     wanted = {place: _spelling(axis, table[axis]) for place, axis in enumerate(AXES) if axis in table}
     chosen = [cell for cell in cells if all(cell[place] == value for place, value in wanted.items())]
     if not chosen:
@@ -155,8 +198,8 @@ def _select(rule: Setting, table: Table, cells: list[Cell]) -> list[Cell]:
     return chosen
 
 
-def _known_failures(rules: list[Setting], cells: list[Cell]) -> dict[Cell, KnownFailure]:
-    known: dict[Cell, KnownFailure] = {}
+def _known_failures(rules: list[ConfigValue], cells: list[MatrixCell]) -> dict[MatrixCell, KnownFailure]:
+    known: dict[MatrixCell, KnownFailure] = {}
     for rule in rules:
         table = rule.table((*AXES, *(field.name for field in fields(KnownFailure))))
         described = replace(rule, value={key: table[key].value for key in table if key not in AXES})

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from graphparity.base.trace import Floats, Ints, Trace
 from graphparity.explain.explanation import Departure
-from graphparity.rule.align import Pairs
+from graphparity.judges.pairs import Pairs
+from graphparity.trace import Floats, Ints, Trace
 
 # A fault shows as a step up. After a slow rise, it could have begun in any of the modules before.
 _SHARP_RISE = 3.0

@@ -1,12 +1,23 @@
-"""What `explain` has learnt. Each stage adds to it, so it can be shown at any moment."""
+"""What `explain` has learnt so far, and the short pytest file that fails as the check did."""
 
+import json
+import runpy
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from graphparity.base.check import Check
-from graphparity.base.result import SCHEMA
-from graphparity.base.schema import fields_to_data
-from graphparity.base.workload import Workload
+from graphparity.base.schema import fields_to_data, to_data
+from graphparity.base.words import printable
+from graphparity.base.workload import BATCH_SWITCHES, Batch, Request, Workload
+from graphparity.case import Case, Role, options_of
+from graphparity.engine import default_reference
+from graphparity.errors import ParityError
+from graphparity.results.check import Check
+from graphparity.results.result import RESULT_SCHEMA
+
+_TEST = "test_fast_path_agrees_with_its_reference"
+_ALWAYS_WRITTEN = ("dtype", "device", "seed")
 
 
 @dataclass(frozen=True)
@@ -39,4 +50,58 @@ class Explanation:
     stopped: str = ""  # why it is incomplete
 
     def to_data(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **fields_to_data(self)}
+        return {"schema": RESULT_SCHEMA, **fields_to_data(self)}
+
+
+def reproduction_source(case: Case, workload: Workload, check: Check, summary: Sequence[str]) -> str:
+    # The workload replaces the options that built it, and the rest decide nothing.
+    left_out = {*options_of(Role.WORKLOAD), "model", "modes", "twin", "timeout"}
+    written = {*case.given(), *_ALWAYS_WRITTEN} - left_out
+    options = {name: value for name, value in to_data(case).items() if name in written}
+    if case.reference.parts or default_reference(case.modes).parts:
+        options["reference"] = str(case.reference)
+    versions = ", ".join(f"{name} {value}" for name, value in check.provenance.items())
+    return "\n".join(
+        [
+            *(
+                f"# {printable(line)}"
+                for line in ("A mismatch that graphparity found.", *summary, f"Seen with {versions}")
+            ),
+            "from graphparity import check_workload",
+            "",
+            "BATCHES = [",
+            *(line for batch in workload.batches for line in _batch_lines(batch)),
+            "]",
+            "",
+            "",
+            f"def {_TEST}():",
+            "    check_workload(",
+            f"        {case.model!r},",
+            f"        {check.mode!r},",
+            "        BATCHES,",
+            *(f"        {name}={value!r}," for name, value in options.items()),
+            "    ).assert_ok()",
+            "",
+        ]
+    )
+
+
+def fails_when_run(path: str | Path) -> bool:
+    try:
+        runpy.run_path(str(path))[_TEST]()
+    except ParityError as error:
+        return bool(error.result.findings)
+    return False
+
+
+def _batch_lines(batch: Batch) -> list[str]:
+    switches = "".join(f', "{name}": True' for name in BATCH_SWITCHES if getattr(batch, name))
+    return [
+        '    {"requests": [',
+        *(f"        {_request(request)}," for request in batch.requests),
+        f"    ]{switches}}},",
+    ]
+
+
+def _request(request: Request) -> str:
+    return json.dumps({name: value for name, value in to_data(request).items() if value})

@@ -1,15 +1,18 @@
-"""Which parts of a mode the fault needs, and which stage of the compiler brings it in."""
+"""What a fault needs: which parts of a mode, which settings of an engine, and which stage of the compiler."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from graphparity.base import registry
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.mode import Mode
-from graphparity.base.runner import RunSpec
-from graphparity.base.trace import Guide, Trace
+from graphparity.base.words import News
 from graphparity.base.workload import Workload
+from graphparity.case import Case
+from graphparity.checks.greedy import finds_fault
+from graphparity.engine import Engine, engine_of
+from graphparity.errors import CouldNotRun, UsageError
 from graphparity.explain.rerunner import Rerunner
-from graphparity.flow.judge import finds_fault
+from graphparity.mode import Mode
+from graphparity.runner import RunSpec
+from graphparity.trace import Guide, Trace
 from graphparity.workers.worker import worker_for
 
 _compiler_stages: Callable[[Mode], list[tuple[str, Mode]]] = registry.COMPILER_STAGES
@@ -39,7 +42,7 @@ def drop_parts(rerunner: Rerunner, workload: Workload) -> Iterator[tuple[Mode, s
             yield mode, f"it could not run without {part}: {check.reasons[0]}"
 
 
-def compiler_stages(rerunner: Rerunner, workload: Workload, mode: Mode) -> Iterator[str]:
+def try_compiler_stages(rerunner: Rerunner, workload: Workload, mode: Mode) -> Iterator[str]:
     stages = _compiler_stages(mode)
     agreeing: list[str] = []
     for name, simpler in stages:
@@ -64,5 +67,65 @@ def _bisect(rerunner: Rerunner, workload: Workload, mode: Mode) -> Iterator[str]
             if blamed := worker.call(_bisect_inductor, spec, workload, guide, fails):
                 yield blamed
     except CouldNotRun as failure:
-        rerunner.progress("")
+        rerunner.require_time()
         yield str(failure)
+
+
+class SettingSearch:
+    def __init__(self, rerunner: Rerunner, workload: Workload, ours: Engine, theirs: Engine) -> None:
+        self._rerunner, self._workload, self._candidate = rerunner, workload, theirs
+        self._ours, self._theirs = ours.switches(), theirs.switches()
+        absent = object()
+        names = self._theirs | self._ours
+        self.differing = [
+            name for name in names if self._ours.get(name, absent) != self._theirs.get(name, absent)
+        ]
+        self._tried: set[tuple[str, ...]] = {(), tuple(self.differing)}
+
+    @classmethod
+    def between(cls, case: Case, rerunner: Rerunner, workload: Workload) -> "SettingSearch | None":
+        """None unless both sides are one kind of engine, started here."""
+        ours, theirs = engine_of(case.reference), engine_of(rerunner.mode)
+        if not (ours and theirs and type(ours) is type(theirs)):
+            return None
+        if ours.compared_settings() is None or theirs.compared_settings() is None:
+            return None
+        search = cls(rerunner, workload, ours, theirs)
+        return search if search.differing else None
+
+    def narrow(self) -> Iterator[list[str]]:
+        """Yield ever fewer settings that fail. Halves come first; at last each is left out in turn."""
+        needed, pieces = self.differing, 2
+        while len(needed) > 1:
+            parts = [
+                needed[len(needed) * at // pieces : len(needed) * (at + 1) // pieces] for at in range(pieces)
+            ]
+            rests = [[name for name in needed if name not in part] for part in parts]
+            if smaller := next(filter(self._fails, parts + rests), None):
+                needed, pieces = smaller, 2
+                yield needed
+            elif pieces < len(needed):
+                pieces = min(2 * pieces, len(needed))
+            else:
+                return
+
+    def mode_with(self, names: Sequence[str]) -> Mode:
+        """The reference, with these settings as the candidate has them."""
+        sides = {name: self._theirs if name in names else self._ours for name in self._ours | self._theirs}
+        return Mode(
+            (self._candidate.switched({name: own[name] for name, own in sides.items() if name in own}),)
+        )
+
+    def in_words(self, name: str) -> str:
+        return name if name in self._theirs else f"{name} left out"
+
+    def _fails(self, names: Sequence[str]) -> bool:
+        """A set with which the engine does not start counts as not failing."""
+        if tuple(names) in self._tried:
+            return False
+        self._tried.add(tuple(names))
+        self._rerunner.progress(News(", ".join(names)))
+        try:
+            return bool(self._rerunner.attempt(self._workload, self.mode_with(names)).findings)
+        except UsageError:
+            return False

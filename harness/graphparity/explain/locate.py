@@ -7,13 +7,10 @@ from functools import partial
 import numpy as np
 
 from graphparity.base import registry
-from graphparity.base.check import Finding
-from graphparity.base.errors import CouldNotRun
-from graphparity.base.mode import Mode
-from graphparity.base.part import Stage
-from graphparity.base.runner import Runner, RunSpec
-from graphparity.base.trace import Trace
+from graphparity.base.judgement import Finding
 from graphparity.base.workload import Workload
+from graphparity.checks.greedy import finds_fault
+from graphparity.errors import CouldNotRun
 from graphparity.explain.departure import (
     Observation,
     Point,
@@ -24,12 +21,14 @@ from graphparity.explain.departure import (
 )
 from graphparity.explain.explanation import Departure
 from graphparity.explain.rerunner import Rerunner
-from graphparity.flow.judge import finds_fault
-from graphparity.flow.modules import judge_modules, why_not_modules
+from graphparity.flow.modules import run_modules
 from graphparity.flow.side import RunnerFactory, following, run_side
-from graphparity.rule.align import align
-from graphparity.rule.module_report import finding_of
-from graphparity.rule.tolerance import PRECISIONS
+from graphparity.judges.modules import finding_of, why_not_modules
+from graphparity.judges.pairs import align
+from graphparity.mode import Mode, Stage
+from graphparity.runner import Runner, RunSpec
+from graphparity.stats.constants import PRECISIONS
+from graphparity.trace import Trace
 
 _observing_runner: Callable[[str | None, bool, RunSpec], Runner] = registry.OBSERVING_RUNNER
 _partly_compiled_runner: Callable[[Sequence[str], RunSpec], Runner] = registry.PARTLY_COMPILED_RUNNER
@@ -51,7 +50,7 @@ def locate(rerunner: Rerunner, workload: Workload, mode: Mode) -> Location:
             return Location(wrong.message, wrong.module, search.chart())
         return search.run()
     except CouldNotRun as failure:
-        rerunner.progress("")
+        rerunner.require_time()
         return _unknown(failure.reason)
 
 
@@ -60,11 +59,9 @@ def _wrong_module(rerunner: Rerunner, workload: Workload, mode: Mode) -> Finding
     if why_not_modules(rerunner.case, mode):
         return None
     try:
-        report, _ = judge_modules(
-            rerunner.case, mode, rerunner.baseline(workload).reference, rerunner.progress
-        )
+        report = run_modules(rerunner.case, mode, rerunner.baseline(workload).reference, rerunner.progress)
     except CouldNotRun:
-        rerunner.progress("")
+        rerunner.require_time()
         return None
     return finding_of(report.wrong[0]) if report.wrong else None
 
@@ -110,7 +107,7 @@ class _Search:
             plain = self._run(self._candidate)
             return self._by_layer(self._watch(None, plain) or {}) if self._fails(plain) else ()
         except CouldNotRun:
-            self._rerunner.progress("")
+            self._rerunner.require_time()
             return ()
 
     def _by_layer(self, found: dict[Point, Departure]) -> tuple[Departure, ...]:
@@ -125,7 +122,7 @@ class _Search:
         try:
             candidate = self._observe(self._candidate, layer)
         except CouldNotRun:
-            self._rerunner.progress("")
+            self._rerunner.require_time()
             return None
         if candidate.layers != reference.layers:
             raise CouldNotRun("the two sides do not have the same layers")

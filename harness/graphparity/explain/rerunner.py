@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from graphparity.base.case import Case
-from graphparity.base.check import Check
-from graphparity.base.mode import Mode
+from graphparity.base.words import News, Progress
 from graphparity.base.workload import Workload
+from graphparity.case import Case
+from graphparity.checks.greedy import run_check
 from graphparity.flow.baseline import Baseline, LiveBaseline, exactly
-from graphparity.flow.run import run_check
-from graphparity.workers.worker import Progress
+from graphparity.mode import Mode
+from graphparity.results.check import Check
 
 
 class OutOfTime(Exception):
@@ -31,16 +31,18 @@ class Rerunner:
     @property
     def case(self) -> Case:
         """The case with its timeout cut to the time left, so that a silent worker stops at the deadline."""
-        self.progress("")
+        self.require_time()
         return replace(
             self._case, timeout=min(self._case.timeout, math.ceil(self._deadline - time.monotonic()) + 1)
         )
 
-    def progress(self, message: str) -> None:
+    def require_time(self) -> None:
         if time.monotonic() >= self._deadline:
             raise OutOfTime
-        if message:
-            self._show(f"{self._stage}: {message}")
+
+    def progress(self, news: News) -> None:
+        self.require_time()
+        self._show(news.within(self._stage))
 
     @contextmanager
     def stage(self, name: str, share: float, cut_short: list[str]) -> Iterator[None]:
@@ -61,9 +63,9 @@ class Rerunner:
         return self._baseline[1]
 
     def run(self, workload: Workload, mode: Mode, fresh: bool = False) -> Check:
-        check = run_check(self.case, mode, self.baseline(workload, fresh), self.progress)
+        check = run_check(self.case, mode, self.baseline(workload, fresh), self.progress).close()
         if not check.tally.steps:
-            self.progress("")  # a worker that the deadline stopped says nothing of the fault
+            self.require_time()  # a worker that the deadline stopped says nothing of the fault
         return check
 
     def attempt(self, workload: Workload, mode: Mode | None = None) -> Check:

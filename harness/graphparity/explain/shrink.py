@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from graphparity.base.check import Finding
-from graphparity.base.text import plural
+from graphparity.base.judgement import Finding
+from graphparity.base.words import plural
 from graphparity.base.workload import Batch, Request, Workload
 
 T = TypeVar("T")

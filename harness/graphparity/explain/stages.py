@@ -5,21 +5,19 @@ from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
 
-from graphparity.base.check import Check, Finding
-from graphparity.base.errors import CouldNotRun, UsageError
 from graphparity.base.files import write_text
-from graphparity.base.mode import canonical
-from graphparity.base.result import Result
-from graphparity.base.text import cause_lines
+from graphparity.base.judgement import Finding
+from graphparity.base.words import News, Progress, plural
 from graphparity.base.workload import Workload
-from graphparity.explain.explanation import Explanation
-from graphparity.explain.ingredient import compiler_stages, drop_parts
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.explain.explanation import Explanation, fails_when_run, reproduction_source
+from graphparity.explain.ingredient import SettingSearch, drop_parts, try_compiler_stages
 from graphparity.explain.locate import locate
-from graphparity.explain.reproduction import fails_when_run, reproduction_source
 from graphparity.explain.rerunner import Rerunner
-from graphparity.explain.settings import SettingSearch
 from graphparity.explain.shrink import Shrinker, trigger_in_words
-from graphparity.workers.worker import Progress
+from graphparity.results.check import Check
+from graphparity.results.result import Result
+from graphparity.results.text import cause_lines
 
 _RERUNS = 2
 _RERUNS_IF_FLAKY = 8
@@ -57,7 +55,7 @@ def _golden_obstacle(check: Check, result: Result) -> str | None:
         return None
     # A file's reference is replayed just before its modes.
     before = [*takewhile(lambda other: other is not check, result.checks), check]
-    references = [c for c in before if c.golden and canonical(c.mode) == str(check.case.reference)]
+    references = [c for c in before if c.golden and c.mode == str(check.case.reference)]
     if not references or not references[-1].tally.steps:
         why = "today's reference was not compared with the golden file"
     elif references[-1].numbers_differ:
@@ -99,10 +97,10 @@ def explain(found: Explanation, reproduction: Path, budget: float, progress: Pro
     write_text(reproduction, reproduction_source(asked, found.workload, found.shrunk, summary))
     found.reproduction = str(reproduction)
     with rerunner.stage("confirming the reproduction", 1.0, cut_short):
-        rerunner.progress(str(reproduction))
+        rerunner.progress(News(str(reproduction)))
         found.confirmed = any(fails_when_run(reproduction) for _ in range(rerunner.tries))
     with rerunner.stage("taking the compiler apart", 1.0, cut_short):
-        for lesson in compiler_stages(rerunner, found.workload, mode):
+        for lesson in try_compiler_stages(rerunner, found.workload, mode):
             found.ingredients += (lesson,)
     if cut_short:
         found.stopped = f"the budget of {budget:g} s cut short: {', '.join(cut_short)}"
@@ -138,7 +136,7 @@ def _places(check: Check) -> list[tuple[int | None, int | None]]:
 
 def _shrink(found: Explanation, rerunner: Rerunner) -> None:
     def fails(workload: Workload) -> Finding | None:
-        rerunner.progress(f"trying {len(workload.requests)} requests")
+        rerunner.progress(News("trying", plural(len(workload.requests), "request")))
         if not (check := rerunner.attempt(workload)).findings:
             return None
         _keep(found, workload, check)

@@ -1,1 +1,1 @@
-"""The one flow: run the reference, measure its noise, run a candidate, judge it. `run.py` shows it whole."""
+"""Runs sides: a reference with its noise, a candidate, its modules and its twin."""

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from graphparity.base.case import Case
-from graphparity.base.check import Finding
-from graphparity.base.runner import Runner
-from graphparity.base.trace import Guide, Trace
+from graphparity.base.judgement import Finding
 from graphparity.base.workload import Workload
+from graphparity.case import Case
+from graphparity.judges.run import Fork, WrongTurn
+from graphparity.runner import Runner
+from graphparity.trace import Guide, Trace
 
 Decode = Callable[[Sequence[Sequence[int]]], list[str]]
 
@@ -18,40 +19,23 @@ _CONTEXT_TOKENS = 8
 _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
-@dataclass(frozen=True)
-class Fork:
-    """A token that would carry an answer on, at a step where the run went another way."""
-
-    step: int
-    chosen: int
-    tokens: tuple[int, ...]  # the answer's, from its start to this one
-    spelt: int  # how many of its characters they spell
-
-
-@dataclass(frozen=True)
-class Departure:
-    request: int
-    prompt: tuple[int, ...]  # without any tokens of the answer
-    answer: str
-    forks: tuple[Fork, ...]  # the one that spells most comes first
-    finding: Finding | None  # if no fork is taken; None if it wrote the answer, but was fed other tokens
-
-
-def find_departures(
+def find_wrong_turns(
     case: Case, workload: Workload, trace: Trace, guide: Guide | None, runner: Runner
-) -> tuple[Departure, ...]:
+) -> tuple[WrongTurn, ...]:
     """Compares text, which other tokens may spell too. Ids past a case's prompt begin its answer."""
     found = []
     asked = zip(case.prompts or (), case.golden_answers or (), workload.requests, strict=True)
     for number, (prompt, answer, request) in enumerate(asked):
         length = len(prompt) if isinstance(prompt, tuple) else len(request.prompt)
-        run = _Run(number, answer, request.prompt[:length], request.prompt[length:], trace, runner.decode)
-        found.append(_departure(run, guide.tokens_of(number) if guide else run.tokens, runner))
+        run = _Spelling(
+            number, answer, request.prompt[:length], request.prompt[length:], trace, runner.decode
+        )
+        found.append(_wrong_turn(run, guide.tokens_of(number) if guide else run.tokens, runner))
     return tuple(filter(None, found))
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Spelling:
     """One request's steps, read as text."""
 
     number: int
@@ -94,7 +78,7 @@ class _Run:
         return [text[len(opening) :] for text in whole]
 
 
-def _departure(run: _Run, guided: Sequence[int], runner: Runner) -> Departure | None:
+def _wrong_turn(run: _Spelling, guided: Sequence[int], runner: Runner) -> WrongTurn | None:
     last = len(run.tokens) - 1
     # The last that fits, since a tokenizer may show part of a character as anything.
     wrong = max((step for step, text in enumerate(run.growing[:-1]) if run.fits(text)), default=0)
@@ -110,10 +94,10 @@ def _departure(run: _Run, guided: Sequence[int], runner: Runner) -> Departure | 
         end, forks = wrong, []
     forks += _forks(run, end, runner.encode([run.answer])[0])
     furthest_first = tuple(sorted(forks, key=lambda fork: -fork.spelt))
-    return Departure(run.number, run.prompt, run.answer, furthest_first, finding)
+    return WrongTurn(run.number, run.prompt, run.answer, furthest_first, finding)
 
 
-def _forks(run: _Run, end: int, answer_tokens: Sequence[int]) -> Iterator[Fork]:
+def _forks(run: _Spelling, end: int, answer_tokens: Sequence[int]) -> Iterator[Fork]:
     """Rivals that get further than the run did. One may come early: " the" also fits " there"."""
     reached = run.spelt(run.growing[end])
     for step in range(end + 1):
@@ -127,7 +111,7 @@ def _forks(run: _Run, end: int, answer_tokens: Sequence[int]) -> Iterator[Fork]:
                 yield fork
 
 
-def _finding(run: _Run, step: int) -> Finding:
+def _finding(run: _Spelling, step: int) -> Finding:
     trace, row, settled = run.trace, run.row(step), len(run.growing[step])
     rivals = [text for _, text in run.rivals(step)]
     behind = trace.token_logprobs[row] - trace.top_logprobs[row]

@@ -7,23 +7,24 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from graphparity.base import registry
-from graphparity.base.case import Case
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.mode import Mode
-from graphparity.base.part import Traits
 from graphparity.base.prompt import Chat
-from graphparity.base.runner import Facts
 from graphparity.base.schema import to_data
-from graphparity.base.trace import Trace
+from graphparity.base.words import Progress
 from graphparity.base.workload import Workload
+from graphparity.case import Case
+from graphparity.errors import CouldNotRun, UsageError
 from graphparity.flow.keeping import Keeper
 from graphparity.flow.measuring import follow_routes, measure_tolerance
 from graphparity.flow.memo import Memo, reference_key
-from graphparity.flow.side import Plan, Side
-from graphparity.rule.align import malformed
-from graphparity.rule.compare import unfit_reference
-from graphparity.rule.tolerance import Measured, Tolerance, fixed_tolerance
-from graphparity.workers.worker import Progress, worker_for
+from graphparity.flow.side import Plan
+from graphparity.judges.comparison import unfit_reference
+from graphparity.judges.pairs import malformed
+from graphparity.judges.run import Side
+from graphparity.mode import Mode, Traits
+from graphparity.runner import Facts
+from graphparity.stats.noise import Measured, Tolerance, fixed_tolerance
+from graphparity.trace import Trace
+from graphparity.workers.worker import worker_for
 from graphparity.workloads.build import Encode, build_workload
 from graphparity.workloads.shapes import OPENING_BATCHES, aim
 

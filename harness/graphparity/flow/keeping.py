@@ -3,8 +3,6 @@
 So its key holds all that can change it, and it counts only once the loaded model has given its bits again.
 """
 
-import hashlib
-import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,23 +11,24 @@ from typing import Any
 import numpy as np
 
 from graphparity.base import registry
-from graphparity.base.case import Case
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.runner import Facts, RunSpec
-from graphparity.base.schema import to_data
-from graphparity.base.trace import Guide, Trace
+from graphparity.base.schema import digest_of, to_data
+from graphparity.base.words import Progress
 from graphparity.base.workload import Batch, Workload
-from graphparity.flow import shelf
+from graphparity.case import Case
+from graphparity.errors import CouldNotRun, UsageError
 from graphparity.flow.memo import reference_key
-from graphparity.flow.side import Plan, Side, run_side
-from graphparity.rule.compare import unfit_reference
-from graphparity.rule.tolerance import Measured
-from graphparity.workers.worker import Progress, worker_for
+from graphparity.flow.side import Plan, run_side
+from graphparity.judges.comparison import unfit_reference
+from graphparity.judges.evidence import reference_doubts
+from graphparity.judges.run import Side
+from graphparity.runner import Facts, RunSpec
+from graphparity.stats.noise import Measured
+from graphparity.store import shelf
+from graphparity.store.baseline import Recording
+from graphparity.trace import Guide, Trace
+from graphparity.workers.worker import worker_for
 from graphparity.workloads.build import Encode
 
-REUSED = (
-    "the reference was kept from an earlier run, and one batch gave the same bits again (--no-cache runs all)"
-)
 _TRIED_STEPS = 4
 # How the variables begin that choose kernels, threads or precision.
 _NUMERIC = (
@@ -62,27 +61,29 @@ class Keeper:
             return (_short_batch(workload)[0], None) if found["kept"] else (workload, guide)
 
         side = run_side(self._spec, look_first, self._progress)
-        if found["kept"]:
-            trace, prompts = found["kept"]
-            if _same_bits(side.trace, trace, _short_batch(found["workload"])[1]):
-                own = {"trace": trace, "prompts": prompts}
+        if kept := found["kept"]:
+            if _same_bits(side.trace, kept.trace, _short_batch(found["workload"])[1]):
+                own = {"trace": kept.trace, "prompts": kept.prompts, "kept_noise": kept.measured}
                 return replace(side, workload=found["workload"], **own, key=found["key"], reused=True)
             side = run_side(self._spec, plan, self._progress)
-        if found["key"] and not unfit_reference(side.workload, side.trace):
-            shelf.put(found["key"], (side.trace, side.prompts))
+        # A file holds no paths, so only a reference whose evidence is beyond doubt is kept.
+        rows = np.arange(len(side.trace.tokens))
+        if (
+            not found["key"]
+            or unfit_reference(side.workload, side.trace)
+            or reference_doubts(side.mode, side.trace, rows)
+        ):
+            return side
+        shelf.put(Recording.of(side, name=found["key"]))
         return replace(side, key=found["key"])
 
     def tolerance(self, reference: Side, measure: Callable[[], Measured]) -> Measured:
-        if not reference.key:
-            return measure()
-        trace = reference.trace
-        bits = [hashlib.sha256(each.tobytes()).hexdigest() for each in (trace.top_ids, trace.top_logprobs)]
-        key = _digest([reference.key, bits])
-        if reference.reused and isinstance(kept := shelf.take(key), Measured):
-            return kept
+        if reference.kept_noise:
+            return replace(reference.kept_noise, strict_prefill=self._case.strict_prefill)
         measured = measure()
-        if measured.oracle_provenance or reference.facts.variants:  # or else the oracle may run next time
-            shelf.put(key, measured)
+        # Otherwise the oracle failed, and may run next time.
+        if reference.key and (measured.oracle_provenance or reference.facts.variants):
+            shelf.put(Recording.of(reference, measured, name=reference.key))
         return measured
 
     def _key(self, facts: Facts, workload: Workload) -> str | None:
@@ -100,11 +101,7 @@ class Keeper:
         provenance = {name: value for name, value in facts.provenance.items() if name != "log"}
         steady = replace(facts, free_memory=None, provenance=provenance)
         parts = [reference_key(self._case), to_data(workload), to_data(steady), variables, fingerprint]
-        return _digest(parts) if fingerprint else None
-
-
-def _digest(parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+        return digest_of(parts) if fingerprint else None
 
 
 def _short_batch(workload: Workload) -> tuple[Workload, range]:

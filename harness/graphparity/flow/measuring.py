@@ -7,24 +7,21 @@ from functools import partial
 import numpy as np
 
 from graphparity.base import registry
-from graphparity.base.case import DTYPES, FULL_PRECISION, Case
-from graphparity.base.engine import engine_of
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.mode import Mode
-from graphparity.base.runner import Facts, RunSpec
-from graphparity.base.trace import Trace
+from graphparity.base.words import Progress
+from graphparity.case import DTYPES, FULL_PRECISION, Case
+from graphparity.engine import engine_of
+from graphparity.errors import CouldNotRun, UsageError
 from graphparity.flow.preflight import vocabulary_clash
-from graphparity.flow.side import Plan, RunnerFactory, Side, following, run_side
-from graphparity.rule.align import align
-from graphparity.rule.measure import measure
-from graphparity.rule.noise import implausible, measure_noise
-from graphparity.rule.routes import can_follow, taken, with_followed
-from graphparity.rule.tolerance import Measured
-from graphparity.workers.worker import Progress
-
-# An engine gives no logits, yet their size sets the floor of a limit. SmolLM2's largest is about this.
-_USUAL_LOGIT = 16.0
-
+from graphparity.flow.side import Plan, RunnerFactory, following, run_side
+from graphparity.judges.pairs import align
+from graphparity.judges.routes import can_follow, routes_taken, with_followed
+from graphparity.judges.run import Side
+from graphparity.mode import Mode
+from graphparity.runner import Facts, RunSpec
+from graphparity.stats.constants import USUAL_LOGIT
+from graphparity.stats.measure import measure_rounding
+from graphparity.stats.noise import Measured, implausible, measure_noise
+from graphparity.trace import Trace
 
 _oracle_runner: RunnerFactory = registry.ORACLE_RUNNER
 
@@ -44,7 +41,7 @@ def measure_tolerance(case: Case, reference: Side, progress: Progress) -> Measur
         source = f"{measured.noise.source}; no oracle: {failure}"
         return replace(measured, noise=replace(measured.noise, source=source))
     source = f"the reference against a {oracle.facts.provenance['dtype']} oracle"
-    measured = measure(
+    measured = measure_rounding(
         reference.workload, reference.trace, oracle.trace, facts.precision or case.dtype, source
     )
     return _plausible(
@@ -59,7 +56,7 @@ def follow_routes(
     workload, ours = reference.workload, measured.anchor.routes
     if not (ours and candidate.routes and can_follow(measured, candidate)):
         return measured
-    theirs = taken(workload, ours, candidate.routes, align(reference.trace, candidate))
+    theirs = routes_taken(workload, ours, candidate.routes, align(reference.trace, candidate))
     numbers = [n for n in range(len(workload.requests)) if (ours.of_request(n) != theirs.of_request(n)).any()]
     if not numbers:
         return measured
@@ -101,7 +98,7 @@ def by_samples(
     """Limits about the reference, from the distance of `samples` to it, or to `around`."""
     anchor = reference.trace
     if anchor.logit_scale is None:
-        anchor = replace(anchor, logit_scale=np.full(len(anchor.tokens), _USUAL_LOGIT))
+        anchor = replace(anchor, logit_scale=np.full(len(anchor.tokens), USUAL_LOGIT))
     # An engine's kernels may be as coarse as half precision, whatever its dtype.
     precision = reference.facts.precision or ("float16" if case.dtype == FULL_PRECISION else case.dtype)
     if precision != case.dtype and not reference.facts.precision:

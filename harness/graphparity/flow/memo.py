@@ -1,16 +1,14 @@
 """Keeps what is costly to compute, such as a reference's run, for the length of one command or pytest run."""
 
-import hashlib
-import json
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from graphparity.base.case import Case
-from graphparity.base.engine import engine_of
-from graphparity.base.errors import CouldNotRun
-from graphparity.base.schema import to_data
+from graphparity.base.schema import digest_of, to_data
+from graphparity.case import Case, Role, options_of
+from graphparity.engine import engine_of
+from graphparity.errors import CouldNotRun
 
 T = TypeVar("T")
 
@@ -24,7 +22,7 @@ class Memo:
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
         """The value of `compute`, called only once for each `key`, which must be JSON-serialisable."""
-        name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        name = digest_of(key)
         with self._locks.setdefault(name, threading.Lock()):
             if name not in self._known:
                 self._known[name] = self.obtain(name, partial(_value_or_failure, compute))
@@ -40,8 +38,7 @@ class Memo:
 def reference_key(case: Case) -> object:
     """A memo key made of every field of a case that can change what its reference does."""
     engine = engine_of(case.reference)
-    idle = dict.fromkeys(("modes", "twin", "modules", "fail_fast", "cache"))
-    return [to_data(case) | idle, case.env, engine and engine.env]
+    return [to_data(case) | dict.fromkeys(options_of(Role.CANDIDATES)), case.env, engine and engine.env]
 
 
 def _value_or_failure(compute: Callable[[], object]) -> object:

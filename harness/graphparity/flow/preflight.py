@@ -4,20 +4,20 @@ from collections.abc import Callable
 from functools import partial
 
 from graphparity.base import registry
-from graphparity.base.case import Case
-from graphparity.base.engine import engine_of
-from graphparity.base.errors import CouldNotRun, Unavailable, UsageError
-from graphparity.base.mode import Mode
-from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
 from graphparity.base.workload import Workload
+from graphparity.case import Case
+from graphparity.engine import engine_of
+from graphparity.errors import CouldNotRun, Unavailable, UsageError
 from graphparity.flow.memo import Memo
-from graphparity.rule.tolerance import fixed_tolerance
+from graphparity.mode import Mode
+from graphparity.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
+from graphparity.stats.noise import fixed_tolerance
 from graphparity.workers.worker import worker_for
 
 _preflight: Callable[[RunSpec], None] = registry.PREFLIGHT
 
 
-def preflight(case: Case, mode: Mode, memo: Memo | None = None) -> None:
+def require_runnable(case: Case, mode: Mode, memo: Memo | None = None) -> None:
     """Raise UsageError or Unavailable if a side cannot run. With a `memo`, no side is asked twice."""
     if not case.sampling:
         require_tolerance(case, family_of(case.reference), family_of(mode))

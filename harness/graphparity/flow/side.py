@@ -1,54 +1,29 @@
 """The one function that runs a side: a reference, an oracle or a candidate, each in a fresh worker."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from graphparity.base.dotted import Named
-from graphparity.base.engine import engine_of
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.mode import Mode
-from graphparity.base.part import Stage
-from graphparity.base.rule_number import RULE
-from graphparity.base.runner import Facts, Runner, RunSpec
-from graphparity.base.trace import Guide, Trace
+from graphparity.base.words import News, Progress
 from graphparity.base.workload import Workload
-from graphparity.flow.answers import Departure, find_departures
-from graphparity.rule.compare import unfit_reference
-from graphparity.rule.evidence import Waiver
-from graphparity.workers.worker import Progress, worker_for
+from graphparity.engine import engine_of
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.flow.answers import find_wrong_turns
+from graphparity.judges.comparison import unfit_reference
+from graphparity.judges.run import Side, Waiver
+from graphparity.mode import Stage
+from graphparity.runner import Facts, Runner, RunSpec
+from graphparity.trace import Guide
+from graphparity.workers.worker import worker_for
 from graphparity.workloads.build import Encode
 
 # Called once the runner has loaded. Returns what to run, and the tokens to feed. It may refuse the runner.
 Plan = Callable[[Facts, Encode], tuple[Workload, Guide | None]]
 RunnerFactory = Callable[[RunSpec], Runner]
 
-DONE = "done"  # a side's last word of progress
 _SHOWN_PROMPT_TOKENS = 128
 # Plain enough that two implementations of one tokenizer agree on it.
 _SENTENCE = "The ferry left the island at six each morning"
-
-
-@dataclass(frozen=True, eq=False)
-class Side:
-    """One side of a check, after it has run or as read from a file."""
-
-    name: str  # what findings call it
-    facts: Facts
-    workload: Workload
-    trace: Trace
-    mode: Mode = field(default_factory=Mode)  # its parts must show in the trace; a file's were weighed before
-    fed: Guide | None = None
-    prompts: tuple[str, ...] = ()  # the end of each, as text
-    waiver: Waiver | None = None  # set where its features must show a fast path that the reference lacks
-    departures: tuple[Departure, ...] = ()  # a reference's, from its golden answers
-    rule: int = RULE  # a golden file's may be an earlier one
-    key: str | None = None  # under which a reference is kept between runs
-    reused: bool = False
-
-    def guide(self) -> Guide:
-        """The tokens to force on another side, so that it takes the same steps as this one."""
-        guide = self.trace.guide()
-        return replace(guide, tokens=self.fed.tokens) if self.fed else guide
 
 
 def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFactory | None = None) -> Side:
@@ -62,12 +37,12 @@ def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFacto
         if spec.mode.at(Stage.MODEL):  # these parts apply as the run begins, and may change the precision
             facts = replace(facts, provenance=runner.describe().provenance)
         has_answers = is_reference and case.golden_answers and not unfit_reference(workload, trace)
-        departures = find_departures(case, workload, trace, guide, runner) if has_answers else ()
+        wrong_turns = find_wrong_turns(case, workload, trace, guide, runner) if has_answers else ()
         prompts = _prompt_texts(workload, runner) if is_reference else ()
         worker.close()
-    progress(f"{spec.name}: {DONE}")
+    progress(News("done", side=spec.name, done=True))
     return Side(
-        spec.mode.short_name, facts, workload, trace, spec.mode, guide, prompts, _waiver(spec), departures
+        spec.mode.short_name, facts, workload, trace, spec.mode, guide, prompts, _waiver(spec), wrong_turns
     )
 
 

@@ -4,18 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
-from graphparity.base.case import FULL_PRECISION, Case
-from graphparity.base.check import Check, Verdict
-from graphparity.base.engine import engine_of
-from graphparity.base.runner import Facts
-from graphparity.flow.blind_spots import HALF_KERNELS
-from graphparity.rule.compare import MOSTLY_WIDENED
-from graphparity.workers.worker import Progress
+from graphparity.base.judgement import Code, Doubt, Judgement
+from graphparity.base.words import Progress, within
+from graphparity.case import FULL_PRECISION, Case
+from graphparity.engine import engine_of
+from graphparity.results.check import Check, OpenCheck, Verdict
+from graphparity.runner import Facts
 
 TWIN = f"the {FULL_PRECISION} twin"
-# A side's note begins with this, if it saw such a cast in float32.
-HALF_CAST = "it casts to half precision where the stock model does not"
-_NO_ROOM = "it would not fit"
+HALF_CAST = "casts_to"  # in a part's evidence, if it was seen to round float32 to that dtype
 # The twin's weights, and as much again for its cache, its activations and its oracle's layer.
 _TWIN_BYTES_PER_WEIGHT = 8
 
@@ -26,52 +23,40 @@ def wants_twin(case: Case) -> bool:
 
 
 def with_twin(
-    check: Check, facts: Facts, run: Callable[[Case, Progress], Check], progress: Progress
-) -> list[Check]:
+    check: OpenCheck, facts: Facts, run: Callable[[Case, Progress], OpenCheck], progress: Progress
+) -> list[OpenCheck]:
     """The half-precision check and its twin. A twin that cannot run is a gap in coverage."""
-    case = cast(Case, check.case)
+    case, code = cast(Case, check.case), Code.UNSEEN
     if not case.twin:
         obstacle = "it was turned off"
     elif any(engine and not engine.follows_dtype for engine in map(engine_of, (*case.modes, case.reference))):
         obstacle = "the engine's own options set its dtype"
     elif facts.free_memory is not None and facts.free_memory < _TWIN_BYTES_PER_WEIGHT * facts.weight_count:
-        obstacle = f"{_NO_ROOM} in the {facts.free_memory / 2**30:.1f} GiB that are free"
+        obstacle = f"it would not fit in the {facts.free_memory / 2**30:.1f} GiB that are free"
+        code = Code.NO_ROOM_FOR_TWIN
     else:
-        wide = replace(case, dtype=FULL_PRECISION)
-        twin = run(wide, lambda message: progress(f"{TWIN}, {message}"))
-        if twin.verdict is not Verdict.UNVERIFIED:
-            coverage = replace(check.coverage, reached=(*check.coverage.reached, TWIN))
-            note = _twin_note(check, twin)
-            unseen = tuple(spot for spot in twin.coverage.unseen if spot != HALF_KERNELS)
-            twin = replace(twin, notes=twin.notes + _cast_advice(twin))
-            reasons = tuple(reason for reason in check.reasons if reason != MOSTLY_WIDENED)
-            check = replace(check, reasons=reasons, verdict=Verdict.of(check.findings, reasons))
-            return [
-                replace(check, coverage=coverage, notes=note + check.notes),
-                replace(twin, twin_of=case.dtype, coverage=replace(twin.coverage, unseen=unseen)),
-            ]
-        obstacle = f"it could not run: {twin.reasons[0]}"
-    fix = "" if case.twin else "; drop --no-twin"
-    coverage = replace(
-        check.coverage,
-        missed=(f"{TWIN} ({obstacle})", *check.coverage.missed),
-        unseen=(f"small faults in logic, which need {TWIN} ({obstacle}{fix})", *check.coverage.unseen),
-    )
-    return [replace(check, coverage=coverage)]
+        twin = run(replace(case, dtype=FULL_PRECISION), within(TWIN, progress))
+        if (closed := twin.close()).verdict is not Verdict.UNVERIFIED:
+            said = Judgement(notes=_twin_note(check, closed), settles=(Code.WIDENED,), reached=(TWIN,))
+            twin += Judgement(notes=_cast_advice(closed), settles=(Code.HALF_KERNELS,))
+            return [check.headed_by(said), replace(twin, twin_of=case.dtype)]
+        obstacle = f"it could not run: {closed.reasons[0]}"
+    return [check.headed_by(without_twin(obstacle, "" if case.twin else "; drop --no-twin", code))]
 
 
-def twin_had_no_room(check: Check) -> bool:
-    return any(gap.startswith(f"{TWIN} ({_NO_ROOM}") for gap in check.coverage.missed)
+def without_twin(obstacle: str, fix: str = "", code: Code = Code.UNSEEN) -> Judgement:
+    spot = Doubt(code, f"small faults in logic, which need {TWIN} ({obstacle}{fix})")
+    return Judgement(unseen=(spot,), missed=(f"{TWIN} ({obstacle})",))
 
 
 def _cast_advice(twin: Check) -> tuple[str, ...]:
     """Advice, and never an excuse: a fault in logic may be as small as the cast's rounding."""
-    if twin.numbers_differ and any(note.startswith(HALF_CAST) for note in twin.notes):
+    if twin.numbers_differ and any(HALF_CAST in counts for counts in twin.evidence.values()):
         return ("if it is meant to compute in half precision always, it has no twin; use --no-twin",)
     return ()
 
 
-def _twin_note(check: Check, twin: Check) -> tuple[str, ...]:
+def _twin_note(check: OpenCheck, twin: Check) -> tuple[str, ...]:
     if check.findings and twin.findings:
         return (f"both this run and {TWIN} found a fault",)
     if twin.findings:

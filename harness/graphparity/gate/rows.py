@@ -2,18 +2,53 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from graphparity.base.check import USAGE_EXIT_CODE, Check, Verdict
-from graphparity.base.result import SCHEMA
 from graphparity.base.schema import to_data
-from graphparity.base.text import cause_lines, finding_size, printable, render_check
-from graphparity.config.known_failure import KnownFailure
-from graphparity.gate.shard import Shard
+from graphparity.base.words import printable
+from graphparity.config.matrix import KnownFailure
+from graphparity.errors import UsageError
+from graphparity.results.check import USAGE_EXIT_CODE, Check, Verdict
+from graphparity.results.result import RESULT_SCHEMA
+from graphparity.results.text import cause_lines, finding_size, render_check
+
+MAX_SHARDS = 10_000
 
 _EXIT_CODES_WORST_FIRST = (Verdict.MISMATCH.exit_code, USAGE_EXIT_CODE, Verdict.UNVERIFIED.exit_code)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What all shards of one gate have in common."""
+
+    config: str  # a digest of the chosen cases, with --device applied
+    goldens: str  # and of their golden files
+    skip_unavailable: bool
+    version: str
+    commit: str | None  # None outside a git repository
+    sources: str | None = None  # a digest of the user's source files, committed or not; older files lack it
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int  # from 1
+    count: int
+    origin: Origin
+    cases: dict[str, int]  # each case of the whole gate, in order, with its shard's index
+    rows: dict[str, int] | None = None  # how many each of its own cases gave; None until it has finished
+
+    def __post_init__(self) -> None:
+        indices = (self.index, *self.cases.values())
+        if not all(1 <= index <= self.count <= MAX_SHARDS for index in indices):
+            raise UsageError(f"shard {self} is numbered wrongly; write it again with `gate --shard`")
+
+    def cases_of(self, index: int) -> list[str]:
+        return [name for name, owner in self.cases.items() if owner == index]
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
 
 
 class Status(StrEnum):
@@ -31,7 +66,7 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Row:
+class GateRow:
     name: str  # the case's
     check: Check
     status: Status
@@ -71,7 +106,7 @@ class Row:
     def details(self) -> str:
         """Indented lines, safe to print."""
         first = (f"  {printable(line)}" for line in (*cause_lines(self.check), self.remark) if line)
-        return "\n".join([*first, *render_check(replace(self.check, likely_cause="")).split("\n")[1:]])
+        return "\n".join([*first, *render_check(self.check, with_cause=False).split("\n")[1:]])
 
     def __str__(self) -> str:
         if self.exit_code:
@@ -81,12 +116,12 @@ class Row:
     def to_data(self) -> dict[str, Any]:
         """The check's fields and the row's, flat, so that any reader of a result can read the gate's."""
         added = {"name": self.name, "status": self.status.value, "golden": self.golden, "remark": self.remark}
-        return {**added, **to_data(replace(self.check, golden=self.golden))}
+        return {**added, **to_data(self.check), "golden": self.golden}
 
 
 @dataclass(frozen=True)
 class GateResult:
-    rows: tuple[Row, ...]
+    rows: tuple[GateRow, ...]
     notes: tuple[str, ...] = ()
     shard: Shard | None = None  # these rows are only that part of the gate
 
@@ -127,7 +162,7 @@ class GateResult:
         verdict = next((v for v in Verdict if v.exit_code == self.exit_code), Verdict.UNVERIFIED)
         if self.shard and verdict is Verdict.PASS:  # the verdict is the gate's, and one shard cannot pass it
             verdict = Verdict.UNVERIFIED
-        head = {"schema": SCHEMA, "verdict": verdict.value} | (
+        head = {"schema": RESULT_SCHEMA, "verdict": verdict.value} | (
             {"shard": to_data(self.shard)} if self.shard else {}
         )
         return {**head, "notes": self.notes, "checks": to_data(self.rows)}
@@ -138,17 +173,17 @@ def worst_exit_code(codes: Iterable[int]) -> int:
     return next((code for code in _EXIT_CODES_WORST_FIRST if code in seen), 0)
 
 
-def rows_of(name: str, checks: Sequence[Check], known: KnownFailure | None = None) -> list[Row]:
+def gate_rows(name: str, checks: Sequence[Check], known: KnownFailure | None = None) -> list[GateRow]:
     """The rows for one mode's check and its twin. A known failure may show in either of them."""
     if known is None or (checks[0].unavailable and known.deviation(checks)):
-        return [Row(name, check, Status(check.verdict.value)) for check in checks]
+        return [GateRow(name, check, Status(check.verdict.value)) for check in checks]
     if all(check.ok for check in checks):
         remark = f"it passes now; remove its known_failure ({known.reason})"
-        return [Row(name, checks[0], Status.FIXED, remark=remark), *rows_of(name, checks[1:])]
+        return [GateRow(name, checks[0], Status.FIXED, remark=remark), *gate_rows(name, checks[1:])]
     status, remark = Status.KNOWN, known.reason
     if deviation := known.deviation(checks):
         status, remark = Status.DEVIANT, f"not the known failure ({known.reason}): {deviation}"
     return [
-        Row(name, check, Status.PASS) if check.ok else Row(name, check, status, remark=remark)
+        GateRow(name, check, Status.PASS) if check.ok else GateRow(name, check, status, remark=remark)
         for check in checks
     ]

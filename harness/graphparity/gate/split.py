@@ -1,4 +1,4 @@
-"""Deals the gate's cases to shards, and merges their files. Whatever no shard vouches for fails the gate."""
+"""Deals cases to shards, merges their files, and compares results. What no shard vouches for fails."""
 
 import hashlib
 import heapq
@@ -9,23 +9,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
 from graphparity.base import __version__
-from graphparity.base.case import FULL_PRECISION
-from graphparity.base.check import Check, Verdict
-from graphparity.base.errors import UsageError
+from graphparity.base.dotted import git, is_installed, project_sources, read_source, sources_under
 from graphparity.base.schema import from_data, to_data
-from graphparity.base.sources import git, is_installed, project_sources, read_source, sources_under
-from graphparity.config.op_entry import OpEntry
-from graphparity.gate.rows import GateResult, Row, Status
-from graphparity.gate.shard import Origin, Shard
-from graphparity.gate.stored import read_stored
+from graphparity.base.words import first_few, printable
+from graphparity.case import FULL_PRECISION
+from graphparity.config.project import OpEntry
+from graphparity.errors import UsageError
+from graphparity.gate.rows import GateResult, GateRow, Origin, Shard, Status
 from graphparity.gate.task import Task
+from graphparity.results.check import Check, unverified
+from graphparity.store.results import read_with_fields
 from graphparity.workers.launch import import_path
 
 _DIGEST_LENGTH = 16
 _SHOWN_CASES = 10
 _PACKAGE_OF_REFERENCE = re.compile(r"(?<![\w.])(\w+)[\w.]*+:[^\W\d]")
+
+# A passing check is worth a line when its error has doubled and takes this share of its limit.
+_NOTABLE_MARGIN = 0.5
+_VERSIONS = ("torch", "transformers", "hardware")
 
 
 def plan_shard(index: int, count: int, tasks: Sequence[Task], skip_unavailable: bool) -> Shard:
@@ -75,7 +80,7 @@ def _sources(config: object) -> list[tuple[str, str]]:
 class _File:
     path: str
     shard: Shard
-    rows: list[Row]
+    rows: list[GateRow]
     notes: tuple[str, ...]
 
     @property
@@ -135,13 +140,55 @@ def _require_same_gate(first: _File, second: _File) -> None:
         raise UsageError(f"{first.path} and {second.path} are not of one gate: {cause}; run the shards alike")
 
 
-def _gap(whole: Shard, index: int, cause: str) -> Row:
+def _gap(whole: Shard, index: int, cause: str) -> GateRow:
     cases, label = whole.cases_of(index), f"{index}/{whole.count}"
-    more = f" and {len(cases) - _SHOWN_CASES} more" * (len(cases) > _SHOWN_CASES)
     reasons = (
         f"{cause}; run `graphparity gate --shard {label} --json FILE`, and merge again",
-        f"its cases: {', '.join(cases[:_SHOWN_CASES]) or 'none'}{more}",
+        f"its cases: {first_few(cases, _SHOWN_CASES) or 'none'}",
     )
-    return Row(
-        "the gate", Check(f"shard {label}", "", "", Verdict.UNVERIFIED, reasons=reasons), Status.MISSING
-    )
+    return GateRow("the gate", unverified(f"shard {label}", *reasons), Status.MISSING)
+
+
+def read_stored(path: str | Path) -> tuple[dict[str, Any], list[GateRow]]:
+    """The file's fields and its rows. A result that is not the gate's has rows with no case name."""
+    result, data = read_with_fields(path)
+    return data, [_row(check, fields) for check, fields in zip(result.checks, data["checks"], strict=True)]
+
+
+def _row(check: Check, fields: dict[str, Any]) -> GateRow:
+    status = Status(fields["status"] if fields.get("status") in list(Status) else check.verdict.value)
+    name = str(fields.get("name", "")) if "status" in fields else ""
+    return GateRow(name, check, status, fields.get("golden") is True, str(fields.get("remark", "")))
+
+
+def changes_since(earlier: Sequence[GateRow], rows: Sequence[GateRow]) -> list[str]:
+    before = {(row.name, row.title): row for row in earlier}
+    lines, surroundings, seen = [], [], set()
+    for row in rows:
+        key = (row.name, row.title) if (row.name, row.title) in before else ("", row.title)
+        if (was := before.get(key)) is None:
+            lines.append(f"{_label(row)}: new, {row.status}")
+            continue
+        seen.add(key)
+        lines += [f"{_label(row)}: {change}" for change in _differences(was, row)]
+        for name in dict.fromkeys((row.check.engine, *_VERSIONS)):
+            old, new = was.check.provenance.get(name), row.check.provenance.get(name)
+            if old and new and old != new:
+                surroundings.append(f"{name} was {old}, and is {new}")
+    lines += [
+        f"{_label(row)}: no longer run; it was {row.status}" for key, row in before.items() if key not in seen
+    ]
+    return [printable(line) for line in (*dict.fromkeys(surroundings), *lines)]
+
+
+def _differences(was: GateRow, row: GateRow) -> list[str]:
+    if was.status is not row.status:
+        return [f"was {was.status}, and is {row.status}"]
+    old, new = was.check.tally.margin, row.check.tally.margin
+    if row.check.ok and new >= max(2 * old, _NOTABLE_MARGIN):
+        return [f"its worst error grew from {old:.0%} to {new:.0%} of its limit"]
+    return []
+
+
+def _label(row: GateRow) -> str:
+    return f"{row.name}: {row.title}" if row.name else row.title

@@ -8,19 +8,19 @@ from itertools import groupby
 from traceback import format_exception
 from typing import Any
 
-from graphparity.base.check import Check, Verdict
-from graphparity.base.errors import CouldNotRun, UsageError, first_line
+from graphparity.base.judgement import Code
+from graphparity.base.words import News, Progress
+from graphparity.checks.cases import run_case
 from graphparity.config.matrix import Entry
-from graphparity.config.op_entry import OpEntry
-from graphparity.flow.judge import blank_check
+from graphparity.config.project import OpEntry
+from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.flow.memo import Memo
-from graphparity.flow.run import run_case
-from graphparity.flow.twin import TWIN, twin_had_no_room
-from graphparity.gate.rows import Row, Status, rows_of
+from graphparity.flow.twin import TWIN
+from graphparity.gate.rows import GateRow, Status, gate_rows
 from graphparity.golden.actions import check_golden
-from graphparity.golden.target import Report, Target
-from graphparity.ops.api import run_op_case
-from graphparity.workers.worker import Progress
+from graphparity.golden.target import GoldenReport, GoldenTarget
+from graphparity.ops.api import check_op_case
+from graphparity.results.check import OpenCheck, Verdict, open_check
 
 _NO_TWIN = (
     f"{TWIN} did not fit in the free memory, so a small error could hide in rounding; "
@@ -31,7 +31,7 @@ _NO_TWIN = (
 @dataclass(frozen=True)
 class Task:
     entry: Entry | OpEntry
-    target: Target[Any] | None = None
+    target: GoldenTarget[Any] | None = None
 
     @property
     def name(self) -> str:
@@ -41,10 +41,10 @@ class Task:
     def timeout(self) -> float:
         return self.entry.timeout if isinstance(self.entry, OpEntry) else self.entry.case.timeout
 
-    def run(self, progress: Progress, memo: Memo | None = None) -> list[Row]:
+    def run(self, progress: Progress, memo: Memo | None = None) -> list[GateRow]:
         entry, target = self.entry, self.target
         if isinstance(entry, OpEntry):
-            progress(f"checking {entry.name}")
+            progress(News(f"checking {entry.name}"))
             rows = _contained(self.name, self._blanks(), partial(_live_op, entry))
         else:
             rows = _contained(self.name, self._blanks(), partial(_live_modes, entry, memo, progress))
@@ -55,15 +55,17 @@ class Task:
             rows += [replace(row, golden=True) for row in golden]
         return rows
 
-    def not_run(self, failure: CouldNotRun) -> list[Row]:
+    def not_run(self, failure: CouldNotRun) -> list[GateRow]:
         """The unverified rows of a lost case. Neither a known failure nor --skip-unavailable excuses it."""
         failure = CouldNotRun(failure.reason, failure.output)
-        return [Row(self.name, check.not_run(failure), Status.UNVERIFIED) for check in self._blanks()]
+        return [
+            GateRow(self.name, check.not_run(failure).close(), Status.UNVERIFIED) for check in self._blanks()
+        ]
 
-    def _blanks(self) -> list[Check]:
+    def _blanks(self) -> list[OpenCheck]:
         if isinstance(self.entry, OpEntry):
             return [self.entry.blank()]
-        return [blank_check(self.entry.case, mode) for mode in self.entry.case.modes]
+        return [open_check(self.entry.case, mode) for mode in self.entry.case.modes]
 
     def golden_bytes(self) -> bytes | None:
         """The golden file's content, or None if there is no file to read."""
@@ -73,37 +75,38 @@ class Task:
             return None
 
 
-def skipped_if_unavailable(row: Row) -> Row:
+def skipped_if_unavailable(row: GateRow) -> GateRow:
     return replace(row, status=Status.SKIPPED) if row.check.unavailable else row
 
 
-def _live_modes(entry: Entry, memo: Memo | None, progress: Progress) -> list[Row]:
+def _live_modes(entry: Entry, memo: Memo | None, progress: Progress) -> list[GateRow]:
     errors: dict[str, Exception] = {}
-    blanks = {str(mode): blank_check(entry.case, mode) for mode in entry.case.modes}
+    blanks = {str(mode): open_check(entry.case, mode) for mode in entry.case.modes}
     result, rows = run_case(entry.case, progress, memo, errors=errors), []
     for mode, group in groupby(result.checks, lambda check: check.mode):  # a twin follows its check
         checks = list(group)
         if mode not in errors or checks[0].tally.steps:  # it may be the twin that raised
-            rows += rows_of(entry.name, checks, entry.known.get(mode))
+            rows += gate_rows(entry.name, checks, entry.known.get(mode))
         if mode in errors:
             rows.append(_error_row(entry.name, blanks[mode], errors[mode]))
     return [
-        replace(row, remark=row.remark or _NO_TWIN) if twin_had_no_room(row.check) else row for row in rows
+        replace(row, remark=row.remark or _NO_TWIN) if Code.NO_ROOM_FOR_TWIN in row.check.codes else row
+        for row in rows
     ]
 
 
-def _live_op(entry: OpEntry) -> list[Row]:
-    check = replace(entry.call(run_op_case), rerun=shlex.join(["graphparity", "gate", entry.name]))
-    return rows_of(entry.name, [check], entry.known)
+def _live_op(entry: OpEntry) -> list[GateRow]:
+    check = replace(entry.call(check_op_case), rerun=shlex.join(["graphparity", "gate", entry.name]))
+    return gate_rows(entry.name, [check.close()], entry.known)
 
 
-def golden_rows(report: Report) -> list[Row]:
-    rows: list[Row] = []
+def golden_rows(report: GoldenReport) -> list[GateRow]:
+    rows: list[GateRow] = []
     for check in report.checks:
         status = Status.REGRESSED if check.verdict is Verdict.MISMATCH else Status(check.verdict.value)
         remark = "" if rows else "; ".join(report.lines)
         rows.append(
-            Row(
+            GateRow(
                 report.target.name,
                 check,
                 status if report.was_compared else Status(report.outcome),
@@ -114,15 +117,15 @@ def golden_rows(report: Report) -> list[Row]:
     return rows
 
 
-def _contained(name: str, blanks: list[Check], run: Callable[[], list[Row]]) -> list[Row]:
+def _contained(name: str, blanks: list[OpenCheck], run: Callable[[], list[GateRow]]) -> list[GateRow]:
     try:
         return run()
     except Exception as error:  # such as a third party's part that misbehaves in this process
         return [_error_row(name, blank, error) for blank in blanks]
 
 
-def _error_row(name: str, check: Check, error: Exception) -> Row:
+def _error_row(name: str, check: OpenCheck, error: Exception) -> GateRow:
     if isinstance(error, UsageError):
-        return Row(name, check.not_run(CouldNotRun(str(error))), Status.INVALID)
+        return GateRow(name, check.not_run(CouldNotRun(str(error))).close(), Status.INVALID)
     failure = CouldNotRun(f"the check raised {first_line(error)}", "".join(format_exception(error, limit=-6)))
-    return Row(name, check.not_run(failure), Status.UNVERIFIED)
+    return GateRow(name, check.not_run(failure).close(), Status.UNVERIFIED)

@@ -1,52 +1,55 @@
-"""Records and replays a model's golden file, and describes what has changed since it was written."""
+"""Records and replays a model's golden file."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-import numpy as np
-
-from graphparity.base.case import FULL_PRECISION, Case
-from graphparity.base.check import Check, Finding
-from graphparity.base.errors import CouldNotRun, Unavailable
-from graphparity.base.mode import Mode, canonical
-from graphparity.base.part import Traits
-from graphparity.base.rule_number import RULE, under_rule
-from graphparity.base.runner import Facts
-from graphparity.base.schema import to_data
-from graphparity.base.text import plural
-from graphparity.base.trace import Guide
+from graphparity.base import __version__, registry
+from graphparity.base.judgement import Finding
+from graphparity.base.schema import digest_of, to_data
+from graphparity.base.words import Progress, plural
 from graphparity.base.workload import Workload
-from graphparity.flow.baseline import LiveBaseline, aimed_at, exactly
-from graphparity.flow.judge import blank_check
+from graphparity.case import DEFAULTS, Case, Role, options_of
+from graphparity.checks.greedy import run_check
+from graphparity.errors import CouldNotRun, Unavailable
+from graphparity.flow.baseline import LiveBaseline, StoredBaseline, aimed_at, exactly
 from graphparity.flow.memo import Memo, reference_key
-from graphparity.flow.preflight import preflight
-from graphparity.flow.run import run_check
+from graphparity.flow.preflight import require_runnable
 from graphparity.flow.side import Plan
-from graphparity.golden.changes import changed_provenance, differences
-from graphparity.golden.file import read_golden, write_golden
-from graphparity.golden.record import Golden, Weights, as_baseline, by_request, golden_of, inputs_of, weigh
-from graphparity.golden.target import Stale, Target
-from graphparity.golden.tokenizer import changed_tokenizer
-from graphparity.rule.noise import gap
-from graphparity.workers.worker import Progress
+from graphparity.golden.changes import changed_numbers, changed_provenance, changed_tokenizer, differences
+from graphparity.golden.target import GoldenTarget, Stale
+from graphparity.mode import Mode, Traits
+from graphparity.results.check import OpenCheck, open_check
+from graphparity.runner import Facts
+from graphparity.stats.noise import fixed_tolerance
+from graphparity.store.baseline import Recording, read_golden, stored_fields, write_trace
+from graphparity.store.fields import Weights
+from graphparity.trace import Guide
+from graphparity.workers.worker import worker_for
 from graphparity.workloads.build import Encode
 from graphparity.workloads.shapes import aim
 
+# Rounding here stays under a quarter of the smallest measured limit, which is 2 ** -22.
+_DECIMALS, _FINEST_ROUNDED_ATOL = 7, 1e-5
+
+_digest_weights: Callable[[Case], Weights | None] = registry.WEIGHTS_DIGEST
+
 
 @dataclass(frozen=True)
-class ModelTarget(Target[Golden]):
+class ModelTarget(GoldenTarget[Recording]):
     case: Case  # its modes shape the workload
     modes: tuple[Mode, ...]  # those that are compared with the file
-    upgrade_flag: str = "--upgrade"
 
-    def read(self) -> Golden:
+    def read(self) -> Recording:
         return read_golden(self.path)
 
-    def write(self, golden: Golden) -> None:
-        write_golden(self.path, golden)
+    def write(self, golden: Recording) -> None:
+        fixed = fixed_tolerance(self.case)
+        is_fine = fixed and min(fixed.atol, fixed.decode_atol) < _FINEST_ROUNDED_ATOL
+        write_trace(self.path, golden, None if is_fine else _DECIMALS)
 
-    def record(self, same_inputs: Golden | None, progress: Progress) -> Golden | Check:
+    def record(self, same_inputs: Recording | None, progress: Progress) -> Recording | OpenCheck:
         case = self.case
         # One file serves every mode, so its workload aims at the edges of them all.
         traits = Traits.merged([aim(mode.traits) for mode in case.modes])
@@ -54,103 +57,83 @@ class ModelTarget(Target[Golden]):
             case, exactly(same_inputs.workload) if same_inputs else aimed_at(case, traits), progress
         )
         try:
-            preflight(case, case.reference)
-            return golden_of(self.name, case, baseline.reference, baseline.tolerance, weigh(case, progress))
+            require_runnable(case, case.reference)
+            recording = Recording.of(
+                baseline.reference, baseline.tolerance, model=case.model, mode=str(case.reference)
+            )
+            weights = weights_of(case, progress)
         except CouldNotRun as failure:
             return self.blank().not_run(failure)
+        provenance = {"graphparity": __version__, **recording.provenance}
+        return replace(
+            recording,
+            name=self.name,
+            dtype=baseline.reference.dtype_under(case),
+            case=inputs_of(case),
+            weights=weights,
+            provenance=provenance,
+        )
 
-    def replay(self, golden: Golden, progress: Progress, memo: Memo) -> Iterator[Check]:
-        if stale := changed_inputs(golden, self.case):
+    def replay(self, golden: Recording, progress: Progress, memo: Memo) -> Iterator[OpenCheck]:
+        today = inputs_of(self.case)
+        stored = {name: to_data(DEFAULTS.get(name)) for name in today} | golden.case
+        if stale := [f"the case changed: {change}" for change in differences(stored, today)]:
             raise Stale(*stale)
-        key = [reference_key(self.case), to_data(golden)]
+        key = [reference_key(self.case), digest_of(stored_fields(golden))]
         reference, stale = memo.once(key, partial(self._replay_reference, golden, progress))
         if stale:
             raise Stale(*stale)
         yield reference
         yield from (self._replay(golden, mode, progress) for mode in self.modes)
 
-    def changes(self, old: Golden | None, new: Golden, drift: Sequence[Finding]) -> list[str]:
+    def changes(self, old: Recording | None, new: Recording, drift: Sequence[Finding]) -> list[str]:
         if old:
             return changed_numbers(old, new) + changed_provenance(old.provenance, new.provenance)
-        return [f"{plural(len(new.steps), 'step')} of {plural(len(new.workload.requests), 'request')}"]
+        return [f"{plural(len(new.trace.tokens), 'step')} of {plural(len(new.workload.requests), 'request')}"]
 
-    def blank(self) -> Check:
-        return blank_check(self.case, self.case.reference)
+    def blank(self) -> OpenCheck:
+        return open_check(self.case, self.case.reference)
 
-    def is_outdated(self, golden: Golden) -> bool:
-        return golden.rule < RULE
-
-    def upgrade_advice(self, golden: Golden) -> list[str]:
-        coarse = golden.noise is not None and golden.noise.precision != FULL_PRECISION
-        if not (self.is_outdated(golden) and (coarse or any(step.jump for step in golden.steps))):
-            return []
-        fix = f"add {self.upgrade_flag} to `{self.update_command}`"
-        return [f"it keeps an earlier release's rule; to sharpen it, {fix}"]
-
-    def _replay_reference(self, golden: Golden, progress: Progress) -> tuple[Check, list[str]]:
+    def _replay_reference(self, golden: Recording, progress: Progress) -> tuple[OpenCheck, list[str]]:
         """Replay the reference, and list changes to its tokenizer and weights, which it must first fetch."""
         try:
             check, stale = self._replay(golden, self.case.reference, progress), []
         except Stale as error:
             check, stale = self.blank(), list(error.args)
+        closed, was = check.close(), golden.weights
         try:
-            weights = None if check.unavailable else weigh(under_rule(self.case, golden.rule), progress)
-            return check, stale + changed_weights(golden, weights)
+            now = None if closed.unavailable else weights_of(golden.vintage.applied(self.case), progress)
         except CouldNotRun as failure:
-            return self.blank().not_run(failure) if check.ok else check, stale
+            return self.blank().not_run(failure) if closed.ok else check, stale
+        if was and now and not was.same_as(now):  # with a digest unknown, the numbers decide
+            stale.append(f"the weights changed: their digest was {was.digest}, and is {now.digest}")
+        return check, stale
 
-    def _replay(self, golden: Golden, mode: Mode, progress: Progress) -> Check:
+    def _replay(self, golden: Recording, mode: Mode, progress: Progress) -> OpenCheck:
+        def with_same_tokenizer(plan: Plan) -> Plan:
+            def checked(facts: Facts, encode: Encode) -> tuple[Workload, Guide | None]:
+                if change := changed_tokenizer(golden, self.case, facts, encode):
+                    raise Stale(change)
+                return plan(facts, encode)
+
+            return checked if mode == self.case.reference else plan
+
         try:
-            preflight(self.case, mode)
+            require_runnable(self.case, mode)
         except Unavailable as lack:
-            return blank_check(self.case, mode).not_run(lack)
-        amend = partial(self._with_same_tokenizer, golden) if mode == self.case.reference else None
-        case = under_rule(self.case, golden.rule)
-        return run_check(case, mode, as_baseline(golden, case), progress, amend=amend)
-
-    def _with_same_tokenizer(self, golden: Golden, plan: Plan) -> Plan:
-        def checked(facts: Facts, encode: Encode) -> tuple[Workload, Guide | None]:
-            if change := changed_tokenizer(golden, self.case, facts, encode):
-                raise Stale(change)
-            return plan(facts, encode)
-
-        return checked
+            return open_check(self.case, mode).not_run(lack)
+        case = golden.vintage.applied(self.case)
+        baseline = StoredBaseline(golden.side("the golden file"), golden.measured, case)
+        return run_check(case, mode, baseline, progress, amend=with_same_tokenizer)
 
 
-def changed_inputs(golden: Golden, case: Case) -> list[str]:
-    today = inputs_of(case)
-    stored = dict.fromkeys(today) | golden.case
-    if canonical(str(stored["reference"])) == today["reference"]:
-        stored["reference"] = today["reference"]
-    return [f"the case changed: {change}" for change in differences(stored, today)]
+def inputs_of(case: Case) -> dict[str, Any]:
+    """What decides the stored numbers. The modes, the device and the environment are what is being tested."""
+    kind = "exact" if case.exact else "fixed" if fixed_tolerance(case) else "measured"
+    return {name: to_data(getattr(case, name)) for name in options_of(Role.STORED)} | {"tolerance": kind}
 
 
-def changed_weights(golden: Golden, today: Weights | None) -> list[str]:
-    """How the weights differ from the file's. Empty if a digest is unknown: the numbers then decide."""
-    if golden.weights is None or today is None or golden.weights.same_as(today):
-        return []
-    return [f"the weights changed: their digest was {golden.weights.digest}, and is {today.digest}"]
-
-
-def changed_numbers(old: Golden, new: Golden) -> list[str]:
-    if old.workload != new.workload:
-        return [f"the workload changed: it had {len(old.steps)} steps, and has {len(new.steps)}"]
-    diverged, moves = 0, []
-    for number, (before, after) in enumerate(zip(by_request(old), by_request(new), strict=True)):
-        for step, (was, now) in enumerate(zip(before, after, strict=False)):
-            known = dict(zip(was.probes, was.values, strict=True))
-            pairs = [(known[id_], x) for id_, x in zip(now.probes, now.values, strict=True) if id_ in known]
-            pairs += [(was.logprob, now.logprob)] * (was.token == now.token)
-            if pairs:
-                moves.append((float(np.abs(gap(*np.array(pairs).T)).max()), number, step))
-            if was.token != now.token:  # later steps have another context
-                diverged += 1
-                break
-    lines = [f"{diverged} of {len(old.workload.requests)} requests now choose other tokens"]
-    if moves:
-        size, number, step = max(moves)
-        lines.append(f"log-probabilities moved by up to {size:.3g} (request {number}, step {step})")
-    if old.noise and new.noise:
-        was_noise, noise = (golden.levels["spread"].rms for golden in (old.noise, new.noise))
-        lines.append(f"the noise was {was_noise:.2g}, and is {noise:.2g}")
-    return lines
+def weights_of(case: Case, progress: Progress) -> Weights | None:
+    """The weights' digest, or None if they are not on this machine. Call it once the reference has run."""
+    with worker_for(case, "the weights' digest", progress) as worker:
+        return worker.call(_digest_weights, case)

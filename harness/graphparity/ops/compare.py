@@ -1,17 +1,18 @@
 """The comparator of op checks: a pure numpy function from two outcomes to findings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from graphparity.base.check import Finding, Tally
+from graphparity.base.judgement import Finding, Tally
 from graphparity.ops import tolerance
 from graphparity.ops.outcome import GRADIENT, Array, Mask, Outcome, Value, at_element, whole
 from graphparity.ops.tolerance import Arithmetic, Errors, FixedTolerance
+from graphparity.stats.constants import ACCUMULATOR_ROUNDOFF, CLOSE_ENOUGH
+from graphparity.trace import Floats
 
 VALUE_KINDS = ("value", "mutation", "precision", "non-finite")
-_CLOSE = 0.5  # of the limit that needs no oracle; any nearer, and the margin shown would alarm for nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +33,16 @@ class Expectation:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class OpComparison:
     findings: tuple[Finding, ...] = ()
     tally: Tally = field(default_factory=Tally)
     coarse: tuple[str, ...] = ()  # within the limits, and yet much further off than the reference
 
 
-def compare(expectation: Expectation, actual: Outcome) -> Comparison:
+def compare_outcomes(expectation: Expectation, actual: Outcome) -> OpComparison:
     expected = expectation.outcome
     if expected.error or actual.error:
-        return Comparison(tuple(_exceptions(expected, actual)))
+        return OpComparison(tuple(_exceptions(expected, actual)))
     findings, tallies = list(_structure(expected, actual)), []
     coarse: list[str] = []
     reused = actual.holding_gradients()
@@ -56,16 +57,7 @@ def compare(expectation: Expectation, actual: Outcome) -> Comparison:
             findings += one.findings
             tallies.append(one.tally)
             coarse += one.coarse
-    return Comparison((*findings, *_aliasing(expected, actual)), total(tallies), tuple(coarse))
-
-
-def total(tallies: Sequence[Tally]) -> Tally:
-    return Tally(
-        tensors=sum(one.tensors for one in tallies),
-        elements=sum(one.elements for one in tallies),
-        ties=sum(one.ties for one in tallies),
-        margin=max((one.margin for one in tallies), default=0.0),
-    )
+    return OpComparison((*findings, *_aliasing(expected, actual)), sum(tallies, Tally()), tuple(coarse))
 
 
 def _is_unchanged_number(expected: Value, actual: Value) -> bool:
@@ -127,23 +119,23 @@ class _Tensors:
         self.differing = expected.differs_from(actual) & self.defined
         self.tally = Tally(tensors=1, elements=int(self.defined.sum()))
 
-    def compare(self) -> Comparison:
+    def compare(self) -> OpComparison:
         if not self.differing.any():
-            return Comparison((), self.tally)
+            return OpComparison((), self.tally)
         return self._floats() if self.value.format else self._integers()
 
-    def _integers(self) -> Comparison:
-        if self.expectation.coarsest > tolerance.ACCUMULATOR_ROUNDOFF and not self.expectation.fixed:
+    def _integers(self) -> OpComparison:
+        if self.expectation.coarsest > ACCUMULATOR_ROUNDOFF and not self.expectation.fixed:
             # An index or flag that half precision decided wrongly in the reference, and rightly here.
             exact = self.expectation.truth().exact.get(self.name)
             if exact is not None and (exact == self.actual)[self.differing].all():
-                return Comparison((), replace(self.tally, ties=int(self.differing.sum())))
+                return OpComparison((), replace(self.tally, ties=int(self.differing.sum())))
         # In float64 the gap can round to zero above 2**53; it only picks which element to show.
         gaps = np.abs(self.actual.astype(np.float64) - self.expected) + 1
         worst = int(np.where(self.differing, gaps, 0).argmax())
-        return Comparison((self._finding(self.kind, self.differing, worst, "differ"),), self.tally)
+        return OpComparison((self._finding(self.kind, self.differing, worst, "differ"),), self.tally)
 
-    def _floats(self) -> Comparison:
+    def _floats(self) -> OpComparison:
         finite = np.isfinite(self.expected) & np.isfinite(self.actual)
         findings = []
         if (special := self.differing & ~finite).any():
@@ -151,7 +143,7 @@ class _Tensors:
                 self._finding("non-finite", special, int(special.argmax()), "differ in NaN or inf")
             )
         if not (self.differing & finite).any():
-            return Comparison(tuple(findings), self.tally)
+            return OpComparison(tuple(findings), self.tally)
         places = np.flatnonzero(finite & self.defined)
         errors = self._errors(places)
         ratios = errors.ratios
@@ -165,17 +157,17 @@ class _Tensors:
             what = f"differ, each a little, with an rms error of {errors.rms_ratio:.2g} times the limit"
             findings.append(self._finding("precision", self.differing & finite, int(places[worst]), what))
         tally = replace(self.tally, margin=errors.margin, ties=errors.ties)
-        return Comparison(tuple(findings), tally, (self.name,) if errors.is_coarse else ())
+        return OpComparison(tuple(findings), tally, (self.name,) if errors.is_coarse else ())
 
     def _errors(self, places: Array) -> Errors:
-        def flat(array: Array) -> tolerance.Floats:
+        def flat(array: Array) -> Floats:
             return array.reshape(-1)[places].astype(np.float64)
 
         expected, actual = flat(self.expected), flat(self.actual)
         if fixed := self.expectation.fixed:
             return tolerance.fixed_errors(expected, actual, fixed)
         arithmetic = self._arithmetic()
-        if (close := tolerance.last_place_errors(expected, actual, arithmetic)).margin <= _CLOSE:
+        if (close := tolerance.last_place_errors(expected, actual, arithmetic)).margin <= CLOSE_ENOUGH:
             return close
         truth = self.expectation.truth()
         if self.name not in truth.reach:

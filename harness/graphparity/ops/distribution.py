@@ -13,24 +13,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphparity.base.check import Finding, Tally
-from graphparity.ops.compare import Comparison, Expectation
+from graphparity.base.judgement import Finding, Tally
+from graphparity.ops.compare import Expectation, OpComparison
 from graphparity.ops.outcome import Array, Value, whole
-from graphparity.ops.tolerance import ACCUMULATOR_ROUNDOFF, LONGEST_SUM
+from graphparity.stats.constants import ACCUMULATOR_ROUNDOFF, ATOM, LONGEST_SUM, NINE_IN_TEN, STORED_ROUNDINGS
 
-FALSE_ALARMS = 1e-6  # of checks
-_POWER = 1.28  # standard deviations: a fault of the stated size is found 9 times in 10
 _QUANTILES = (0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 _ORDINALS = ("likeliest", "second likeliest", "third likeliest", "fourth likeliest")
 _MOST_VALUES = 64  # that are counted one by one
-_ATOM = 0.02  # a float that is drawn this often is a value of its own, and not a point of a density
-# A float counts as a value of the reference within this many roundings of its dtype and of float32.
-_STORED_ROUNDINGS, _SUMMED_ROUNDINGS = 4, math.sqrt(LONGEST_SUM)
 _NAN = -1.2345e300  # stands for NaN, so that it can be sorted and counted
 
 
 @dataclass(frozen=True, eq=False)
-class Draws:
+class OpDraws:
     """One result over many calls. Each array is [calls, elements]."""
 
     pilot: Array  # of the reference too
@@ -61,7 +56,9 @@ class _Feature:
     is_share: bool = True
 
 
-def compare_draws(draws: dict[str, Draws], expectation: Expectation, alarms: float) -> tuple[Comparison, str]:
+def compare_draws(
+    draws: dict[str, OpDraws], expectation: Expectation, alarms: float
+) -> tuple[OpComparison, str]:
     """The comparison, and its power in words. Equal distributions fail with a chance below `alarms`."""
     scores = {name: _score(one, expectation) for name, one in draws.items()}
     families = len(draws) * _FEATURES_EACH + len(draws) ** 2 * 2
@@ -85,7 +82,7 @@ def compare_draws(draws: dict[str, Draws], expectation: Expectation, alarms: flo
     tally = Tally(
         tensors=len(draws), elements=sum(one.candidate.size for one in draws.values()), margin=margin
     )
-    return Comparison(tuple(findings.values()), tally), _power(scores, alarms / families)
+    return OpComparison(tuple(findings.values()), tally), _power(scores, alarms / families)
 
 
 def _limit(alarms: float, columns: int) -> float:
@@ -114,7 +111,7 @@ def _test(feature: _Feature, alarms: float, roundoff: float) -> tuple[float, Fin
     return error / limit, replace(finding, error=error, limit=limit, expected=expected, actual=actual)
 
 
-def _score(draws: Draws, expectation: Expectation) -> _Scores:
+def _score(draws: OpDraws, expectation: Expectation) -> _Scores:
     pilot, values = draws.pilot, np.stack([draws.reference, draws.candidate])
     is_float = pilot.dtype.kind == "f"
     relative = absolute = typical = 0.0
@@ -122,7 +119,7 @@ def _score(draws: Draws, expectation: Expectation) -> _Scores:
         finite = pilot[np.isfinite(pilot)]
         typical = float(np.abs(finite).mean()) if finite.size else 0.0
         pilot, values = (np.nan_to_num(x, nan=_NAN, posinf=1e300, neginf=-1e300) for x in (pilot, values))
-        relative = _STORED_ROUNDINGS * expectation.coarsest + _SUMMED_ROUNDINGS * ACCUMULATOR_ROUNDOFF
+        relative = STORED_ROUNDINGS * expectation.coarsest + math.sqrt(LONGEST_SUM) * ACCUMULATOR_ROUNDOFF
         if expectation.fixed:
             relative, absolute, typical = expectation.fixed.rtol, expectation.fixed.atol, 0.0
     values = np.ascontiguousarray(values.transpose(2, 0, 1))
@@ -140,7 +137,7 @@ def _score(draws: Draws, expectation: Expectation) -> _Scores:
         shares = counts / len(column)
         lower = np.r_[0, shares.cumsum()]
         below[element] = np.where(equal, lower[nearest] + shares[nearest] / 2, lower[above])
-        counted = equal & (shares[nearest] >= _ATOM) if is_float else equal
+        counted = equal & (shares[nearest] >= ATOM) if is_float else equal
         frequency[element] = np.where(counted, shares[nearest], 0)
         rank[element] = np.where(counted, np.argsort(np.argsort(-counts, kind="stable"))[nearest], -1)
         # With no value seen only once or twice, the pilot has probably seen them all.
@@ -159,7 +156,7 @@ def _score(draws: Draws, expectation: Expectation) -> _Scores:
 _FEATURES_EACH = 4 * (len(_QUANTILES) + len(_ORDINALS) + 3) + 12
 
 
-def _features(draws: dict[str, Draws], scores: dict[str, _Scores]) -> Iterator[_Feature]:
+def _features(draws: dict[str, OpDraws], scores: dict[str, _Scores]) -> Iterator[_Feature]:
     for name, one in draws.items():
         for words, numbers, is_share in _events(scores[name]):
             for where, pooled, labels in _groupings(one, numbers):
@@ -194,7 +191,7 @@ def _events(scores: _Scores) -> Iterator[tuple[str, Array, bool]]:
     yield "a draw's mean distance in rank from the reference's median", np.abs(scores.below - 0.5), True
 
 
-def _groupings(draws: Draws, numbers: Array) -> Iterator[tuple[str, Array, Array | None]]:
+def _groupings(draws: OpDraws, numbers: Array) -> Iterator[tuple[str, Array, Array | None]]:
     """The whole result, each element, and each place along the first and the last dimension."""
     yield "", numbers.mean(-1), None
     if draws.places.size == 1:
@@ -252,7 +249,7 @@ def _centred(frequency: Array) -> Array:
     return np.asarray(frequency - frequency.mean((0, 1)))
 
 
-def _frozen(name: str, draws: Draws) -> Finding | None:
+def _frozen(name: str, draws: OpDraws) -> Finding | None:
     """The plainer words for a mismatch in which nothing is drawn at all."""
     if (draws.candidate == draws.candidate[0]).all() and not (draws.reference == draws.reference[0]).all():
         message = f"all {len(draws.candidate)} calls give one result, as with a frozen seed"
@@ -260,7 +257,7 @@ def _frozen(name: str, draws: Draws) -> Finding | None:
     return None
 
 
-def _foreign(name: str, draws: Draws, scores: _Scores, alarms: float) -> Finding | None:
+def _foreign(name: str, draws: OpDraws, scores: _Scores, alarms: float) -> Finding | None:
     """An exact sign test on the calls that hold a foreign value. It needs fewer than the bound does."""
     reference, candidate = scores.foreign.sum(-1)
     more, fewer = int((candidate > reference).sum()), int((candidate < reference).sum())
@@ -293,6 +290,8 @@ def _power(scores: dict[str, _Scores], alarms: float) -> str:
         events = one.below[0] < 0.5
         # Elements that the reference draws together count as fewer.
         together = max(1.0, float(events.sum(-1).var() / max(events.var(0).sum(), 1e-9)))
-        pooled = max(pooled, (_limit(alarms, 1) + _POWER) * math.sqrt(0.5 * together / (calls * elements)))
-        single = max(single, (_limit(alarms, elements) + _POWER) * math.sqrt(0.5 / calls))
+        pooled = max(
+            pooled, (_limit(alarms, 1) + NINE_IN_TEN) * math.sqrt(0.5 * together / (calls * elements))
+        )
+        single = max(single, (_limit(alarms, elements) + NINE_IN_TEN) * math.sqrt(0.5 / calls))
     return f"a probability off by {100 * pooled:.2g} points in all elements or by {100 * single:.2g} in one"

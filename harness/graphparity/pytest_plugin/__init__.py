@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any, cast
 import pytest
 
 from graphparity.pytest_plugin import options
-from graphparity.pytest_plugin.scratch import Scratch
-from graphparity.pytest_plugin.summary import Summary
+from graphparity.pytest_plugin.session import Scratch, Summary
 
 if TYPE_CHECKING:
-    from graphparity.pytest_plugin.fixture import Parity
-    from graphparity.pytest_plugin.shared_memo import SharedMemo
+    from graphparity.pytest_plugin.fixture import Parity, SharedMemo
 
 # Plain attributes, and not pytest's stash: an older pytest has none, and must still start.
 _SCRATCH, _PARITY = "graphparity-scratch", "_graphparity_fixture"
@@ -44,7 +42,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture(scope="session")
 def _parity_memo(pytestconfig: pytest.Config) -> SharedMemo:
-    from graphparity.pytest_plugin.shared_memo import SharedMemo
+    from graphparity.pytest_plugin.fixture import SharedMemo
 
     return SharedMemo(cast(Scratch, pytestconfig.pluginmanager.get_plugin(_SCRATCH)).folder)
 

@@ -1,43 +1,90 @@
 """What a test gets as `parity`, and how its checks reach the test's report."""
 
+import fcntl
+import hashlib
 import json
 import os
+import pickle
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest
 
 from graphparity.base import registry
-from graphparity.base.case import Case
-from graphparity.base.check import Check
-from graphparity.base.errors import UsageError
-from graphparity.base.mode import parse_mode
-from graphparity.base.result import ParityError, Result
 from graphparity.base.schema import to_data
-from graphparity.base.text import headline
-from graphparity.flow.api import Model, make_case
-from graphparity.flow.run import run_case
+from graphparity.case import Case
+from graphparity.checks.api import Model, make_case
+from graphparity.checks.cases import run_case
+from graphparity.errors import ParityError, UsageError
+from graphparity.flow.memo import Memo
 from graphparity.golden.actions import check_golden, update_golden
-from graphparity.golden.file import file_name
 from graphparity.golden.model import ModelTarget
-from graphparity.golden.target import Outcome, Report, Target
-from graphparity.ops.api import check_op
-from graphparity.ops.case import OpCase
+from graphparity.golden.target import GoldenReport, GoldenState, GoldenTarget, file_name
+from graphparity.mode import parse_mode
+from graphparity.ops.api import OpCase, check_op
 from graphparity.ops.golden import OpTarget
 from graphparity.pytest_plugin import options
-from graphparity.pytest_plugin.marker import Cell, shown_spec
-from graphparity.pytest_plugin.shared_memo import SharedMemo
-from graphparity.pytest_plugin.summary import RECORDS
+from graphparity.pytest_plugin.marker import MarkedCase, shown_spec
+from graphparity.pytest_plugin.session import RECORDS
+from graphparity.results.check import Check
+from graphparity.results.result import Result
+from graphparity.results.text import headline
+from graphparity.store import migrate
+
+T = TypeVar("T")
+
+_VOLATILE = ("PYTEST_", "PWD", "OLDPWD")
 
 Modes = str | Sequence[str]
 _IDLE = "this test has the parity marker but checked nothing; call parity.check() or parity.golden()"
 
 
+class SharedMemo(Memo):
+    def __init__(self, folder: Path | None) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """`Memo.once`, keyed also by the directory and environment, since either may change the model."""
+        environment = sorted(item for item in os.environ.items() if not item[0].startswith(_VOLATILE))
+        return super().once([key, str(Path.cwd()), environment], compute)
+
+    def obtain(self, name: str, compute: Callable[[], object]) -> object:
+        with self.alone(name):
+            return _through(self._folder / name, compute) if self._folder else compute()
+
+    @contextmanager
+    def alone(self, key: str) -> Iterator[None]:
+        """Hold a file lock on `key` across xdist workers. The system frees the lock of one that dies."""
+        with ExitStack() as stack:
+            if self._folder is not None:
+                with suppress(OSError):  # on a full disk, each worker does the work for itself
+                    name = hashlib.sha256(os.fsencode(key)).hexdigest()
+                    lock = stack.enter_context((self._folder / f"{name}.lock").open("a"))
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def _through(path: Path, compute: Callable[[], Any]) -> Any:
+    """Cache a value in a pickle. Only this run's workers write these, in a folder closed to other users."""
+    if path.exists():
+        return pickle.loads(path.read_bytes())
+    value, draft = compute(), path.with_suffix(f".{os.getpid()}.draft")
+    try:
+        draft.write_bytes(pickle.dumps(value))
+        draft.replace(path)
+    except OSError:  # sharing only saves time
+        with suppress(OSError):
+            draft.unlink()
+    return value
+
+
 class GoldenError(ParityError):
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: GoldenReport) -> None:
         super().__init__(Result(report.checks))
         self.report = report
 
@@ -49,12 +96,12 @@ class Parity:
     """The `parity` fixture. Arguments are `graphparity.check`'s; the marker and options give defaults."""
 
     def __init__(self, request: pytest.FixtureRequest, memo: SharedMemo) -> None:
-        self.cell: Cell = getattr(request, "param", Cell())
+        self.cell: MarkedCase = getattr(request, "param", MarkedCase())
         self.model, self.mode, self.dtype = self.cell.model, self.cell.mode, self.cell.dtype
         self.records: list[dict[str, Any]] = []  # plain data, which xdist can send
         self.reported = 0  # how many of them a report has taken
         self._item, self._memo = request.node, memo
-        self._options = options.read(request.config)
+        self._options = options.read_settings(request.config)
         self._goldens = 0
 
     def check(self, model: Model | None = None, mode: Modes | None = None, **given: Any) -> Result:
@@ -82,11 +129,10 @@ class Parity:
         """Fail the test unless the reference and every mode match this test's golden file."""
         __tracebackhide__ = True
         case = self._case(model, mode, given)
-        suffixes = [f" against {each}" * bool(case.reference.parts) for each in case.reference.spellings]
-        place = self._place(name, suffixes)
+        place = self._place(name, f" against {case.reference}" * bool(case.reference.parts))
         siblings = [mode for mode in map(parse_mode, self.cell.siblings) if mode != case.reference]
         shared = replace(case, modes=(*siblings, *case.modes))
-        return self._golden(ModelTarget(*place, shared, case.modes, "--parity-upgrade"))
+        return self._golden(ModelTarget(*place, shared, case.modes, upgrade_flag="--parity-upgrade"))
 
     def check_op(
         self, reference: Any, candidate: Any, inputs: Any = (), kwargs: Any = None, **given: Any
@@ -103,7 +149,7 @@ class Parity:
         case = OpCase.build(reference, candidate, inputs, kwargs, **self._on_device(given))
         return self._golden(OpTarget(*self._place(case.options.name), case))
 
-    def _golden(self, target: Target[Any]) -> Result:
+    def _golden(self, target: GoldenTarget[Any]) -> Result:
         __tracebackhide__ = True
         if self._options.update:
             with self._memo.alone(str(target.path)):
@@ -113,9 +159,9 @@ class Parity:
         else:
             report = check_golden(target, memo=self._memo)
         self._note(report.checks, f"  (golden: {report.outcome})")
-        if report.outcome in (Outcome.CREATED, Outcome.UPDATED):
+        if report.outcome in (GoldenState.CREATED, GoldenState.UPDATED):
             self.records[-1]["more"] = [f"wrote {target.path}", *report.lines]
-        elif report.outcome is Outcome.MATCHES:
+        elif report.outcome is GoldenState.MATCHES:
             self.records[-1]["more"] = report.lines
         result = Result(report.checks)
         if report.exit_code:
@@ -134,15 +180,14 @@ class Parity:
     def _on_device(self, given: dict[str, Any]) -> dict[str, Any]:
         return {"device": self._options.device, **given} if self._options.device else given
 
-    def _place(self, name: str | None, suffixes: Sequence[str] = ("",)) -> tuple[str, Path, str, str]:
+    def _place(self, name: str | None, suffix: str = "") -> tuple[str, Path, str, str]:
         """A golden file's name and path, and the commands that check it and update it."""
         item, cell, config = self._item, self.cell, self._item.config
         if name is None:
             self._goldens += 1
             test = item.name.replace(cell.id(), cell.id(with_mode=False), 1).removesuffix("[]")
             name = f"{item.parent.nodeid}::{test}" + (f" {self._goldens}" if self._goldens > 1 else "")
-            # A file that was written under another spelling of its reference keeps its name.
-            names = [name + suffix for suffix in suffixes]
+            names = migrate.golden_names(name + suffix)
             name = next((n for n in names if (self._options.golden_dir / file_name(n)).exists()), names[0])
         path = self._options.golden_dir / file_name(name)
         words = ["pytest", config.cwd_relative_nodeid(f"{item.parent.nodeid}::{item.name}")]

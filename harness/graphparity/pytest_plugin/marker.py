@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -9,16 +10,16 @@ from typing import Any
 import pytest
 
 from graphparity.base import registry
-from graphparity.base.case import LLMTestCase
-from graphparity.base.environment import is_secret
-from graphparity.base.errors import UsageError
-from graphparity.base.mode import canonical
-from graphparity.flow.api import Model, make_case
+from graphparity.case import LLMTestCase
+from graphparity.checks.api import Model, make_case
+from graphparity.environment import is_secret, redacted
+from graphparity.errors import UsageError
+from graphparity.mode import parse_mode
 from graphparity.pytest_plugin import options
 
 
 @dataclass(frozen=True)
-class Cell:
+class MarkedCase:
     """What one test checks. An axis that the marker left out is None."""
 
     model: Model | None = None
@@ -39,7 +40,9 @@ class Cell:
 def shown_spec(spec: str) -> str:
     """A spec as written, or in canonical form if it sets a secret variable, which that leaves out."""
     pairs = re.findall(r"""["'](\w+)["']\s*:\s*["']([^"']+)""", spec)
-    return canonical(spec) if any(is_secret(*pair) for pair in pairs) else spec
+    with suppress(UsageError):
+        return str(parse_mode(spec)) if any(is_secret(*pair) for pair in pairs) else spec
+    return redacted(spec)
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:
@@ -47,7 +50,7 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
     try:
         if "parity" not in metafunc.fixturenames:
             raise UsageError("it would check nothing; take the `parity` fixture, and call parity.check()")
-        cells = _cells(markers, options.read(metafunc.config).modes)
+        cells = _cells(markers, options.read_settings(metafunc.config).modes)
     except UsageError as error:
         problem = f"{metafunc.definition.nodeid}: {error}"
     if problem:
@@ -57,7 +60,7 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("parity", cells, ids=ids, indirect=True)
 
 
-def _cells(markers: list[pytest.Mark], chosen_modes: tuple[str, ...]) -> list[Cell]:
+def _cells(markers: list[pytest.Mark], chosen_modes: tuple[str, ...]) -> list[MarkedCase]:
     given: dict[str, Any] = {}
     for marker in reversed(markers):  # the module's, then the class's, then the function's
         given |= _arguments(marker)
@@ -69,7 +72,7 @@ def _cells(markers: list[pytest.Mark], chosen_modes: tuple[str, ...]) -> list[Ce
         if model is not None:  # a mistake shows at collection, before anything has run
             make_case(model, mode or registry.DEFAULT_MODE, dtype=dtype, **given)
         siblings = tuple(filter(None, modes))
-        cells.append(Cell(model, mode and str(mode), dtype, given, bool(markers), siblings, model_id))
+        cells.append(MarkedCase(model, mode and str(mode), dtype, given, bool(markers), siblings, model_id))
     return cells
 
 

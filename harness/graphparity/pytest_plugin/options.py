@@ -20,7 +20,7 @@ _JSON = "write every check here"
 
 
 @dataclass(frozen=True)
-class Options:
+class PluginSettings:
     modes: tuple[str, ...]
     device: str | None
     no_skip: bool
@@ -47,8 +47,8 @@ def declare(parser: pytest.Parser) -> None:
     parser.addini("parity_golden_dir", "where parity.golden() keeps its files", default="golden/pytest")
 
 
-def read(config: pytest.Config) -> Options:
-    return Options(
+def read_settings(config: pytest.Config) -> PluginSettings:
+    return PluginSettings(
         modes=tuple(config.getoption("parity_mode") or config.getini("parity_mode")),
         device=config.getoption("parity_device") or config.getini("parity_device") or None,
         no_skip=config.getoption("parity_no_skip") or config.getini("parity_no_skip"),

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from xml.etree import ElementTree
 
-from graphparity.base.check import Verdict
-from graphparity.base.text import printable
-from graphparity.gate.rows import GateResult, Row, Status
+from graphparity.base.words import printable
+from graphparity.gate.rows import GateResult, GateRow, Status
+from graphparity.results.check import Verdict
 
 _NOT_XML = re.compile("[\ufffe\uffff]")  # `printable` has dealt with the rest
 _COUNTED = {"failure": "failures", "error": "errors", "skipped": "skipped"}
@@ -34,7 +34,7 @@ def render_junit(result: GateResult) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
 
 
-def _test_case(row: Row) -> ElementTree.Element:
+def _test_case(row: GateRow) -> ElementTree.Element:
     case = ElementTree.Element(
         "testcase", classname=printable(row.name), name=row.title, time=f"{row.check.seconds:.2f}"
     )

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from graphparity.base.check import Check
-from graphparity.base.text import printable, times_the_limit
-from graphparity.gate.rows import GateResult, Row, Status
+from graphparity.base.words import printable
+from graphparity.gate.rows import GateResult, GateRow, Status
+from graphparity.results.check import Check
+from graphparity.results.text import times_the_limit
 
 MAX_BYTES = 2**20  # GitHub drops a step's whole summary when it is larger
 
@@ -45,7 +46,7 @@ def _pieces(result: GateResult, changes: Sequence[str] | None) -> Iterator[str]:
     yield from _table("Not failing", sorted(others, key=lambda row: row.status is Status.PASS))
 
 
-def _table(heading: str, rows: Sequence[Row]) -> Iterator[str]:
+def _table(heading: str, rows: Sequence[GateRow]) -> Iterator[str]:
     if rows:
         yield f"\n### {heading}\n\n| Status | Case | Check | Steps | Error | Why |\n"
         yield "|---|---|---|--:|--:|---|\n"

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from graphparity.base.check import Verdict
-from graphparity.base.errors import UsageError
 from graphparity.base.files import write_text
+from graphparity.errors import UsageError
+from graphparity.results.check import Verdict
 
 _UNFINISHED = "a later run was to replace this result, and has not finished; these checks are the old ones"
 _HEAD_BYTES = 1000

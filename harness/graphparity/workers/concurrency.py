@@ -7,11 +7,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from math import isqrt
 from typing import TypeVar
 
-from graphparity.base.case import Case
-from graphparity.base.errors import UsageError
-from graphparity.base.part import Stage
-from graphparity.base.runner import Facts
 from graphparity.base.workload import Workload
+from graphparity.case import Case
+from graphparity.errors import UsageError
+from graphparity.mode import Stage
+from graphparity.runner import Facts
 from graphparity.workers.worker import cancellation
 
 T = TypeVar("T")

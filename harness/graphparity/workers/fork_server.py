@@ -2,12 +2,16 @@
 
 import contextlib
 import gc
+import json
 import os
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from importlib import import_module
+from importlib.metadata import entry_points
+from unittest import mock
 
 from graphparity.workers.serve import serve
 
@@ -16,9 +20,10 @@ def main(control: socket.socket, preload: list[str]) -> None:
     loaded = threading.Event()
     threading.Thread(target=_exit_with_parent, args=(os.getppid(), loaded)).start()
     gc.disable()
-    for name in preload:
-        with contextlib.suppress(Exception):  # the worker meets the same error, and can report it
-            import_module(name)
+    read = _import_all(preload)
+    # A device's plugin brings native code of its own, which may have read any variable.
+    is_known = "torch" not in sys.modules or not entry_points(group="torch.backends")
+    control.sendall(json.dumps(sorted(read) if is_known else None).encode() + b"\n")
     gc.freeze()  # a collection in a worker would otherwise copy every page that it visits
     gc.enable()
     loaded.set()
@@ -33,6 +38,26 @@ def main(control: socket.socket, preload: list[str]) -> None:
         for descriptor in descriptors:
             os.close(descriptor)
     os._exit(0)
+
+
+def _import_all(modules: list[str]) -> set[str]:
+    """Returns the variables that they looked at or set."""
+    kind, seen = type(os.environ), set()
+
+    def watched(method: Callable[..., object]) -> Callable[..., object]:
+        def access(environ: object, name: str | bytes, *value: object) -> object:
+            seen.add(os.fsdecode(name))
+            return method(environ, name, *value)
+
+        return access
+
+    with mock.patch.multiple(
+        kind, __getitem__=watched(kind.__getitem__), __setitem__=watched(kind.__setitem__)
+    ):
+        for name in modules:
+            with contextlib.suppress(Exception):  # the worker meets the same error, and can report it
+                import_module(name)
+    return seen
 
 
 def _exit_with_parent(parent: int, loaded: threading.Event) -> None:

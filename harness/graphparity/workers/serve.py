@@ -11,16 +11,25 @@ from importlib import invalidate_caches
 from multiprocessing.connection import Connection
 from typing import Any
 
-from graphparity.base.errors import CouldNotRun, UsageError, first_line
+from graphparity.base.words import News
+from graphparity.errors import CouldNotRun, UsageError, first_line
 
 _parent: Connection | None = None
 _last_beat = 0.0
 _sending = threading.Lock()
 
 
-def progress(message: str) -> None:
+def progress(activity: str, count: str = "", share: float | None = None) -> None:
     """Tell the user what is happening. It also shows the parent that this worker has not hung."""
-    _tell("progress", message)
+    tell(News(activity, count, share))
+
+
+def progress_through(activity: str, done: int, total: int) -> None:
+    progress(activity, f"{done + 1} of {total}", done / total)
+
+
+def tell(news: News | None) -> None:
+    _tell("progress", news)
 
 
 def give_up(error: UsageError | CouldNotRun) -> None:
@@ -47,14 +56,17 @@ def heartbeat() -> None:
     global _last_beat
     if time.monotonic() - _last_beat > 0.2:
         _last_beat = time.monotonic()
-        progress("")
+        tell(None)
 
 
 def serve(channel: int) -> None:
     global _parent
     _parent = parent = Connection(channel)
     faulthandler.enable()
-    directory, sys.path[:] = parent.recv()
+    directory, sys.path[:], variables = parent.recv()
+    for name, text in variables.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if text is None else {name: text})
     os.chdir(directory)
     invalidate_caches()
     parent.send(("value", None))

@@ -14,26 +14,25 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from operator import methodcaller
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 from graphparity.base import registry
-from graphparity.base.case import Case
-from graphparity.base.engine import engine_of
-from graphparity.base.environment import redacted
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.mode import Mode
+from graphparity.base.words import Progress, silent
+from graphparity.case import Case
+from graphparity.engine import engine_of
+from graphparity.environment import redacted
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.mode import Mode
 from graphparity.workers.launch import fork_worker, import_path
 
-Progress = Callable[[str], None]
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _START_SECONDS = 300.0  # importing torch from a cold network disk
 _CLOSE_SECONDS = 30.0
 _OUTPUT_BYTES = 4000
-_BARE_PRELOAD = (
-    ("graphparity.base.runner",) if sys.platform == "linux" else ()
-)  # elsewhere numpy may not fork
+_BARE_PRELOAD = ("graphparity.runner",) if sys.platform == "linux" else ()  # elsewhere numpy may not fork
 # By default an idle OpenMP thread spins for milliseconds, and keeps a busy neighbour off its core.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "1000"}
 _SPIN_SETTINGS = {*_SHORT_SPIN, "OMP_WAIT_POLICY"}
@@ -48,10 +47,6 @@ _try_device: Callable[[str], None] = registry.DEVICE_TRIAL
 
 class Cancelled(BaseException):
     """A worker's run was cancelled. It is no Exception, so that nothing records it as a verdict."""
-
-
-def silent(message: str) -> None:
-    """The Progress that shows nothing."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +85,9 @@ class Worker(AbstractContextManager["Worker"]):
         self._channel = Connection(channel.detach())
         with their_channel, their_lifeline:
             descriptors = [their_channel.fileno(), their_lifeline.fileno(), self._log.fileno()]
-            fork_worker(descriptors, env, registry.PRELOAD if preload else _BARE_PRELOAD)
+            self._late_variables = fork_worker(
+                descriptors, env, registry.PRELOAD if preload else _BARE_PRELOAD
+            )
         self._started = False
 
     def __exit__(self, *exception: object) -> None:
@@ -116,7 +113,7 @@ class Worker(AbstractContextManager["Worker"]):
 
     def _request(self, verb: str, function: Callable[..., Any]) -> Any:
         if not self._started:
-            self._exchange((os.getcwd(), import_path()), _START_SECONDS)  # noqa: PTH109
+            self._exchange((Path.cwd(), import_path(), self._late_variables), _START_SECONDS)
             self._started = True
         return self._exchange((verb, function), self._timeout)
 
@@ -126,7 +123,7 @@ class Worker(AbstractContextManager["Worker"]):
             kind, value = self._receive(timeout)
             while kind == "progress":
                 if value:
-                    self._progress(f"{self._name}: {value}")
+                    self._progress(value.within(self._name))
                 kind, value = self._receive(timeout)
         except (EOFError, OSError):
             raise CouldNotRun(f"{self._name} {self._cause_of_death()}", self._output()) from None

@@ -1,20 +1,19 @@
 """From a case to a workload: the user's prompts, or shapes aimed at the mode and filled with text."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, cycle, islice
+from itertools import chain, cycle, groupby, islice
 from typing import cast
 
-from graphparity.base.case import Case
-from graphparity.base.errors import UsageError
-from graphparity.base.limits import require_comparable_size
-from graphparity.base.part import Traits
-from graphparity.base.runner import Facts
+from graphparity.base.sizes import require_comparable_size
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.workloads.lockstep import in_lockstep
-from graphparity.workloads.rows import Row, Shape
-from graphparity.workloads.shapes import plan
+from graphparity.case import Case
+from graphparity.errors import UsageError
+from graphparity.mode import Traits
+from graphparity.runner import Facts
+from graphparity.workloads.schedules import BatchShape, RowShape
+from graphparity.workloads.shapes import plan_shapes
 from graphparity.workloads.text import PASSAGES
 
 Encode = Callable[[Sequence[str]], list[list[int]]]
@@ -52,10 +51,10 @@ def _from_shapes(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Wo
         raise UsageError(
             f"{case.steps} steps do not fit {case.model}'s context of {facts.context}; use fewer"
         )
-    return filled(plan(case, traits, facts), case, encode)
+    return filled(plan_shapes(case, traits, facts), case, encode)
 
 
-def filled(shapes: Sequence[Shape], case: Case, encode: Encode) -> Workload:
+def filled(shapes: Sequence[BatchShape], case: Case, encode: Encode) -> Workload:
     steps = sum(row.scored or row.steps for shape in shapes for row in shape.rows)
     require_comparable_size(steps, case.top_k)
     text = _Text(encode, case.seed)
@@ -119,7 +118,7 @@ class _Text:
         self._starts = cycle(self._shuffled(range(len(self._stream))))
         self._shared_start = next(self._starts)
 
-    def batch(self, shape: Shape) -> Batch:
+    def batch(self, shape: BatchShape) -> Batch:
         requests = self._requests(shape.rows)
         if not any(row.scored for row in shape.rows):
             return Batch(requests, shape.reload_weights, crowded=shape.crowded)
@@ -130,7 +129,7 @@ class _Text:
         )
         return Batch(tuple(positions), scored=True)
 
-    def _scored_lengths(self, row: Row) -> list[int]:
+    def _scored_lengths(self, row: RowShape) -> list[int]:
         """A sample of a prompt's positions that holds its last two and its first."""
         ends = [row.length, max(1, row.length - 1), 1]
         return sorted(list(dict.fromkeys(ends + self._shuffled(range(1, row.length))))[: row.scored])
@@ -138,7 +137,7 @@ class _Text:
     def _shuffled(self, numbers: range) -> list[int]:
         return sorted(numbers, key=lambda _: self._draw())
 
-    def _requests(self, rows: Sequence[Row]) -> tuple[Request, ...]:
+    def _requests(self, rows: Sequence[RowShape]) -> tuple[Request, ...]:
         """A request for each row, all distinct if the text allows: equal rows would hide a mix-up."""
         made: list[Request] = []
         for row in rows:
@@ -148,7 +147,7 @@ class _Text:
             made.append(drawn[-1])
         return tuple(made)
 
-    def _request(self, row: Row) -> Request:
+    def _request(self, row: RowShape) -> Request:
         opening = self._opening if row.length > len(self._opening) else []
         start = self._shared_start if row.shared and row.period else next(self._starts)
         own = cycle(self._cut(start, row.period or row.length))
@@ -162,3 +161,27 @@ class _Text:
 
     def _cut(self, start: int, length: int) -> list[int]:
         return list(islice(cycle(self._stream), start, start + length))
+
+
+def in_lockstep(workload: Workload, traits: Traits, context: int, stretch: bool) -> Workload:
+    """With `stretch`, short prompts grow, so that batches keep their sizes. Otherwise batches are split."""
+    if traits.serving:  # its scheduler puts such rows together itself
+        return workload
+    batches = (_stretched(b, context) if stretch and not b.scored else b for b in workload.batches)
+    return Workload(tuple(piece for batch in batches for piece in _split(batch, bool(traits.draft_length))))
+
+
+def _stretched(batch: Batch, context: int) -> Batch:
+    width = batch.width
+    requests = (
+        replace(r, prompt=tuple(islice(cycle(r.prompt), width)), steps=min(r.steps, context - width + 1))
+        for r in batch.requests
+    )
+    return replace(batch, requests=tuple(requests))
+
+
+def _split(batch: Batch, alone: bool) -> Iterator[Batch]:
+    """Rows that speculate move apart, so each runs `alone`."""
+    lengths = [row if alone else len(batch.requests[row].prompt) for row in batch.carriers]
+    for _, run in groupby(zip(lengths, batch.requests, strict=True), lambda each: each[0]):
+        yield replace(batch, requests=tuple(request for _, request in run))

@@ -8,14 +8,13 @@ tokens, where a small bias is plainest.
 from dataclasses import replace
 from itertools import cycle
 
-from graphparity.base.case import Case
-from graphparity.base.part import Traits
-from graphparity.base.runner import Facts
 from graphparity.base.sampling import Sampling
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.workloads.build import Encode, filled, from_prompts
-from graphparity.workloads.lockstep import in_lockstep
-from graphparity.workloads.rows import Row, Shape
+from graphparity.case import Case
+from graphparity.mode import Traits
+from graphparity.runner import Facts
+from graphparity.workloads.build import Encode, filled, from_prompts, in_lockstep
+from graphparity.workloads.schedules import BatchShape, RowShape
 from graphparity.workloads.shapes import is_small
 
 _DRAWS = {"quick": 6144, "default": 24576, "thorough": 98304}  # twice as many on a small model
@@ -36,7 +35,7 @@ def draw_workload(
     pairs = sum((size + 1) // 2 for size in sizes)
     if case.prompts is None:
         repeats = (3 if traits.draft_length and pair % 2 else 0 for pair in range(pairs))
-        shape = Shape(tuple(Row(_PROMPT, steps, period=period) for period in repeats))
+        shape = BatchShape(tuple(RowShape(_PROMPT, steps, period=period) for period in repeats))
         requests = cycle(filled([shape], case, encode).requests)
     else:
         requests = cycle(from_prompts(case, Traits(), facts, encode).requests)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from graphparity.base.trace import Guide
 from graphparity.base.workload import Batch, Workload
+from graphparity.trace import Guide
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     """One call of the model. Its batch and step identify it."""
 
     batch: int  # of the sample
@@ -38,7 +38,7 @@ class Call:
     scored: bool = field(default=False, compare=False)
 
 
-Sample = tuple[tuple[Call, ...], ...]  # by batch
+Sample = tuple[tuple[ModelCall, ...], ...]  # by batch
 
 
 def sample_of(
@@ -70,7 +70,7 @@ def sample_of(
     return tuple(map(_without_gaps, sample) if own_cache else sample)
 
 
-def _without_gaps(calls: tuple[Call, ...]) -> tuple[Call, ...]:
+def _without_gaps(calls: tuple[ModelCall, ...]) -> tuple[ModelCall, ...]:
     def following(piece: Piece, step: int) -> Piece:
         return replace(piece, start=len(calls[0].pieces[piece.slot].tokens) + step - 1) if step else piece
 
@@ -90,18 +90,18 @@ def _fewer(rows: dict[int, int], count: int) -> dict[int, int]:
 
 def _calls(
     batch: int, rows: dict[int, int], workload: Workload, guide: Guide, budget: _Budget
-) -> tuple[Call, ...]:
+) -> tuple[ModelCall, ...]:
     share = min(1.0, budget.prompt_tokens / (len(rows) * max(rows.values())))
     prompts = tuple(
         Piece(request, slot, 0, workload.requests[request].prompt[: math.ceil(share * length)])
         for slot, (request, length) in enumerate(rows.items())
     )
-    calls = [Call(batch, 0, prompts, workload.scored[prompts[0].request])]
+    calls = [ModelCall(batch, 0, prompts, workload.scored[prompts[0].request])]
     for step in range(1, budget.steps):
         fed = tuple(
             Piece(request, slot, length + step - 1, (guide.tokens_of(request)[step - 1],))
             for slot, (request, length) in enumerate(rows.items())
             if step < guide.length(request)
         )
-        calls += [Call(batch, step, fed)] * bool(fed)
+        calls += [ModelCall(batch, step, fed)] * bool(fed)
     return tuple(calls)

@@ -1,15 +1,34 @@
-"""Batches that make a scheduler cut, mix, hit and preempt. They are built from its settings."""
+"""The outline of a batch, and the batches that make a scheduler cut, mix, hit and preempt."""
 
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import cycle
 
 from graphparity.base.serving import Serving
-from graphparity.workloads.rows import Row, Shape
 
 _SHORTEST_EDGE = 16  # with tiny blocks, several stand for one
 _WIDE_WINDOW = 512  # beyond this, only the edge at the window is tried
 _LARGEST_FILLED_POOL = 2048  # positions
+
+
+@dataclass(frozen=True)
+class RowShape:
+    length: int
+    steps: int
+    shared: int = 0  # every row with such an opening begins with the same tokens
+    period: int = 0  # the prompt repeats after this many tokens
+    stops: bool = False  # it has stop ids, and so may end at any step
+    last_id: int | None = None  # the prompt ends with this token
+    scored: int = 0  # this many of the prompt's positions are requests, and it decodes nothing
+    arrives: int = 0
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    rows: tuple[RowShape, ...]
+    reload_weights: bool = False
+    crowded: bool = False
 
 
 class Schedules:
@@ -19,51 +38,55 @@ class Schedules:
         self._draw = random.Random(seed).random
         self._steps = 2 + self._width
 
-    def all_triggers(self) -> list[Shape]:
+    def all_triggers(self) -> list[BatchShape]:
         hits = self._hits() if self._serving.prefix_cache else []
         return [*self._chunk_edges(), self._mixed(), *hits, *self._preemptions(), self._rush()]
 
-    def _chunk_edges(self) -> list[Shape]:
+    def _chunk_edges(self) -> list[BatchShape]:
         edges = [self._edge + offset for offset in (0, -1, 1)]
         for window in self._windows:
             edges += [window + offset for offset in ((0, -1, 1) if window <= _WIDE_WINDOW else (0,))]
         tails = cycle([1, 5, max(2, self._width)])
         return [self._cut_at(edge, next(tails)) for edge in edges]
 
-    def _cut_at(self, edge: int, tail: int) -> Shape:
+    def _cut_at(self, edge: int, tail: int) -> BatchShape:
         """A row that goes first takes just enough of the budget for a chunk to end at `edge`."""
         taken = -edge % self._serving.budget
-        return Shape((*[Row(taken, 1)] * bool(taken), Row(edge + tail, self._steps)))
+        return BatchShape((*[RowShape(taken, 1)] * bool(taken), RowShape(edge + tail, self._steps)))
 
-    def _mixed(self) -> Shape:
+    def _mixed(self) -> BatchShape:
         """Prompts of about half the budget keep arriving, while three rows decode."""
         half, arrivals = self._serving.budget // 2 + 1, 8
-        decoding = [Row(3 + row, (arrivals + 1) * self._width) for row in range(3)]
-        arriving = [Row(half + int(self._draw() * 5), 2, arrives=1 + row // 2) for row in range(arrivals)]
-        return Shape((*decoding, *arriving))
+        decoding = [RowShape(3 + row, (arrivals + 1) * self._width) for row in range(3)]
+        arriving = [
+            RowShape(half + int(self._draw() * 5), 2, arrives=1 + row // 2) for row in range(arrivals)
+        ]
+        return BatchShape((*decoding, *arriving))
 
-    def _hits(self) -> list[Shape]:
+    def _hits(self) -> list[BatchShape]:
         edge, steps = self._edge, self._steps
 
-        def known(length: int, shared: int | None = None) -> Row:
-            return Row(length, steps, shared=shared or length)
+        def known(length: int, shared: int | None = None) -> RowShape:
+            return RowShape(length, steps, shared=shared or length)
 
         # A recurrent state is kept only where a chunk ends, so each prefix is first a prompt's last edge.
-        shapes = [Shape((known(edge + 3),)), Shape((known(2 * edge + 2),))]
-        shapes.append(Shape((known(2 * edge + 1), known(2 * edge + 7, 2 * edge - 1), known(2 * edge))))
+        shapes = [BatchShape((known(edge + 3),)), BatchShape((known(2 * edge + 2),))]
+        shapes.append(BatchShape((known(2 * edge + 1), known(2 * edge + 7, 2 * edge - 1), known(2 * edge))))
         # Equal blocks at other positions, which only the text before them tells apart.
-        shapes += [Shape((Row(3 * edge + 2, steps, shared=edge, period=edge),))] * 2
+        shapes += [BatchShape((RowShape(3 * edge + 2, steps, shared=edge, period=edge),))] * 2
         for window in self._windows[:1]:
             past = (window // edge + 1) * edge
-            shapes += [Shape((known(past + 2),)), Shape((known(past + 9, past),))]
+            shapes += [BatchShape((known(past + 2),)), BatchShape((known(past + 9, past),))]
         # A shared prefix's first holder ends, and a large prompt wants blocks while another still reads it.
         late = self._calls(2 * edge + 4) + 1
-        sharing = Row(2 * edge + 4, 2 * self._width + 1, shared=2 * edge + 1)
-        large = Row(6 * edge - 4, 2, arrives=late + 1)
-        reading = Row(2 * edge + 2, (self._calls(large.length) + 6) * self._width, 2 * edge + 1, arrives=late)
-        return [*shapes, Shape((sharing, reading, large), crowded=True)]
+        sharing = RowShape(2 * edge + 4, 2 * self._width + 1, shared=2 * edge + 1)
+        large = RowShape(6 * edge - 4, 2, arrives=late + 1)
+        reading = RowShape(
+            2 * edge + 2, (self._calls(large.length) + 6) * self._width, 2 * edge + 1, arrives=late
+        )
+        return [*shapes, BatchShape((sharing, reading, large), crowded=True)]
 
-    def _preemptions(self) -> list[Shape]:
+    def _preemptions(self) -> list[BatchShape]:
         """The first row needs a new block while the second decodes; then, while the second is prefilled."""
         block, pool = self._serving.block, self._serving.blocks or 0
         if pool * block > _LARGEST_FILLED_POOL:
@@ -71,23 +94,26 @@ class Schedules:
         second = max(1, (pool - 1) // 2) * block if pool else self._edge
         lead = self._calls(second) + 3
         first = (pool - 1) * block - second if pool else self._serving.blocks_for(lead + 1) * block
-        in_decode = (Row(max(1, first - lead), lead + 4), Row(max(1, second - 1), lead + 4, arrives=1))
+        in_decode = (
+            RowShape(max(1, first - lead), lead + 4),
+            RowShape(max(1, second - 1), lead + 4, arrives=1),
+        )
         whole = pool or self._serving.blocks_for(2 * self._serving.budget + 2 * self._edge)
-        long = Row(max(1, whole * block - self._steps), self._steps, arrives=1)
-        in_prefill = (Row(3, (self._calls(long.length) + 2) * self._width), long)
-        return [Shape(in_decode, crowded=True), Shape(in_prefill, crowded=True)]
+        long = RowShape(max(1, whole * block - self._steps), self._steps, arrives=1)
+        in_prefill = (RowShape(3, (self._calls(long.length) + 2) * self._width), long)
+        return [BatchShape(in_decode, crowded=True), BatchShape(in_prefill, crowded=True)]
 
-    def _rush(self) -> Shape:
+    def _rush(self) -> BatchShape:
         """Rows of any length, half of them with a common prefix, for the pairs of events that none plans."""
 
         def below(limit: int) -> int:
             return int(self._draw() * limit)
 
         rows = (
-            Row(1 + below(3 * self._edge), 4 + below(self._edge), row % 2 * self._edge, arrives=below(4))
+            RowShape(1 + below(3 * self._edge), 4 + below(self._edge), row % 2 * self._edge, arrives=below(4))
             for row in range(6)
         )
-        return Shape(tuple(rows), crowded=True)
+        return BatchShape(tuple(rows), crowded=True)
 
     def _calls(self, length: int) -> int:
         """How many steps prefill such a prompt, beside one row that decodes."""

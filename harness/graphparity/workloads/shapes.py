@@ -8,11 +8,10 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from graphparity.base.case import Case
-from graphparity.base.part import Traits
-from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts
-from graphparity.workloads.rows import Row, Shape
-from graphparity.workloads.schedules import Schedules
+from graphparity.case import Case
+from graphparity.mode import Traits
+from graphparity.runner import UNKNOWN_VOCABULARY, Facts
+from graphparity.workloads.schedules import BatchShape, RowShape, Schedules
 
 # Engines pad to powers of two, so a mode without buckets is tried at the same sizes.
 USUAL_BUCKETS = (1, 2, 4, 8)
@@ -71,7 +70,7 @@ def scores_in_step_parts(case: Case) -> bool:
     return case.effort == "thorough"
 
 
-def plan(case: Case, traits: Traits, facts: Facts) -> list[Shape]:
+def plan_shapes(case: Case, traits: Traits, facts: Facts) -> list[BatchShape]:
     planner = _Planner(case, aim(traits), facts)
     shapes = planner.few_shapes() if traits.costly_shapes else planner.all_triggers()
     if traits.serving:
@@ -80,12 +79,12 @@ def plan(case: Case, traits: Traits, facts: Facts) -> list[Shape]:
     return fitted(shapes, case, traits, facts)
 
 
-def fitted(shapes: Sequence[Shape], case: Case, traits: Traits, facts: Facts) -> list[Shape]:
+def fitted(shapes: Sequence[BatchShape], case: Case, traits: Traits, facts: Facts) -> list[BatchShape]:
     """Keep each batch within its size, and each row inside the context and the pool."""
     serving, size = traits.serving, case.batch_size or max(len(shape.rows) for shape in shapes)
     room = min(facts.context, serving.blocks * serving.block if serving and serving.blocks else facts.context)
 
-    def fit(row: Row) -> Row:
+    def fit(row: RowShape) -> RowShape:
         steps = min(row.steps, room)
         return replace(row, length=min(row.length, room - steps + 1), steps=steps)
 
@@ -101,38 +100,47 @@ class _Planner:
         self._is_lean = case.effort == "default" and not (case.steps or traits.draft_length)
         self._long_decode = case.steps or self._reach.long_decode
 
-    def all_triggers(self) -> list[Shape]:
+    def all_triggers(self) -> list[BatchShape]:
         steps, sizes = self._steps, self._sizes()
-        first = Shape((Row(12, steps, shared=12),))
+        first = BatchShape((RowShape(12, steps, shared=12),))
         shapes = [first]
         for _ in range(self._reach.rounds):
             # Small, the largest yet, then downwards: each bucket is full, then less than full.
-            shapes += [Shape(self._mixed(size, brief=self._is_lean and size != sizes[0])) for size in sizes]
+            shapes += [
+                BatchShape(self._mixed(size, brief=self._is_lean and size != sizes[0])) for size in sizes
+            ]
             full = self._mixed(min(4, sizes[0]), brief=self._is_lean)
-            shapes += [Shape(full), Shape(full[::-1]), Shape(full[::-1]), self._staggered(sizes[0])]
-        shapes.append(Shape((Row(1, steps),)))
-        shapes.append(Shape((Row(1, steps),) * 3))
+            shapes += [
+                BatchShape(full),
+                BatchShape(full[::-1]),
+                BatchShape(full[::-1]),
+                self._staggered(sizes[0]),
+            ]
+        shapes.append(BatchShape((RowShape(1, steps),)))
+        shapes.append(BatchShape((RowShape(1, steps),) * 3))
         if draft := self._traits.draft_length:
-            shapes.append(Shape((Row(draft + 1, steps),) * 2))
-            shapes.append(Shape(tuple(replace(row, stops=True) for row in self._mixed(sizes[0]))))
+            shapes.append(BatchShape((RowShape(draft + 1, steps),) * 2))
+            shapes.append(BatchShape(tuple(replace(row, stops=True) for row in self._mixed(sizes[0]))))
         # Prompts part from earlier ones inside the first cache block, and again after two whole blocks.
-        shared = Shape(self._with_edge_ids(Row(10, steps, shared=9), Row(40, steps, shared=33)))
+        shared = BatchShape(
+            self._with_edge_ids(RowShape(10, steps, shared=9), RowShape(40, steps, shared=33))
+        )
         shapes += [shared, *self._wide(), *self._scored(), *self._landmarks(), *self._far_positions()]
         # Every other width leaves a kernel a tail; this one leaves it none. It is long, yet has no mask.
-        shapes += [Shape((Row(WHOLE_BLOCKS, steps),) * 2)] * bool(self._reach.boundaries)
+        shapes += [BatchShape((RowShape(WHOLE_BLOCKS, steps),) * 2)] * bool(self._reach.boundaries)
         long_decode = max(steps, self._long_decode)
-        longest = Shape((Row(29, long_decode), Row(45, long_decode, shared=45)))
+        longest = BatchShape((RowShape(29, long_decode), RowShape(45, long_decode, shared=45)))
         return [*shapes, longest, replace(first, reload_weights=True)]
 
-    def few_shapes(self) -> list[Shape]:
+    def few_shapes(self) -> list[BatchShape]:
         """A plan of three prefill and three decode shapes, for a mode that recompiles for each shape."""
         steps = self._steps
-        first = Shape((Row(12, steps, shared=12),))
-        four = tuple(Row(length, steps) for length in (30, 1, 17, self._traits.draft_length + 2))
+        first = BatchShape((RowShape(12, steps, shared=12),))
+        four = tuple(RowShape(length, steps) for length in (30, 1, 17, self._traits.draft_length + 2))
         long_decode = tuple(replace(row, steps=max(steps, self._long_decode)) for row in four)
         far = (self._far_positions() or self._landmarks())[-1:]
-        pair = [Shape(shape.rows[:2]) for shape in far]
-        fours = [Shape(four), Shape(self._with_edge_ids(*four[::-1])), Shape(long_decode)]
+        pair = [BatchShape(shape.rows[:2]) for shape in far]
+        fours = [BatchShape(four), BatchShape(self._with_edge_ids(*four[::-1])), BatchShape(long_decode)]
         return [first, *fours, *pair, *self._scored(), replace(first, reload_weights=True)]
 
     def _sizes(self) -> list[int]:
@@ -143,7 +151,7 @@ class _Planner:
         sizes = {bucket + offset for bucket in buckets for offset in (1, 0, -1)}
         return sorted(sizes - {0, 1}, reverse=True)
 
-    def _mixed(self, size: int, brief: bool = False) -> tuple[Row, ...]:
+    def _mixed(self, size: int, brief: bool = False) -> tuple[RowShape, ...]:
         """Rows of other lengths. A `brief` batch is there for its size alone, so it is half as wide."""
         steps, usual, longest = (self._steps - 2, 6, 8) if brief else (self._steps, 14, 16)
         lengths = [2 + int(self._draw() * usual) for _ in range(size)]
@@ -151,11 +159,13 @@ class _Planner:
         # A prompt that repeats itself gives a speculator something to propose.
         repeats = self._traits.draft_length > 0
         return tuple(
-            Row(length + 12, self._steps, period=3 + row % 4) if repeats and row % 2 else Row(length, steps)
+            RowShape(length + 12, self._steps, period=3 + row % 4)
+            if repeats and row % 2
+            else RowShape(length, steps)
             for row, length in enumerate(lengths)
         )
 
-    def _staggered(self, largest: int) -> Shape:
+    def _staggered(self, largest: int) -> BatchShape:
         """A batch whose rows end one by one, never the last first, so it drops through smaller buckets."""
         size = min(largest, 5 if self._case.effort == "quick" else 9, self._case.batch_size or largest)
         longest = self._case.steps or max(self._steps, size + 3)
@@ -163,35 +173,35 @@ class _Planner:
         ends[-1] = longest
         ends = ends[0::2][::-1] + ends[1::2] if size > 2 else ends
         lengths = [1, *(row.length for row in self._mixed(size, self._is_lean)[1:])]
-        return Shape(tuple(map(Row, lengths, ends)))
+        return BatchShape(tuple(map(RowShape, lengths, ends)))
 
-    def _with_edge_ids(self, first: Row, second: Row, *others: Row) -> tuple[Row, ...]:
+    def _with_edge_ids(self, first: RowShape, second: RowShape, *others: RowShape) -> tuple[RowShape, ...]:
         """These rows, of which two end with the ids that text never holds: the last and the first."""
         if (vocabulary := self._facts.vocabulary) != UNKNOWN_VOCABULARY:
             first = replace(first, last_id=vocabulary - 1)
         return first, replace(second, last_id=0), *others
 
-    def _wide(self) -> list[Shape]:
+    def _wide(self) -> list[BatchShape]:
         """Many rows of a few tokens. The first batch has no padding, so the model gets no mask for it."""
         steps = min(self._steps, 3 if self._traits.draft_length else 2)
         if serving := self._traits.serving:  # only one-token prompts let so many rows into a step
             fitting = [size for size in self._reach.wide_batches if size <= serving.budget]
-            return [Shape((Row(1, steps),) * size) for size in fitting]
+            return [BatchShape((RowShape(1, steps),) * size) for size in fitting]
         return [
-            Shape(tuple(Row(2 + row % 2 * padded, steps) for row in range(size)))
+            BatchShape(tuple(RowShape(2 + row % 2 * padded, steps) for row in range(size)))
             for padded, size in enumerate(self._reach.wide_batches)
         ]
 
-    def _scored(self) -> list[Shape]:
+    def _scored(self) -> list[BatchShape]:
         if self._traits.whole_requests or not self._facts.scores_prompts:
             return []
         each = self._reach.scored_positions // len(_SCORED_LENGTHS)
         return [
-            Shape(tuple(Row(length, 1, scored=each // len(rows)) for length in rows))
+            BatchShape(tuple(RowShape(length, 1, scored=each // len(rows)) for length in rows))
             for rows in _SCORED_LENGTHS
         ]
 
-    def _landmarks(self) -> list[Shape]:
+    def _landmarks(self) -> list[BatchShape]:
         """For each position that the config names, one batch with rows on both sides of it."""
         facts, shapes = self._facts, []
         for position in sorted({*facts.windows, *facts.landmarks}):
@@ -199,10 +209,12 @@ class _Planner:
                 offsets: tuple[int, ...] = (-2, 1) if position >= 256 else (-2, 1, -1, 0)
                 if position == facts.table_switch:  # the reference itself would get a near row wrong
                     offsets = (1,)
-                shapes.append(Shape(tuple(Row(position + offset, self._steps) for offset in offsets)))
+                shapes.append(
+                    BatchShape(tuple(RowShape(position + offset, self._steps) for offset in offsets))
+                )
         return shapes
 
-    def _far_positions(self) -> list[Shape]:
+    def _far_positions(self) -> list[BatchShape]:
         """Decodes that cross each boundary, in pairs of like length so that little of them is padding."""
         context = self._facts.context
         wanted = self._reach.boundaries
@@ -211,6 +223,6 @@ class _Planner:
         boundaries = sorted({min(boundary, context) for boundary in wanted}, reverse=True)
         if self._case.effort == "default" and not self._traits.costly_shapes and len(boundaries) % 2:
             boundaries = boundaries[:-1] or boundaries  # the batch of whole blocks decodes across the last
-        rows = [Row(max(1, boundary - 2), self._steps) for boundary in boundaries]
-        rows += [Row(63, self._steps)] * (len(rows) % 2)
-        return [Shape(tuple(rows[i : i + 2])) for i in range(0, len(rows), 2)][::-1]
+        rows = [RowShape(max(1, boundary - 2), self._steps) for boundary in boundaries]
+        rows += [RowShape(63, self._steps)] * (len(rows) % 2)
+        return [BatchShape(tuple(rows[i : i + 2])) for i in range(0, len(rows), 2)][::-1]

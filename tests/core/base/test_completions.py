@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from graphparity.base.completions import Completion, trace_of
-from graphparity.base.errors import CouldNotRun
-from graphparity.base.trace import Path
+from graphparity.completions import Completion, trace_of
+from graphparity.errors import CouldNotRun
+from graphparity.trace import Path
 
 TRUE, PLACEHOLDER = {1: -0.1, 2: -3.0}, {1: 0.0, 2: -math.inf}
 

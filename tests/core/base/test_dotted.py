@@ -6,8 +6,8 @@ import pytest
 
 from graphparity.base import registry
 from graphparity.base.dotted import resolve
-from graphparity.base.errors import CouldNotRun, Unavailable, UsageError
-from graphparity.base.part_spec import part_class
+from graphparity.errors import CouldNotRun, Unavailable, UsageError
+from graphparity.mode import part_class
 
 FILES = {
     "own/__init__.py": "",

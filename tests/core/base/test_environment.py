@@ -7,15 +7,15 @@ import pytest
 from adopted_project import case, command, configure
 from checking import PROMPTS, patch
 from graphparity import check
-from graphparity.base.case import Case
-from graphparity.base.environment import is_secret
-from graphparity.base.errors import UsageError
-from graphparity.base.mode import parse_mode
 from graphparity.base.schema import from_data, to_data
+from graphparity.case import Case
+from graphparity.checks.api import make_case
+from graphparity.checks.cases import run_case
 from graphparity.config.project import read_project
-from graphparity.flow.api import make_case
-from graphparity.flow.run import run_case
-from graphparity.pytest_plugin.marker import Cell
+from graphparity.environment import is_secret
+from graphparity.errors import UsageError
+from graphparity.mode import parse_mode
+from graphparity.pytest_plugin.marker import MarkedCase
 
 SECRET = "wJalrXUtnFEMI"
 ENV = {"AWS_SECRET_ACCESS_KEY": SECRET, "FUSED": "1"}
@@ -61,7 +61,7 @@ def test_an_engine_keeps_its_secret_and_never_spells_it():
     mode = parse_mode(spec := f"vllm(env={ENV}, reference_env={ENV})")
     assert mode.parts[0].env == ENV
     assert str(mode).count('{"AWS_SECRET_ACCESS_KEY": "$AWS_SECRET_ACCESS_KEY", "FUSED": "1"}') == 2
-    assert Cell(mode=spec).id() == str(mode)
+    assert MarkedCase(mode=spec).id() == str(mode)
 
 
 def test_a_configs_secrets_are_used_and_are_in_no_report(tmp_path, monkeypatch, capsys):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphparity import UsageError
-from graphparity.base.mode import parse_mode
+from graphparity.mode import parse_mode
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import sys
 
 from checking import PROMPTS, TRACED
 from graphparity import check
-from graphparity.flow.api import make_case
-from graphparity.flow.run import run_case
+from graphparity.checks.api import make_case
+from graphparity.checks.cases import run_case
 
 GROSS = 'patch("reach_patches:logits_rolled")'
 

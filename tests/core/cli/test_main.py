@@ -4,8 +4,8 @@ import shlex
 import pytest
 
 from checking import PROMPTS, patch
-from graphparity.base.result import read_result
 from graphparity.cli.main import main
+from graphparity.store.results import read_result
 
 SMALL = ["-q", "--steps", "3", "--prompt-json", json.dumps(PROMPTS)]
 

@@ -12,6 +12,6 @@ def test_a_broken_third_party_mode_is_named_and_hides_no_other(tmp_path, monkeyp
 
 
 def test_a_third_party_mode_without_a_stage_is_told_so(monkeypatch, capsys):
-    monkeypatch.setattr(registry, "known_parts", lambda: {"bare": "graphparity.base.mode:Part"})
+    monkeypatch.setattr(registry, "known_parts", lambda: {"bare": "graphparity.mode:Part"})
     assert main(["check", "--mode", "bare"]) == 2
     assert "must set name = 'bare' and a stage" in capsys.readouterr().err

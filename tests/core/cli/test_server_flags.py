@@ -3,11 +3,11 @@ import shlex
 import pytest
 
 from graphparity import compare_logprobs
-from graphparity.base.errors import UsageError
-from graphparity.base.result import Result
-from graphparity.cli.commands import check
+from graphparity.checks.api import check
 from graphparity.cli.main import main
-from graphparity_modes.compat.in_process import translate_runner_kwargs
+from graphparity.errors import UsageError
+from graphparity.results.result import Result
+from graphparity_modes.compat import in_process_options
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_flags_that_make_no_sense_together_get_one_line(flags, words, capsys):
 )
 def test_a_wrong_speculative_config_is_never_ignored(config, words):
     with pytest.raises(UsageError, match=words):
-        translate_runner_kwargs({"model": "tiny:llama", "speculative_config": config})
+        in_process_options({"model": "tiny:llama", "speculative_config": config})
 
 
 def test_compare_logprobs_runs_ranks_and_a_draft():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from adopted_project import case, configure, patch
-from graphparity.base.result import read_result
+from graphparity.store.results import read_result
 from stored_samples import SAMPLES
 
 

@@ -6,19 +6,20 @@ import pytest
 
 from checking import TRACED, patch, small_check
 from graphparity import UsageError, check_workload
-from graphparity.base.check import Check, Finding, Verdict
-from graphparity.base.mode import parse_mode
-from graphparity.base.result import write_json
+from graphparity.base.judgement import Finding
+from graphparity.base.words import silent
 from graphparity.base.workload import Batch, Request, Workload
+from graphparity.checks.api import make_case
 from graphparity.cli.main import main
 from graphparity.explain import stages
-from graphparity.explain.ingredient import compiler_stages, drop_parts
+from graphparity.explain.explanation import reproduction_source
+from graphparity.explain.ingredient import drop_parts, try_compiler_stages
 from graphparity.explain.locate import locate
-from graphparity.explain.reproduction import reproduction_source
 from graphparity.explain.rerunner import Rerunner
 from graphparity.explain.shrink import Shrinker, trigger_in_words
-from graphparity.flow.api import make_case
-from graphparity.workers.worker import silent
+from graphparity.mode import parse_mode
+from graphparity.results.check import Check, Verdict
+from graphparity.results.result import write_json
 
 ONE_STEP = {"prompts": ["The"], "steps": 1}
 
@@ -147,7 +148,7 @@ def test_the_place_is_the_module_at_fault_or_none(mode, module):
 def test_a_back_end_that_miscompiles_one_op_is_localised_under_observation():
     broken = failing('compile(backend="user_code:swap_silu_for_relu")', **ONE_STEP)
     assert locate(*broken).module == "model.layers.1.mlp.act_fn"
-    assert list(compiler_stages(*broken)) == [
+    assert list(try_compiler_stages(*broken)) == [
         "it first appears with the back end user_code:swap_silu_for_relu; "
         "it is absent with Dynamo alone and with AOTAutograd"
     ]
@@ -162,13 +163,13 @@ def test_a_fault_that_watching_hides_is_found_by_running_layers_eagerly():
 @pytest.mark.slow
 def test_a_fault_in_dynamo_s_own_trace_is_not_blamed_on_a_later_stage():
     broken = failing(f'inject("stale-compiled-constant")+{TRACED}', **ONE_STEP)
-    assert list(compiler_stages(*broken)) == ["it first appears with Dynamo alone"]
+    assert list(try_compiler_stages(*broken)) == ["it first appears with Dynamo alone"]
 
 
 @pytest.mark.slow
 def test_torch_s_bisector_names_the_pass():
     broken = failing(f"{patch('wrong_inductor_pass')}+compile", model="tiny:llama,layers=1", **ONE_STEP)
-    stage, blamed = compiler_stages(*broken)
+    stage, blamed = try_compiler_stages(*broken)
     assert stage.startswith("it first appears with Inductor")
     assert "post_grad_passes" in blamed and "post_grad_custom_post_pass" in blamed
 

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from graphparity.base.mode import parse_mode
-from graphparity.explain.settings import SettingSearch
+from graphparity.explain.ingredient import SettingSearch
+from graphparity.mode import parse_mode
 
 
 @pytest.mark.parametrize("culprits", [["--d"], ["--a", "--e"], ["--b", "--c", "--e"]])

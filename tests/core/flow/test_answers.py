@@ -5,7 +5,7 @@ import pytest
 
 from adopted_project import GOLDEN, case, command, configure
 from graphparity import LLMTestCase, check
-from graphparity.base import checksum
+from graphparity.store import envelope as checksum
 
 MODEL, MODE = "tied_model:model", 'patch("user_code:nothing", waive_evidence=True)'
 

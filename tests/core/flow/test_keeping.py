@@ -12,10 +12,10 @@ import torch
 from checking import PROMPTS
 from graphparity import UsageError, check
 from graphparity.base.schema import to_data
+from graphparity.checks.api import make_case
 from graphparity.cli.main import main
-from graphparity.flow import shelf
-from graphparity.flow.api import make_case
-from graphparity.flow.keeping import REUSED
+from graphparity.judges.run import REUSED
+from graphparity.store import shelf
 from graphparity_modes.models.tiny import build_tiny
 
 SHORT = {"prompts": PROMPTS, "steps": 6}
@@ -28,7 +28,7 @@ def entries(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("kept")
     monkeypatch.setattr(shelf, "_folder", lambda: folder)
     monkeypatch.delenv(shelf.SIZE_VARIABLE)
-    return lambda: sorted(folder.glob("*.npz"))
+    return lambda: sorted(folder.glob("*.json.gz"))
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_a_result_is_the_same_with_a_kept_baseline_and_without(model, dtype):
     messages = []
     first, again = check(model, modes, **options), check(model, modes, progress=messages.append, **options)
     assert [each.verdict for each in again.checks] == ["pass", "mismatch"]
-    assert not any(message.startswith("the oracle:") for message in messages)
+    assert not any(message.side == "the oracle" for message in messages)
     for fresh, kept in zip(first.checks, again.checks, strict=True):
         assert kept.reused_baseline and not fresh.reused_baseline
         notes = tuple(note for note in kept.notes if note != REUSED)
@@ -93,7 +93,7 @@ def test_another_version_of_any_package_does_not_reuse_it(tmp_path, monkeypatch)
 
 
 def test_an_edit_to_an_installed_file_does_not_reuse_it(tmp_path, monkeypatch):
-    from graphparity_modes.models.fingerprint import fingerprint
+    from graphparity_modes.models.digest import fingerprint
 
     (tmp_path / "site-packages").mkdir()
     (source := tmp_path / "site-packages" / "attention.py").write_text("scale = 1\n")
@@ -105,7 +105,7 @@ def test_an_edit_to_an_installed_file_does_not_reuse_it(tmp_path, monkeypatch):
 
 
 def test_another_processor_does_not_reuse_it(monkeypatch):
-    from graphparity_modes.models import fingerprint
+    from graphparity_modes.models import digest as fingerprint
 
     case = make_case("tiny:llama,layers=1", GRAPH)
     before = fingerprint.fingerprint(case)["processor"]
@@ -195,4 +195,4 @@ def test_by_default_it_is_in_the_platform_s_cache_folder(monkeypatch, tmp_path):
     monkeypatch.delenv(shelf.FOLDER_VARIABLE, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     shelf.put("a" * 64, 1)
-    assert len(list((tmp_path / "graphparity").rglob("*.npz"))) == 1
+    assert len(list((tmp_path / "graphparity").rglob("*.json.gz"))) == 1

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from checking import small_check
-from graphparity.base.result import write_json
+from graphparity.checks.api import check_workload
 from graphparity.cli.main import main
-from graphparity.flow.api import check_workload
+from graphparity.results.result import write_json
 
 HALF = {"dtype": "bfloat16", "twin": False, "steps": 2}
 SMALL = "tiny:llama,layers=2"

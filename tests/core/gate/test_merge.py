@@ -6,10 +6,10 @@ from xml.etree import ElementTree
 import pytest
 
 from adopted_project import case, configure, patch
-from graphparity.base.check import Check, Verdict
-from graphparity.base.result import read_result
-from graphparity.gate.rows import Row, Status
+from graphparity.gate.rows import GateRow, Status
 from graphparity.gate.task import Task
+from graphparity.results.check import Check, Verdict
+from graphparity.store.results import read_result
 
 VERDICTS = {"good": Verdict.PASS, "bad": Verdict.MISMATCH, "lacking": Verdict.UNVERIFIED}
 
@@ -21,8 +21,8 @@ def by_name(monkeypatch):
     def rows(task, *arguments):
         verdict = VERDICTS[task.name.rstrip("0123456789")]
         check = Check("m", "compile", "float32", verdict, unavailable=verdict is Verdict.UNVERIFIED)
-        golden = [Row(task.name, Check("m", "eager", "float32", Verdict.PASS), Status.PASS, golden=True)]
-        return [Row(task.name, check, Status(verdict.value)), *golden * bool(task.target)]
+        golden = [GateRow(task.name, Check("m", "eager", "float32", Verdict.PASS), Status.PASS, golden=True)]
+        return [GateRow(task.name, check, Status(verdict.value)), *golden * bool(task.target)]
 
     monkeypatch.setattr(Task, "run", rows)
     return lambda *names, top="": configure(top, *(case(name=name) for name in names))

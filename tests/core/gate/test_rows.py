@@ -2,12 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from graphparity.base.check import Check, Coverage, Finding, Tally, Verdict
-from graphparity.base.result import Result, write_json
-from graphparity.config.known_failure import KnownFailure
-from graphparity.gate.rows import GateResult, Row, Status, rows_of
-from graphparity.gate.stored import changes, read_stored
+from graphparity.base.judgement import Finding, Tally
+from graphparity.config.matrix import KnownFailure
+from graphparity.gate.rows import GateResult, GateRow, Status, gate_rows
+from graphparity.gate.split import changes_since, read_stored
 from graphparity.reports.markdown import render_markdown
+from graphparity.results.check import Check, Coverage, Verdict
+from graphparity.results.result import Result, write_json
 
 PASSED = Check("m", "compile", "float32", Verdict.PASS, tally=Tally(steps=8, margin=0.1))
 DRIFTED = replace(PASSED, verdict=Verdict.MISMATCH, findings=(Finding("drift", "too large an rms"),))
@@ -30,22 +31,22 @@ LACKING = replace(CRASHED, unavailable=True)
     ],
 )
 def test_a_known_failure_covers_only_the_failure_that_it_describes(check, listed, status):
-    (row,) = rows_of("case", [check], KnownFailure("why", **listed))
+    (row,) = gate_rows("case", [check], KnownFailure("why", **listed))
     assert (row.status, row.exit_code == 0) == (status, status is Status.KNOWN)
 
 
 def test_known_crashes_and_a_matching_reference_alone_do_not_pass_the_gate():
-    rows = (Row("case", CRASHED, Status.KNOWN), Row("case", PASSED, Status.PASS, golden=True))
+    rows = (GateRow("case", CRASHED, Status.KNOWN), GateRow("case", PASSED, Status.PASS, golden=True))
     assert GateResult(rows).exit_code == 3
 
 
 def test_changes_name_new_statuses_new_versions_and_an_error_that_nears_its_limit(tmp_path):
     def rows(torch, **checks):
-        return [rows_of(name, [replace(c, provenance={"torch": torch})])[0] for name, c in checks.items()]
+        return [gate_rows(name, [replace(c, provenance={"torch": torch})])[0] for name, c in checks.items()]
 
     write_json(tmp_path / "a.json", GateResult(tuple(rows("1", a=PASSED, b=PASSED, c=PASSED, d=PASSED))))
     nearer = replace(PASSED, tally=Tally(steps=8, margin=0.8))
-    assert changes(
+    assert changes_since(
         read_stored(tmp_path / "a.json")[1], rows("2", a=PASSED, b=DRIFTED, c=nearer, e=PASSED)
     ) == [
         "torch was 1, and is 2",
@@ -58,14 +59,14 @@ def test_changes_name_new_statuses_new_versions_and_an_error_that_nears_its_limi
 
 def test_the_result_of_a_single_check_can_be_the_earlier_one(tmp_path):
     write_json(tmp_path / "check.json", Result((DRIFTED,)))
-    found = changes(read_stored(tmp_path / "check.json")[1], rows_of("case", [PASSED]))
+    found = changes_since(read_stored(tmp_path / "check.json")[1], gate_rows("case", [PASSED]))
     assert found == ["case: m  compile  float32: was mismatch, and is pass"]
 
 
 def test_a_passing_gate_keeps_its_checks_warnings_and_says_what_none_of_them_sees():
     def passed(*unseen, notes=()):
         check = Check("m", "graph", "float32", Verdict.PASS, notes=notes, coverage=Coverage(unseen=unseen))
-        return Row("case", check, Status.PASS)
+        return GateRow("case", check, Status.PASS)
 
     result = GateResult((passed("half", "chunks", notes=("it may have fallen back",)), passed("chunks")))
     assert "it may have fallen back" in str(result.rows[0])

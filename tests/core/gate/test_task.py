@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 import pytest
 
 from adopted_project import case, configure, patch
-from graphparity.base.result import read_result
-from graphparity.flow.judge import judge
 from graphparity.gate import task
+from graphparity.judges.run import judge
+from graphparity.store.results import read_result
 
 KNOWN = '[[case.known_failure]]\nreason = "a wrong scale"\n'
 
@@ -137,7 +137,7 @@ def test_an_exception_in_one_check_is_shown_in_its_row_and_nothing_runs_twice(ga
         judged.append(blank.mode)
         return 1 / 0 if judged == ["graph"] else judge(blank, *rest)
 
-    monkeypatch.setattr("graphparity.flow.run.judge", judge_or_raise)
+    monkeypatch.setattr("graphparity.checks.cases.judge", judge_or_raise)
     configure(case(modes=["graph", patch("harmless")]))
     ran = gate()
     assert (ran.code, statuses(), judged) == (3, ["unverified", "pass"], ["graph", patch("harmless")])

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from adopted_project import GOLDEN, case, configure, patch
-from graphparity.base.result import read_result
 from graphparity.flow import baseline
-from graphparity.golden.record import Weights
+from graphparity.store.fields import Weights
+from graphparity.store.results import read_result
 
 
 def edit(change):

@@ -10,43 +10,50 @@ from hypothesis import strategies as st
 
 from adopted_project import GOLDEN
 from graphparity import UsageError
-from graphparity.golden.file import file_name, read_golden, write_golden
+from graphparity.golden.target import file_name
+from graphparity.store.baseline import read_golden, read_trace, stored_fields, write_trace
+from stored_samples import SAMPLES
 
 
-def test_a_file_has_a_line_and_about_500_bytes_for_each_step(blessed):
-    lines = [line for line in blessed.splitlines() if b'"probes"' in line]
-    assert len(lines) == 8
-    assert all(len(line) < 550 for line in lines)
-    write_golden(GOLDEN, read_golden(GOLDEN))
+def test_a_file_is_a_trace_with_a_line_for_each_step_and_for_its_anchor(blessed):
+    for key, longest in ((b'"top_ids"', 550), (b'"probe_logprobs"', 350)):
+        lines = [line for line in blessed.splitlines() if key in line]
+        assert len(lines) == 8 and max(map(len, lines)) < longest
+    write_trace(GOLDEN, read_trace(GOLDEN))
     assert GOLDEN.read_bytes() == blessed
+
+
+def content():
+    return stored_fields(read_golden(GOLDEN))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_crlf_and_a_byte_order_mark_change_nothing(blessed, encoding):
-    plain = read_golden(GOLDEN)
+    plain = content()
     GOLDEN.write_text(blessed.decode(), encoding=encoding, newline="\r\n")
-    assert read_golden(GOLDEN) == plain
+    assert content() == plain
 
 
 @pytest.mark.parametrize(
     ("pattern", "replacement", "said"),
     [
-        (r'(?s)"probes".*', "", r"line \d+: it is truncated"),
+        (r'(?s)"top_ids".*', "", r"line \d+: it is truncated"),
         (r"(?s).*", "", "line 1: it is truncated"),
-        (r' "name"', '<<<<<<< HEAD\n "name"', "line 5: it holds merge-conflict markers"),
-        (r'"schema": 1', '"schema": 7', "format version 7, newer than 1; upgrade"),
+        (r' "name"', '<<<<<<< HEAD\n "name"', "line 6: it holds merge-conflict markers"),
+        (r'"schema": 2', '"schema": 7', "schema 7, newer than 2; upgrade"),
         (r"(?s).*", "[]", "is not a golden file"),
         (r"^", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (r'  \{"request":0.*\n', "", "request 0 has 3 of 4 steps"),
-        (r'"request":0', '"request":9', "not those of its workload"),
-        (r'"values":\[[^,]*,', '"values":[', "lacks some of its probes"),
-        (r'"values":\[[^,]*', '"values":[NaN', "NaN or infinity"),
-        (r'"logit_scale":[^,}]*', '"logit_scale":1e999', "NaN or infinity"),
+        (r' +\{"token":.*\n', "", "needs an anchor for each step"),
+        (r'(?s) +\{"token":.*?\n(.*?) +\{"probe_logprobs".*?\n', r"\1", "do not fit its checksum"),
+        (r'"probe_logprobs":\[[^,]*,', '"probe_logprobs":[', "an anchor for each step and top id"),
+        (r'"probe_logprobs":\[[^,]*', '"probe_logprobs":[NaN', "holds NaN"),
+        (r'"logprob":[^,]*', '"logprob":NaN', "NaN or infinity"),
+        (r'"logit_scale":[^,}]*', '"logit_scale":1e999', "finite logit_scale"),
         (r'"token":\d+', '"token":-1', "outside the vocabulary"),
         (r'"token":\d+', '"token":"a"', "token must be a whole number"),
         (r'"largest"', '"other"', "noise is incomplete"),
         (r'"noise"', '"other"', "lacks its noise"),
-        (r'"worst":[^,}]*', '"worst":"inf"', "noise is negative or not finite"),
+        (r'"worst": [^,}\n]*', '"worst": "inf"', "noise is negative or not finite"),
     ],
 )
 def test_a_file_that_cannot_be_trusted_is_refused_with_its_cause(blessed, pattern, replacement, said):
@@ -55,21 +62,37 @@ def test_a_file_that_cannot_be_trusted_is_refused_with_its_cause(blessed, patter
         read_golden(GOLDEN)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "said"),
+    [
+        (r'  \{"request":0.*\n', "", "request 0 has 1 of 2 steps"),
+        (r'"request":0', '"request":9', "not those of its workload"),
+        (r'"values":\[[^,]*,', '"values":[', "not those of its workload"),
+        (r'"values":\[[^,]*', '"values":[NaN', "holds NaN"),
+    ],
+)
+def test_so_is_a_damaged_file_of_the_first_schema(tmp_path, pattern, replacement, said):
+    text = re.sub(pattern, replacement, (SAMPLES / "golden.json").read_text(), count=1)
+    (path := tmp_path / "golden.json").write_text(text)
+    with pytest.raises(UsageError, match=said):
+        read_golden(path)
+
+
 def test_fields_that_a_later_release_adds_are_passed_over(blessed):
-    plain = read_golden(GOLDEN)
+    plain = content()
     GOLDEN.write_text(json.dumps({**json.loads(blessed), "later": 1}))
-    assert read_golden(GOLDEN) == plain
+    assert content() == plain
 
 
 def test_a_reader_among_parallel_writers_always_finds_a_whole_file(blessed):
     golden = read_golden(GOLDEN)
 
     def write_and_read(number):
-        write_golden(GOLDEN, replace(golden, name="x" * number))
-        return read_golden(GOLDEN).steps
+        write_trace(GOLDEN, replace(golden, name="x" * number))
+        return read_golden(GOLDEN).workload
 
     with ThreadPoolExecutor(8) as pool:
-        assert set(pool.map(write_and_read, range(40))) == {golden.steps}
+        assert set(pool.map(write_and_read, range(40))) == {golden.workload}
     assert list(GOLDEN.parent.iterdir()) == [GOLDEN]
 
 
@@ -90,5 +113,5 @@ def test_a_link_that_leaves_the_folder_is_not_written_through(blessed):
     Path("mine.txt").write_text("mine")
     Path("golden/link.json").symlink_to("../mine.txt")
     with pytest.raises(UsageError, match="leaves the golden folder"):
-        write_golden(Path("golden/link.json"), read_golden(GOLDEN))
+        write_trace(Path("golden/link.json"), read_golden(GOLDEN))
     assert Path("mine.txt").read_text() == "mine"

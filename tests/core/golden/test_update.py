@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from adopted_project import GOLDEN, case, configure, patch
-from graphparity.golden.file import read_golden
+from graphparity.store.baseline import read_golden
 
 
 def test_a_change_within_the_noise_leaves_the_bytes_alone(graphparity, blessed):

@@ -6,11 +6,11 @@ import pytest
 
 from adopted_project import case, command, configure, patch
 from graphparity import LLMTestCase, UsageError, check
-from graphparity.base.part import Traits
-from graphparity.base.result import read_result
-from graphparity.base.runner import Facts
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
 from graphparity.flow.baseline import aimed_at
+from graphparity.mode import Traits
+from graphparity.runner import Facts
+from graphparity.store.results import read_result
 
 MODEL = "chat_models:model"
 

@@ -17,17 +17,13 @@ import pytest
 
 from graphparity import UsageError
 from graphparity.base import registry
-from graphparity.base.case import Case
-from graphparity.base.mode import parse_mode
-from graphparity.base.part_spec import part_class
+from graphparity.case import Case
+from graphparity.checks.traces import compare_recordings
 from graphparity.config.project import read_project
-from graphparity.flow.api import make_case
-from graphparity.golden.file import read_fields, read_golden, write_fields, write_golden
-from graphparity.golden.model import changed_inputs
-from graphparity.golden.record import as_baseline
-from graphparity.rule.compare import compare
-from graphparity.traces.compare import compare_recordings
-from graphparity.traces.file import read_trace, write_trace
+from graphparity.judges.comparison import compare
+from graphparity.mode import parse_mode, part_class
+from graphparity.store.baseline import read_golden, read_trace, write_trace
+from graphparity.store.envelope import read_fields, write_fields
 from graphparity.workloads.prompts.file import read_prompts
 from stored_samples import READERS, SAMPLES
 
@@ -177,20 +173,18 @@ def test_a_damaged_mode_is_refused_or_survives_a_round_trip():
 
 
 def test_no_damage_to_a_golden_file_hides_a_fault():
-    case = make_case("tiny:llama", "graph", prompts=["Hi", [7, 8]], steps=2, top_k=3)
     golden = read_golden(SAMPLES / "golden.json")
-    right = replace(as_baseline(golden, case).tolerance.anchor, forced=True)
+    right = replace(golden.measured.anchor, forced=True)
     wrong = replace(right, vocab_mean=right.vocab_mean + np.array([0, 0, 0, 0.01]))
 
     def passes(golden, trace):
-        if changed_inputs(golden, case):
+        if not golden.measured:  # its case is stale
             return False
-        stored = as_baseline(golden, case)
-        found = compare(golden.workload, stored.reference.trace, trace, stored.tolerance)
+        found = compare(golden.workload, golden.trace, trace, golden.measured)
         return not found.findings and not found.doubts
 
     assert passes(golden, right)
-    write_golden(Path("whole.json"), golden)
+    write_trace(Path("whole.json"), golden)
     for path in damaged("golden.json", Path("whole.json").read_text()):
         with suppress(UsageError):
             assert not passes(read_golden(path), wrong)

@@ -8,15 +8,14 @@ import pytest
 
 from adopted_project import case, command, configure
 from graphparity import UsageError
-from graphparity.base import files, limits
-from graphparity.base.mode import parse_mode
-from graphparity.base.part_spec import MAX_SPEC_LENGTH
-from graphparity.base.runner import Facts
+from graphparity.base import files
+from graphparity.base import sizes as limits
+from graphparity.checks.api import make_case
 from graphparity.config.project import read_project
-from graphparity.flow.api import make_case
-from graphparity.golden.file import read_golden, write_golden
-from graphparity.ops.stored import MAX_ELEMENTS
-from graphparity.traces.file import read_trace, write_trace
+from graphparity.mode import MAX_SPEC_LENGTH, parse_mode
+from graphparity.ops.golden import MAX_ELEMENTS
+from graphparity.runner import Facts
+from graphparity.store.baseline import read_golden, read_trace, write_trace
 from graphparity.workloads.build import build_workload
 from graphparity.workloads.prompts.file import read_prompts
 from stored_samples import READERS, SAMPLES
@@ -51,10 +50,10 @@ def test_an_endless_file_is_refused():
 
 def test_no_golden_file_or_trace_is_written_that_could_not_be_read(monkeypatch):
     golden, trace = read_golden(SAMPLES / "golden.json"), read_trace(SAMPLES / "reference.json")
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1000)
-    for write, value in ((write_golden, golden), (write_trace, trace)):
+    monkeypatch.setattr("graphparity.store.envelope.MAX_FILE_BYTES", 1000)
+    for value in (golden, trace):
         with pytest.raises(UsageError, match="would be over the limit"):
-            write(Path("out.json"), value)
+            write_trace(Path("out.json"), value)
     assert not Path("out.json").exists()
 
 

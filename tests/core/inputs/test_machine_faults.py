@@ -14,8 +14,8 @@ import pytest
 from adopted_project import GOLDEN, case, command, configure
 from graphparity import UsageError
 from graphparity.base.files import require_writable
-from graphparity.base.result import read_result
-from graphparity.pytest_plugin.shared_memo import SharedMemo
+from graphparity.pytest_plugin.fixture import SharedMemo
+from graphparity.store.results import read_result
 from stored_samples import SAMPLES
 
 COMPARE = ("compare", SAMPLES / "reference.json", SAMPLES / "candidate.json")

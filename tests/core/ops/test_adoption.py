@@ -8,11 +8,11 @@ import pytest
 import graphparity_modes.ops.golden  # noqa: F401 - pytester forgets the modules that a run imports
 import op_project
 from adopted_project import command, configure
-from graphparity.base.result import read_result
 from graphparity.golden.actions import check_golden, update_golden
-from graphparity.golden.target import Outcome
-from graphparity.ops.case import OpCase
+from graphparity.golden.target import GoldenState
+from graphparity.ops.api import OpCase
 from graphparity.ops.golden import OpTarget
+from graphparity.store.results import read_result
 
 GOLDEN = Path("golden/softmax.json")
 
@@ -89,29 +89,29 @@ def test_a_mistake_in_an_op_table_is_laid_at_its_line(run, keys, words):
 
 
 def test_each_outcome_of_an_op_s_golden_file(run, monkeypatch):
-    assert update_golden(target(op_project.wrong)).outcome is Outcome.REFUSED
-    assert update_golden(target(), dry_run=True).outcome is Outcome.CREATED
-    assert check_golden(target()).outcome is Outcome.MISSING
-    assert update_golden(target()).outcome is Outcome.CREATED
+    assert update_golden(target(op_project.wrong)).outcome is GoldenState.REFUSED
+    assert update_golden(target(), dry_run=True).outcome is GoldenState.CREATED
+    assert check_golden(target()).outcome is GoldenState.MISSING
+    assert update_golden(target()).outcome is GoldenState.CREATED
     written = GOLDEN.read_bytes()
-    assert check_golden(target()).outcome is Outcome.MATCHES
-    assert check_golden(target(op_project.wrong)).outcome is Outcome.REGRESSED
-    assert (update_golden(target()).outcome, GOLDEN.read_bytes()) == (Outcome.UNCHANGED, written)
+    assert check_golden(target()).outcome is GoldenState.MATCHES
+    assert check_golden(target(op_project.wrong)).outcome is GoldenState.REGRESSED
+    assert (update_golden(target()).outcome, GOLDEN.read_bytes()) == (GoldenState.UNCHANGED, written)
     monkeypatch.setenv("WIDTH", "8")
     assert "were (x = float32[9, 3]" in str(stale := check_golden(target()))
-    assert (stale.outcome, update_golden(target()).outcome) == (Outcome.STALE, Outcome.UPDATED)
+    assert (stale.outcome, update_golden(target()).outcome) == (GoldenState.STALE, GoldenState.UPDATED)
 
 
 @pytest.mark.parametrize(
     ("edit", "outcome"),
     [
-        (lambda data: data["values"]["counts"]["data"].__setitem__(0, 2**60 + 9), Outcome.INVALID),
-        (lambda data: data["values"]["output[0]"]["data"].__setitem__(0, 0.999), Outcome.INVALID),
-        (lambda data: data["aliases"].clear(), Outcome.REGRESSED),
-        (lambda data: data["values"]["x"]["data"].pop(), Outcome.INVALID),
-        (lambda data: data["values"].clear(), Outcome.INVALID),
-        (lambda data: data["storages"].update({"0": "AAAA"}), Outcome.INVALID),
-        (lambda data: data.update(schema=99), Outcome.INVALID),
+        (lambda data: data["values"]["counts"]["data"].__setitem__(0, 2**60 + 9), GoldenState.INVALID),
+        (lambda data: data["values"]["output[0]"]["data"].__setitem__(0, 0.999), GoldenState.INVALID),
+        (lambda data: data["aliases"].clear(), GoldenState.REGRESSED),
+        (lambda data: data["values"]["x"]["data"].pop(), GoldenState.INVALID),
+        (lambda data: data["values"].clear(), GoldenState.INVALID),
+        (lambda data: data["storages"].update({"0": "AAAA"}), GoldenState.INVALID),
+        (lambda data: data.update(schema=99), GoldenState.INVALID),
     ],
 )
 def test_an_edited_golden_file_never_matches(run, edit, outcome):
@@ -129,12 +129,12 @@ def test_a_file_from_before_its_values_had_a_checksum_says_so_and_still_shows_an
     del data["data_checksum"]
     GOLDEN.write_text(json.dumps(data))
     report = check_golden(target())
-    assert (report.outcome, "no checksum covers" in str(report)) == (Outcome.MATCHES, True)
+    assert (report.outcome, "no checksum covers" in str(report)) == (GoldenState.MATCHES, True)
     for name, value in (("counts", 2**60 + 9), ("output[0]", 0.999)):
         edited = json.loads(json.dumps(data))
         edited["values"][name]["data"][0] = value
         GOLDEN.write_text(json.dumps(edited))
-        assert check_golden(target()).outcome is Outcome.REGRESSED
+        assert check_golden(target()).outcome is GoldenState.REGRESSED
 
 
 def test_an_op_s_regression_begins_with_what_changed_in_the_provenance(run):

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from graphparity import ParityError, UsageError, Verdict
-from graphparity.base.result import read_result, write_json
 from graphparity.ops import assert_op, check_op
+from graphparity.results.result import write_json
+from graphparity.store.results import read_result
 
 
 def randn(*shape):
@@ -251,10 +252,10 @@ def test_replay_inputs_reach_what_made_up_values_do_not():
 def test_an_argument_can_be_kept_on_the_host_while_the_others_move():
     from graphparity_modes.ops.arguments import Arguments
     from graphparity_modes.ops.guards import FIRST, Arena
-    from graphparity_modes.ops.side import Side
+    from graphparity_modes.ops.side import OpSide
 
     arguments = Arguments((randn(4, 6)[1:, ::2],), {"flag": torch.tensor([True])})
-    side = Side("the candidate", print, torch.device("meta"), on_host=("flag",))
+    side = OpSide("the candidate", print, torch.device("meta"), on_host=("flag",))
     placed = side.place(arguments, Arena(FIRST, guarded=False))
     assert (placed.args[0].device.type, placed.kwargs["flag"].device.type) == ("meta", "cpu")
     assert (placed.args[0].stride(), placed.args[0].storage_offset()) == ((6, 2), 6)

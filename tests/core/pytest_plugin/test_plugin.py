@@ -9,8 +9,8 @@ import pytest
 
 # Loaded here, because pytester forgets the modules that a run imports, and with them the fork server.
 import graphparity.pytest_plugin.fixture  # noqa: F401
-from graphparity.base.result import read_result
-from graphparity.golden.file import file_name
+from graphparity.golden.target import file_name
+from graphparity.store.results import read_result
 
 HEADER = """
 import pytest
@@ -208,7 +208,7 @@ def test_a_run_that_checks_nothing_imports_neither_torch_nor_numpy(project):
 import sys
 def test_it():
     assert "graphparity.pytest_plugin.options" in sys.modules
-    assert not {"torch", "numpy", "graphparity.flow.run"} & sys.modules.keys()
+    assert not {"torch", "numpy", "graphparity.checks.cases"} & sys.modules.keys()
 """
     Path("test_other.py").write_text(test)
     ran = project.runpytest_subprocess("-p", "no:hypothesispytest")

@@ -9,7 +9,7 @@ from checking import patch, small_check
 from graphparity import Result
 from graphparity.cli.main import main
 from graphparity.explain.explanation import Departure, Explanation
-from graphparity.reports.html.page import explanation_page, result_page, write_page
+from graphparity.reports.page import explanation_page, result_page, write_page
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!--'
 ARABIC = "البحر هادئ اليوم"

@@ -3,9 +3,10 @@ from xml.etree import ElementTree
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from graphparity.base.check import Check, Finding, Verdict
-from graphparity.gate.rows import GateResult, Row, Status
+from graphparity.base.judgement import Finding
+from graphparity.gate.rows import GateResult, GateRow, Status
 from graphparity.reports.junit import render_junit
+from graphparity.results.check import Check, Verdict
 
 
 def parsed(*rows):
@@ -20,7 +21,7 @@ def test_each_status_becomes_the_element_that_ci_systems_expect():
         (Verdict.PASS, Status.FIXED, "failure"),
         (Verdict.UNVERIFIED, Status.STALE, "error"),
     ]
-    root = parsed(*(Row("c", Check("m", "compile", "float32", v), status) for v, status, _ in expected))
+    root = parsed(*(GateRow("c", Check("m", "compile", "float32", v), status) for v, status, _ in expected))
     assert [case[0].tag for case in root.iter("testcase")] == [tag for _, _, tag in expected]
     assert [root[0].get(name) for name in ("tests", "failures", "errors", "skipped")] == ["5", "2", "1", "1"]
     assert set(root.attrib) == {"tests", "failures", "errors", "time"}
@@ -30,5 +31,5 @@ def test_each_status_becomes_the_element_that_ci_systems_expect():
 @example('</failure>]]>&"\x00\x1b\uffff\ud800')
 def test_any_text_leaves_the_xml_well_formed(text):
     check = Check(text, text, "float32", Verdict.MISMATCH, (Finding("drift", text),), output=text)
-    (case,) = parsed(Row(text, check, Status.MISMATCH, remark=text)).iter("testcase")
+    (case,) = parsed(GateRow(text, check, Status.MISMATCH, remark=text)).iter("testcase")
     assert [element.tag for element in case.iter()] == ["testcase", "failure"]

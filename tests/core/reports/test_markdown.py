@@ -1,15 +1,16 @@
 from markdown_it import MarkdownIt
 
-from graphparity.base.check import Check, Finding, Verdict
-from graphparity.gate.rows import GateResult, Row, Status
+from graphparity.base.judgement import Finding
+from graphparity.gate.rows import GateResult, GateRow, Status
 from graphparity.reports.markdown import MAX_BYTES, render_markdown
+from graphparity.results.check import Check, Verdict
 
-PASSED = Row("fine", Check("m", "compile", "float32", Verdict.PASS), Status.PASS)
+PASSED = GateRow("fine", Check("m", "compile", "float32", Verdict.PASS), Status.PASS)
 
 
 def failed(text):
     check = Check("m", "compile", "float32", Verdict.MISMATCH, (Finding("drift", text),), output=text)
-    return Row(text, check, Status.MISMATCH)
+    return GateRow(text, check, Status.MISMATCH)
 
 
 def test_users_text_stays_text():

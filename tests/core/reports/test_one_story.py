@@ -6,17 +6,17 @@ from xml.etree import ElementTree
 import pytest
 
 from checking import patch, small_check
-from graphparity.base.check import Finding
-from graphparity.base.text import finding_size
-from graphparity.gate.rows import GateResult, rows_of
-from graphparity.reports.html.page import gate_page
+from graphparity.base.judgement import Finding
+from graphparity.gate.rows import GateResult, gate_rows
 from graphparity.reports.junit import render_junit
 from graphparity.reports.markdown import render_markdown
+from graphparity.reports.page import gate_page
+from graphparity.results.text import finding_size
 
 
 @pytest.fixture(scope="module", params=["late_decode_position", "whole_class"])
 def gate(request):
-    return GateResult(tuple(rows_of("case", small_check(patch(request.param)).checks)))
+    return GateResult(tuple(gate_rows("case", small_check(patch(request.param)).checks)))
 
 
 def test_the_reports_of_a_real_mismatch_agree(gate):

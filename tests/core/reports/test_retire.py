@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from adopted_project import case, command, configure
-from graphparity.audit.outcome import Audit
-from graphparity.base.check import Check, Verdict
-from graphparity.base.result import Result, read_result, write_json
-from graphparity.gate.rows import Row, Status
+from graphparity.audit import Audit
+from graphparity.gate.rows import GateRow, Status
 from graphparity.gate.task import Task
+from graphparity.results.check import Check, Verdict
+from graphparity.results.result import Result, write_json
+from graphparity.store.results import read_result
 
 PASSED = Check("m", "compile", "float32", Verdict.PASS)
 REPORTS = ["--json", "r.json", "--junit=r.xml", "--markdown", "r.md", "--html", "r.html"]
@@ -24,7 +25,7 @@ def run(tmp_path, monkeypatch, capsys):
     """The command line, in a project whose gate has just passed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
-    monkeypatch.setattr(Task, "run", lambda task, *rest: [Row(task.name, PASSED, Status.PASS)])
+    monkeypatch.setattr(Task, "run", lambda task, *rest: [GateRow(task.name, PASSED, Status.PASS)])
     configure(case())
     assert command(capsys)("gate", *REPORTS).code == 0
     return command(capsys)

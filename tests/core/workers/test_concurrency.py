@@ -6,11 +6,11 @@ import pytest
 
 from checking import PROMPTS, patch
 from graphparity import UsageError, check
-from graphparity.base.runner import Facts
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.checks.cases import run_case
 from graphparity.flow.memo import Memo
-from graphparity.flow.run import run_case
+from graphparity.runner import Facts
 from graphparity.workers.concurrency import AT_ONCE_VARIABLE, sides_at_once
 
 GIB = 2**30
@@ -34,7 +34,7 @@ def meeting(name):
 
 @pytest.fixture
 def two_at_once(monkeypatch, tmp_path):
-    monkeypatch.setattr("graphparity.flow.run.sides_at_once", lambda *arguments: 2)
+    monkeypatch.setattr("graphparity.checks.cases.sides_at_once", lambda *arguments: 2)
     monkeypatch.chdir(tmp_path)
 
 

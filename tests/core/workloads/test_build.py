@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from graphparity import UsageError
-from graphparity.base.runner import Facts
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.judges.coverage import measure_coverage
+from graphparity.runner import Facts
 from graphparity.workloads.build import build_workload
-from graphparity.workloads.coverage import measure_coverage
 from graphparity.workloads.prompts.file import read_prompts
 
 FACTS = Facts(vocabulary=256, context=2048, windows=(32,), landmarks=(300,), scores_prompts=True)

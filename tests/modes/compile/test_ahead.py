@@ -4,10 +4,10 @@ import shutil
 import pytest
 
 from checking import PROMPTS
-from graphparity.base.case import Case
 from graphparity.base.dotted import Named
-from graphparity.base.runner import RunSpec
-from graphparity.flow.api import make_case
+from graphparity.case import Case
+from graphparity.checks.api import make_case
+from graphparity.runner import RunSpec
 from graphparity.workers.worker import Worker
 
 MODEL = "tiny:llama,layers=1"
@@ -78,7 +78,7 @@ def test_helpers_leave_room_for_the_other_sides_and_count_the_kv_cache(monkeypat
     ],
 )
 def test_a_run_with_a_users_code_or_other_ranks_is_never_forked(model, mode, forks):
-    from graphparity_modes.compile.warm_up import _may_fork
+    from graphparity_modes.compile.ahead import _may_fork
 
     case = make_case(model, mode)
     assert _may_fork(RunSpec(case, case.modes[0])) is forks

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import cuda_graph_doubles
-from graphparity.base.errors import Unavailable
-from graphparity_modes.compile.cuda_graphs import SKIPPED, asks_for_cuda_graphs
+from graphparity.errors import Unavailable
+from graphparity_modes.compile.evidence import SKIPPED, asks_for_cuda_graphs
 from graphparity_modes.compile.function import CompiledFunction
 from graphparity_modes.compile.part import Compile
 from graphparity_modes.inprocess.site import Site, StepTensors

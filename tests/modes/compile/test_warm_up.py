@@ -10,7 +10,7 @@ def fail_during_a_warm_up(log, compiled_before):
     """In a worker. Who had done which work by the time that each of two calls' errors came out."""
     import time
 
-    from graphparity_modes.compile.warm_up import WarmUp
+    from graphparity_modes.compile.ahead import WarmUp
     from graphparity_modes.machine import private
 
     def work(name):

@@ -8,9 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-from graphparity.base.runner import RunSpec
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.runner import RunSpec
 from graphparity_modes.engines.driving import drive
 from graphparity_modes.engines.servers.client import Client
 from graphparity_modes.engines.servers.dialect import Served

@@ -74,7 +74,7 @@ def _journal(keys):
     """What the scheduler asked of the worker, beside vLLM's own counts of hits and preemptions."""
     import vllm
 
-    from graphparity_modes.engines.vllm.batches import run_together
+    from graphparity_modes.engines.vllm.evidence import run_together
 
     llm = vllm.LLM(MODEL, worker_extension_cls="graphparity_modes.engines.vllm.probe.Probe", **keys)
     llm.collective_rpc("graphparity_watch")

@@ -8,11 +8,11 @@ import subprocess
 import pytest
 
 from graphparity import SHORT_PROMPTS, UsageError, Verdict, check, check_invariance
-from graphparity.base.case import Case
-from graphparity.base.result import write_json
+from graphparity.case import Case
+from graphparity.checks.cases import run_case
 from graphparity.cli.main import main
 from graphparity.flow.memo import Memo
-from graphparity.flow.run import run_case
+from graphparity.results.result import write_json
 from graphparity_modes.engines.servers.client import Client
 from graphparity_modes.engines.servers.process import Process
 

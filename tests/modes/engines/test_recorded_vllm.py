@@ -8,9 +8,9 @@ import pytest
 
 from engine_toy import Toy, serving
 from graphparity import ParityError, UsageError, Verdict, check
-from graphparity.base.runner import RunSpec
-from graphparity.compat.request_outputs import compare_outputs
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.checks.hand_written import compare_outputs
+from graphparity.runner import RunSpec
 from graphparity_modes.engines.servers.client import Client
 from graphparity_modes.engines.servers.dialect import Served
 from graphparity_modes.engines.servers.vllm import VllmDialect

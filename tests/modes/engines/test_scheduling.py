@@ -7,14 +7,15 @@ import pytest
 
 from engine_toy import PROMPTS
 from graphparity import UsageError, check, check_invariance
-from graphparity.base.completions import Completion
-from graphparity.base.mode import parse_mode
 from graphparity.base.serving import IDLE, WHOLE, Event, Serving
-from graphparity.rule.evidence import Waiver, changed_settings, contrast
+from graphparity.completions import Completion
+from graphparity.judges.evidence import changed_settings, contrast
+from graphparity.judges.run import Waiver
+from graphparity.mode import parse_mode
 from graphparity_modes.engines.driving import Ask
-from graphparity_modes.engines.servers.witness import Answer, witnessed
-from graphparity_modes.engines.vllm.batches import with_paths
-from graphparity_modes.serve.story import Narrator
+from graphparity_modes.engines.servers.dialect import Answer, witnessed
+from graphparity_modes.engines.vllm.evidence import with_paths
+from graphparity_modes.serve.server import Narrator
 from modes.engines import recorded_sglang
 from modes.engines.recorded_vllm import recorded
 
@@ -86,7 +87,7 @@ def test_a_schedulers_feature_counts_once_it_was_used_on_one_side_alone(referenc
 def test_a_cache_that_was_asked_for_and_never_hit_cannot_be_waived_against_another_engine():
     (part,) = parse_mode("vllm(enable_prefix_caching=True)").parts
     changed = changed_settings(None, part.compared_settings())
-    assert "never used" in contrast(None, {"prefix cache": IDLE}, Waiver(True, ""), changed).doubts[0]
+    assert "never used" in contrast(None, {"prefix cache": IDLE}, Waiver(True, ""), changed).doubts[0].text
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from graphparity_modes.engines.servers.served_model import lists, was_launched_on
+from graphparity_modes.engines.servers.runner import lists, was_launched_on
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import pytest
 
-from graphparity.rule.evidence import Waiver, changed_settings, contrast
+from graphparity.judges.evidence import changed_settings, contrast
+from graphparity.judges.run import Waiver
 from graphparity_modes.engines.servers.part import Server
 
 OFF = {"compilation": False, "speculation": False, "flash attention": False, "KV cache": "f16"}

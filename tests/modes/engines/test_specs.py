@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from graphparity import UsageError, check
-from graphparity.base.mode import parse_mode
-from graphparity.base.rerun import rerun_command
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.mode import parse_mode
+from graphparity.results.rerun import rerun_command
 
 
 @pytest.mark.parametrize(

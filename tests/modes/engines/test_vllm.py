@@ -9,8 +9,9 @@ import pytest
 
 from engine_toy import PROMPTS
 from graphparity import ParityError, UsageError, Verdict, check, compare_logprobs
-from graphparity.base.result import read_result, write_json
-from graphparity_modes.engines.vllm.evidence import weigh
+from graphparity.results.result import write_json
+from graphparity.store.results import read_result
+from graphparity_modes.engines.vllm.evidence import weigh_counts
 from graphparity_modes.engines.vllm.part import Vllm
 from modes.engines.recorded_vllm import recorded
 
@@ -174,7 +175,7 @@ def test_a_missing_vllm_is_unavailable():
 def test_captured_graphs_count_only_when_every_worker_replayed_them(calls, waived, trusted):
     real = recorded("offline")["compiled"]["report"]
     reports = [real | {"device": "npu:0", "captures": 4, "calls": each} for each in calls]
-    assert (not weigh(Vllm(waive_evidence=waived), reports, captures_graphs=True).doubts) == trusted
+    assert (not weigh_counts(Vllm(waive_evidence=waived), reports, captures_graphs=True).doubts) == trusted
 
 
 @pytest.mark.parametrize(
@@ -196,9 +197,9 @@ def test_a_replay_proves_only_its_own_graph_mode(asked, final, kinds, doubt):
         "graph_mode": final,
     }
     part = Vllm({"compilation_config": {"cudagraph_mode": asked}}, waive_evidence=True)
-    assert [doubt in each for each in weigh(part, [report], captures_graphs=True).doubts] == [True] * bool(
-        doubt
-    )
+    assert [doubt in each for each in weigh_counts(part, [report], captures_graphs=True).doubts] == [
+        True
+    ] * bool(doubt)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +212,9 @@ def test_a_replay_proves_only_its_own_graph_mode(asked, final, kinds, doubt):
 )
 def test_a_device_that_cannot_be_named_is_unverified_until_its_plugin_gives_a_proof(own, calls, doubt):
     report = recorded("offline")["eager"]["report"] | {"device": "", "calls": calls}
-    assert [doubt in each for each in weigh(Vllm(**own), [report], False).doubts] == [True] * bool(doubt)
+    assert [doubt in each for each in weigh_counts(Vllm(**own), [report], False).doubts] == [True] * bool(
+        doubt
+    )
 
 
 SHARDED = {

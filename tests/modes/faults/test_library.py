@@ -1,7 +1,7 @@
 import pytest
 
-from graphparity.audit.trials import run_audit
-from graphparity.flow.api import make_case
+from graphparity.audit import run_audit
+from graphparity.checks.api import make_case
 
 PROMPTS = ["The tide goes out twice", "def f(x):", "one two one two one"]
 SPECULATIVE = ["rejected-token-kept", "acceptance-off-by-one", "proposals-see-ahead"]

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import op_kernels
-from graphparity_modes.graph.cpu import CpuRecorder
-from graphparity_modes.graph.host_reads import CaptureError
+from graphparity_modes.graph.recorders import CpuRecorder
+from graphparity_modes.graph.tape import CaptureError
 
 
 def capture(call, host=()):

@@ -7,10 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from graphparity.base.errors import Unavailable
-from graphparity_modes.graph.device import DeviceRecorder
-from graphparity_modes.graph.host_reads import HostRead
-from graphparity_modes.graph.recorders import recorder_for
+from graphparity.errors import Unavailable
+from graphparity_modes.graph.recorders import DeviceRecorder, recorder_for
+from graphparity_modes.graph.tape import HostRead
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import pytest
 
 from checking import TRACED, patch, small_check
 from graphparity import check, check_workload
-from graphparity.audit.trials import run_audit
+from graphparity.audit import run_audit
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
 from graphparity_modes.inprocess.executor import Layout
 
 ONE_LAYER = "tiny:llama,layers=1"

@@ -8,11 +8,11 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from checking import reasons, small_check
 from graphparity import UsageError
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
 from graphparity_modes.models import load
 from graphparity_modes.models.digest import digest_weights
 from graphparity_modes.models.tiny import build_tiny
-from graphparity_modes.oracle.widen import widen
+from graphparity_modes.oracle.alterations import widen
 
 CPU, TOKENS = torch.device("cpu"), torch.tensor([[5, 6, 7]])
 

@@ -7,9 +7,9 @@ from adopted_project import case, command, configure
 from checking import TRACED, reasons, small_check
 from graphparity import UsageError, check, check_invariance
 from graphparity.base.registry import known_parts
-from graphparity.base.result import write_json
 from graphparity.base.serving import PAGED, Event
 from graphparity.cli.main import main
+from graphparity.results.result import write_json
 
 EXAMPLE, LOCKSTEP = "own_decoders:example", "own_decoders:in_lockstep"
 FAULT = 'patch("own_decoders:branch_too_large")'

@@ -1,16 +1,16 @@
 import json
 
-from graphparity.flow.api import make_case
-from graphparity.golden.record import weigh
-from graphparity.workers.worker import silent
+from graphparity.base.words import silent
+from graphparity.checks.api import make_case
+from graphparity.golden.model import weights_of
 
 
-def weights_of(model):
-    return weigh(make_case(model, "graph"), silent)
+def digest(model):
+    return weights_of(make_case(model, "graph"), silent)
 
 
 def test_a_tiny_model_has_one_digest_for_each_seed():
-    assert weights_of("tiny:llama") == weights_of("tiny:llama") != weights_of("tiny:llama,seed=1")
+    assert digest("tiny:llama") == digest("tiny:llama") != digest("tiny:llama,seed=1")
 
 
 def test_a_checkpoint_is_digested_by_its_shards_and_nothing_else(tmp_path):
@@ -18,12 +18,12 @@ def test_a_checkpoint_is_digested_by_its_shards_and_nothing_else(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     for name in shards.values():
         (tmp_path / name).write_text(name)
-    before = weights_of(tmp_path)
+    before = digest(tmp_path)
     (tmp_path / "consolidated.safetensors").write_text("never loaded")
-    assert weights_of(tmp_path) == before
+    assert digest(tmp_path) == before
     (tmp_path / "b.safetensors").write_text("retrained")
-    assert not weights_of(tmp_path).same_as(before)
+    assert not digest(tmp_path).same_as(before)
 
 
 def test_weights_that_this_machine_does_not_hold_have_no_digest():
-    assert weights_of("a server's own/name for/its model") is None
+    assert digest("a server's own/name for/its model") is None

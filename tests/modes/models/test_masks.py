@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import masking_utils
 
-from graphparity_modes.models.masks import eager_mask, make_eager_mask_capturable
+from graphparity_modes.models.layers import eager_mask, make_eager_mask_capturable
 
 SIZES = {"batch_size": 2, "q_length": 2, "kv_length": 4, "q_offset": 2, "allow_is_causal_skip": True}
 

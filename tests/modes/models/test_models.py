@@ -3,13 +3,13 @@ import torch
 
 from checking import PROMPTS, reasons, small_check
 from graphparity import UsageError
-from graphparity.base.part import Traits
-from graphparity.flow.api import make_case
+from graphparity.base.words import silent
+from graphparity.checks.api import make_case
 from graphparity.flow.baseline import LiveBaseline, aimed_at
-from graphparity.workers.worker import silent
+from graphparity.mode import Traits
 from graphparity_modes.models.load import load_model
 from graphparity_modes.models.tiny import build_tiny
-from graphparity_modes.oracle.widen import widen, widen_layer_by_layer
+from graphparity_modes.oracle.alterations import widen, widen_layer_by_layer
 
 FAMILIES = ["llama", "gpt2", "qwen2", "opt", "mistral"]
 SMOL = "HuggingFaceTB/SmolLM2-135M"

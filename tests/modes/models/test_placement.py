@@ -5,7 +5,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from checking import small_check
 from graphparity_modes.models.load import read_model
 from graphparity_modes.models.placement import spread, waiting_places
-from graphparity_modes.oracle.widen import widen_layer_by_layer
+from graphparity_modes.oracle.alterations import widen_layer_by_layer
 
 FIRST, SECOND = torch.device("cuda:0"), torch.device("cuda:1")
 

@@ -9,8 +9,8 @@ import triton.language as tl
 
 import op_kernels as kernels
 from graphparity import UsageError
-from graphparity.base.check import Verdict
 from graphparity.ops import check_op, load_inputs, sizes, tensors
+from graphparity.results.check import Verdict
 
 HALVES = [(torch.float16, tl.float16), (torch.bfloat16, tl.bfloat16)]
 

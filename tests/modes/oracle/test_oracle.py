@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from graphparity.base.dotted import Named
-from graphparity.base.mode import Mode
-from graphparity.base.runner import RunSpec
-from graphparity.base.trace import Guide
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.mode import Mode
+from graphparity.runner import RunSpec
+from graphparity.trace import Guide
 from graphparity.workers.worker import Worker
 
 STEPS = 100

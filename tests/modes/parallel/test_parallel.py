@@ -5,9 +5,9 @@ import pytest
 
 from graphparity import UsageError, check
 from graphparity.base.dotted import Named
-from graphparity.base.runner import RunSpec
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.runner import RunSpec
 from graphparity.workers.worker import Worker, worker_for
 from graphparity_modes.models.load import read_model
 

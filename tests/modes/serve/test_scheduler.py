@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 from graphparity.base.serving import Serving
 from graphparity.base.workload import Request
 from graphparity_modes.inprocess.row import Row
-from graphparity_modes.serve.pool import BlockPool, Cached
-from graphparity_modes.serve.scheduler import Scheduler, Seat
+from graphparity_modes.serve.scheduler import BlockPool, Cached, Scheduler, Seat
 
 
 @given(

@@ -4,11 +4,11 @@ import pytest
 
 from checking import TRACED, reasons, small_check
 from graphparity import UsageError, check
-from graphparity.audit.trials import run_audit
-from graphparity.base.result import write_json
+from graphparity.audit import run_audit
 from graphparity.base.serving import Event
+from graphparity.checks.api import make_case
 from graphparity.cli.main import main
-from graphparity.flow.api import make_case
+from graphparity.results.result import write_json
 from graphparity_modes.faults import serving
 from graphparity_modes.faults.library import catalogue
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from graphparity import UsageError, check
-from graphparity.base.mode import parse_mode
-from graphparity.base.runner import RunSpec
+from graphparity.base.words import silent
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
 from graphparity.flow.side import run_side
-from graphparity.workers.worker import silent
+from graphparity.mode import parse_mode
+from graphparity.runner import RunSpec
 from graphparity_modes.speculation.proposers import NgramProposer
 
 PROMPTS = ["The tide goes out twice", "def f(x):", "one two one two one"]

@@ -2,12 +2,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from graphparity.base import registry
-from graphparity.base.engine import Engine
-from graphparity.base.errors import UsageError, first_line
-from graphparity.base.part import Traits
-from graphparity.base.runner import RunSpec
 from graphparity.base.sampling import Sampling
 from graphparity.base.schema import from_data
+from graphparity.engine import Engine
+from graphparity.errors import UsageError, first_line
+from graphparity.mode import Traits
+from graphparity.runner import RunSpec
 from graphparity_modes.compile.part import Compile
 from graphparity_modes.machine.devices import require_device, require_versions
 

@@ -2,11 +2,11 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from graphparity.base import registry
-from graphparity.base.engine import Engine
-from graphparity.base.errors import Unavailable, UsageError
-from graphparity.base.part import Traits
-from graphparity.base.runner import RunSpec
 from graphparity.base.serving import Serving
+from graphparity.engine import Engine
+from graphparity.errors import Unavailable, UsageError
+from graphparity.mode import Traits
+from graphparity.runner import RunSpec
 from graphparity_modes.machine.devices import require_device, require_versions
 
 # Logits are read on the host after each step, which a graph or a second stream would hide.

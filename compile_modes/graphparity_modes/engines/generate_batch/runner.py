@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import transformers
 
-from graphparity.base.check import Finding
-from graphparity.base.completions import bare_step
-from graphparity.base.errors import CouldNotRun, Unavailable
-from graphparity.base.runner import Facts, RunSpec
+from graphparity.base.judgement import Finding
 from graphparity.base.serving import CHUNKED_PREFILL, PREFIX_CACHE, Event
-from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
+from graphparity.completions import bare_step
+from graphparity.errors import CouldNotRun, Unavailable
+from graphparity.runner import Facts, RunSpec
+from graphparity.trace import Guide, Trace
 from graphparity.workers.serve import heartbeat, progress
 from graphparity_modes.engines.generate.part import sampling_config
 from graphparity_modes.engines.generate_batch.part import GenerateBatch
@@ -25,7 +25,7 @@ from graphparity_modes.inprocess.loop import PlainLoop
 from graphparity_modes.inprocess.row import Row
 from graphparity_modes.models.layers import require_transformers
 from graphparity_modes.serve.scheduler import Seat
-from graphparity_modes.serve.story import Narrator
+from graphparity_modes.serve.server import Narrator
 
 _NO_END_TOKEN = -1
 _FEATURES = {CHUNKED_PREFILL: Event.LATER_CHUNK, PREFIX_CACHE: Event.HIT}
@@ -65,7 +65,7 @@ class GenerateBatchRunner(ModelHost):
             )
             with manager as self._manager, self.model.register_forward_hook(self._after_pass):
                 for index, (numbers, _) in enumerate(workload.numbered()):
-                    progress(workload.progress_at(index))
+                    progress(*workload.progress_at(index))
                     findings += self._serve(
                         [rows[n] for n in numbers if rows[n].request.sampling == sampling]
                     )

@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from graphparity.base.errors import CouldNotRun, UsageError, first_line
+from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.workers.serve import heartbeat
 
 T = TypeVar("T")

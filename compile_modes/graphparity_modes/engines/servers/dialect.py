@@ -1,4 +1,4 @@
-"""What the engines' HTTP interfaces have in common."""
+"""What the engines' HTTP interfaces have in common, and what their counters prove of a batch."""
 
 import math
 import re
@@ -12,19 +12,64 @@ from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar
 
-from graphparity.base.completions import Completion
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
+from graphparity.base.serving import Event
+from graphparity.completions import Completion
+from graphparity.errors import CouldNotRun, UsageError
+from graphparity.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
+from graphparity.trace import Path
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.engines.driving import PREFILLED, Account, Ask
 from graphparity_modes.engines.servers.client import Client
-from graphparity_modes.engines.servers.witness import Answer, witnessed
 
 _UNSTATED_CONTEXT = 2048
 _LONGEST_STEP = 0.1  # seconds between arrivals, until a step is seen to be quicker
 # JSON has no infinity. vLLM sends this in its place, and llama.cpp the lowest float.
 _RULED_OUT = -9999.0
 _CHANGES_THE_MODEL = re.compile(r"--\S*(override|rope|load[-_]format|revision|lora)")
+
+
+@dataclass(frozen=True)
+class Answer:
+    completion: Completion
+    cached: int = 0  # prompt tokens that a prefix hit supplied
+    passes: int | None = None  # that it took part in, if fewer than its tokens
+    preempted: bool = False
+    late: bool = False  # it was sent while another was running
+
+
+def witnessed(
+    asks: Sequence[Ask], answers: Sequence[Answer], moved: Counter[str], budget: int | None, tick: int
+) -> list[Completion]:
+    """`moved` is what the server counted meanwhile: passes, prefills, accepted, cached and preempted."""
+    needed = sum(each.passes or len(each.completion.tokens) for each in answers) - moved["accepted"]
+    # A counter may lag one pass behind the last answer.
+    rows = min(len(asks), -(-needed // (moved["passes"] + 1))) if moved["passes"] else 1
+    steps = Path(rows=rows if rows > 1 or len(asks) == 1 else None, tick=tick, decode_only=True)
+    uncached = [len(ask.prompt) - answer.cached for ask, answer in zip(asks, answers, strict=True)]
+    unplaced = moved["cached"] if not any(answer.cached for answer in answers) else 0
+    completions = []
+    for place, answer in enumerate(answers):
+        longest = place == uncached.index(max(uncached))
+        happened = {
+            Event.HIT: answer.cached or (longest and unplaced),
+            Event.LATER_CHUNK: (budget and uncached[place] - unplaced > budget)
+            or (longest and moved["prefills"] > len(asks) + moved["preempted"]),
+            Event.LATE_ARRIVAL: answer.late,
+        }
+        story = f"a batch of {len(asks)} requests" + f", after a prefix hit of {answer.cached} tokens" * bool(
+            answer.cached
+        )
+        own = replace(
+            steps,
+            hit=answer.cached or unplaced * (len(asks) == 1),
+            story=story if len(asks) > 1 or answer.cached else "",
+        )
+        paths = [replace(own, decode_only=False, events=tuple(str(e) for e, did in happened.items() if did))]
+        paths += [own] * (len(answer.completion.tokens) - 1)
+        if answer.preempted:
+            paths[-1] = replace(paths[-1], events=(*paths[-1].events, str(Event.PREEMPTED_IN_DECODE)))
+        completions.append(replace(answer.completion, paths=paths))
+    return completions
 
 
 @dataclass(frozen=True)

@@ -10,20 +10,19 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from graphparity.base.completions import Completion, Top, best_of
-from graphparity.base.errors import CouldNotRun
-from graphparity.base.runner import Facts
-from graphparity.base.trace import Features
+from graphparity.completions import Completion, TopLogprobs, best_of
+from graphparity.errors import CouldNotRun
+from graphparity.runner import Facts
+from graphparity.stats.constants import ENGINE_NUDGE, MOST_LOST_ANSWERS
+from graphparity.trace import Features
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.engines.driving import ALONE, Account, Ask, sampling_options
 from graphparity_modes.engines.servers.client import Refused
-from graphparity_modes.engines.servers.dialect import Dialect, Served, logprob
-from graphparity_modes.engines.servers.witness import Answer
+from graphparity_modes.engines.servers.dialect import Answer, Dialect, Served, logprob
 
 IN_PIECES = "the prompt fed in pieces"
 # With Q8_0 weights, the other two changes moved nothing at all, yet flash attention moved values by 0.3.
 _NUDGED = "the RoPE base nudged to "
-_NUDGE = 1 + 2**-11  # the rounding of float16; a millionth was too little to move a short prompt
 _NO_NUDGE = "the noise of a quantized GGUF can be measured only on a launched server that logs a RoPE base"
 _HALF_PRECISION_BYTES = 1.9  # a weight that takes fewer is quantized
 
@@ -40,7 +39,6 @@ _GREEDY = {
     "return_tokens": True,
 }
 _SAMPLERS = ["temperature", "top_k", "top_p", "min_p"]  # by default the temperature comes last
-_MOST_LOST = 0.02  # of the sampled answers
 _SPLIT_CHARACTER = re.compile(r"Failed to parse input|UTF-8")
 _CERTAIN = 1e4  # a bias that no logit outweighs
 _SINGLY_FED = 4  # how many of the prompt's last tokens IN_PIECES feeds one by one
@@ -64,7 +62,7 @@ class LlamaCppDialect(Dialect):
 
     def describe(self) -> Facts:
         base = re.search(r"freq_base += ([\d.]+)", self.served.log())
-        nudged = (f"{_NUDGED}{float(base[1]) * _NUDGE:.7g}",) if base and float(base[1]) else ()
+        nudged = (f"{_NUDGED}{float(base[1]) * ENGINE_NUDGE:.7g}",) if base and float(base[1]) else ()
         return Facts(
             vocabulary=self.served.card["meta"]["n_vocab"],
             context=self._properties["default_generation_settings"]["n_ctx"] - 2,
@@ -148,7 +146,7 @@ class LlamaCppDialect(Dialect):
     def _sampled(self, ask: Ask, top_k: int) -> Answer:
         """Go on after an end token. An answer that is not UTF-8 is lost, and must be drawn again."""
         tokens: list[int] = []
-        tops: list[Top] = []
+        tops: list[TopLogprobs] = []
         options = sampling_options(ask, no_top_k=0) | {"samplers": _SAMPLERS, "cache_prompt": False}
         while len(tokens) < ask.steps:
             try:
@@ -157,7 +155,7 @@ class LlamaCppDialect(Dialect):
                 if refusal.status != 500 or not _SPLIT_CHARACTER.search(refusal.reason):
                     raise
                 self._lost += 1
-                if self._lost > _MOST_LOST * max(len(self._timings), 100):
+                if self._lost > MOST_LOST_ANSWERS * max(len(self._timings), 100):
                     raise CouldNotRun(
                         "it withholds answers that are not UTF-8, too many here to judge the rest; "
                         "lower the temperature"
@@ -241,7 +239,7 @@ def variant_flags(variant: str | None) -> tuple[str, ...]:
     return ()
 
 
-def _tops(answer: Any) -> list[Top]:
+def _tops(answer: Any) -> list[TopLogprobs]:
     return [
         {listed["id"]: logprob(listed["logprob"]) for listed in (*entry["top_logprobs"], entry)}
         for entry in answer.get("completion_probabilities") or ()

@@ -1,20 +1,23 @@
+"""`server`, and the engines that graphparity launches by name."""
+
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
-from graphparity.base.case import Case
-from graphparity.base.engine import Engine, Settings, split_variables, variable_switches
-from graphparity.base.errors import UsageError
 from graphparity.base.files import require_writable
-from graphparity.base.part import Traits
-from graphparity.base.runner import RunSpec
 from graphparity.base.serving import UNCUT, WHOLE, Serving
-from graphparity_modes.engines.servers.schedulers import SCHEDULERS, SchedulerFlags
+from graphparity.case import Case
+from graphparity.engine import Engine, Settings, split_variables, variable_switches
+from graphparity.errors import Unavailable, UsageError
+from graphparity.mode import Mode, Traits
+from graphparity.runner import RunSpec
 from graphparity_modes.engines.settings import (
     command_settings,
     engine_variables,
@@ -28,6 +31,43 @@ Words = str | tuple[str, ...]
 _SPECULATION_FLAGS = ("--spec", "--model-draft", "-md")
 _USUAL_DRAFT_LENGTH = 4
 _PROGRAM = "the program"
+
+_SGLANG_FLAGS = {"--model-path": "{model}", "--dtype": "{dtype}", "--enable-metrics": None}
+_SGLANG_FAST_PATH = re.compile(r"--(speculative-.*|.*torch-compile.*|.*cuda-graph.*)")
+
+
+@dataclass(frozen=True)
+class SchedulerFlags:
+    """The first of several spellings is the one to write."""
+
+    budget: tuple[str, ...]
+    block: str = ""
+    pool: str = ""
+    pool_in_blocks: bool = False  # or else in tokens
+    rows: str = ""  # which may not exceed the budget
+    no_cache: str = ""
+    smallest_budget: int = 1
+    budget_in_blocks: bool = False  # it must be a multiple of the block
+
+
+SCHEDULERS = {
+    "vllm": SchedulerFlags(
+        ("--max-num-batched-tokens",),
+        "--block-size",
+        "--num-gpu-blocks-override",
+        pool_in_blocks=True,
+        rows="--max-num-seqs",
+        no_cache="--no-enable-prefix-caching",
+    ),
+    "sglang": SchedulerFlags(
+        ("--chunked-prefill-size",),
+        "--page-size",
+        "--max-total-tokens",
+        no_cache="--disable-radix-cache",
+        budget_in_blocks=True,
+    ),
+    "llamacpp": SchedulerFlags(("-b", "--batch-size", "-ub", "--ubatch-size"), smallest_budget=32),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,3 +262,77 @@ def _base_url(url: str) -> str:
             "server.url is printed in every report; remove its password or query, and use api_key_env"
         )
     return url.rstrip("/").removesuffix("/v1")
+
+
+@dataclass(frozen=True)
+class Sglang(BehindHttp):
+    """SGLang's server, launched on MODEL in the case's dtype, with its metrics on."""
+
+    name = "sglang"
+    example = 'sglang(args="--chunked-prefill-size 256", python="sglang-env/bin/python")'
+
+    args: Words = ()
+    python: str | None = None  # by default, the one that runs graphparity
+    dialect: str = field(default="sglang", init=False)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        program = (self.python or sys.executable, "-m", "sglang.launch_server")
+        given = split_words(self.args, "sglang.args")
+        flags = split_command((*program, *given))[1]
+        usual = (word for pair in _SGLANG_FLAGS.items() if pair[0] not in flags for word in pair if word)
+        return (*program, *usual, *given)
+
+    def with_words(self, words: Sequence[str]) -> Self:
+        program, flags = split_command(words)
+        own = (
+            each
+            for flag, each in flags.items()
+            if each != list(filter(None, (flag, _SGLANG_FLAGS.get(flag)))) or flag not in _SGLANG_FLAGS
+        )
+        python = None if program[0] == sys.executable else program[0]
+        return replace(self, args=shlex.join(word for each in own for word in each), python=python)
+
+    def own_reference(self) -> Mode:
+        """The same server without graphs, compilation and speculation."""
+        program, flags = split_command(self.words)
+        kept = (
+            word for flag, each in flags.items() if not _SGLANG_FAST_PATH.fullmatch(flag) for word in each
+        )
+        plain = self.with_words([*program, *kept, "--disable-cuda-graph"])
+        return Mode((replace(plain, env={}, waive_evidence=False, serving=False),))
+
+    def preflight(self, spec: RunSpec) -> None:
+        if not self.python and find_spec("sglang") is None:
+            raise Unavailable(
+                f'SGLang is not installed for {sys.executable}; name its interpreter as python="..."'
+            )
+        super().preflight(spec)
+
+
+@dataclass(frozen=True)
+class LlamaCpp(BehindHttp):
+    """llama.cpp's server, launched on a GGUF file: the one named here, or else MODEL."""
+
+    name = "llamacpp"
+    example = 'llamacpp("model.gguf", args="-fa on", binary="build/bin/llama-server")'
+
+    gguf: str | None = None
+    args: Words = ()
+    binary: str = "llama-server"
+    dialect: str = field(default="llamacpp", init=False)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return (self.binary, "--model", self.gguf or "{model}", *split_words(self.args, "llamacpp.args"))
+
+    def with_words(self, words: Sequence[str]) -> Self:
+        flags = split_command(words)[1]
+        _, file, *others = flags.pop("--model")
+        given = shlex.join([*others, *(word for each in flags.values() for word in each)])
+        return replace(self, gguf=None if file == "{model}" else file, args=given, binary=words[0])
+
+    def preflight(self, spec: RunSpec) -> None:
+        if not Path(file := self.gguf or spec.case.model).is_file():
+            raise UsageError(f'there is no GGUF file {file!r}; give one as MODEL, or as llamacpp("FILE")')
+        super().preflight(spec)

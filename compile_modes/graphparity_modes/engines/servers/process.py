@@ -9,8 +9,8 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphparity.base.environment import redacted
-from graphparity.base.errors import Unavailable, UsageError
+from graphparity.environment import redacted
+from graphparity.errors import Unavailable, UsageError
 from graphparity_modes.engines.servers.client import hide
 
 HOST = "127.0.0.1"

@@ -1,23 +1,26 @@
 """The runner of `server` and `llamacpp`: finds or launches a server, awaits it, and picks its dialect."""
 
+import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
-from graphparity.base.errors import CouldNotRun, UsageError, first_line, unknown
-from graphparity.base.runner import Facts, RunSpec
-from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
+from graphparity.errors import CouldNotRun, UsageError, first_line, unknown
+from graphparity.runner import Facts, RunSpec
+from graphparity.trace import Guide, Trace
 from graphparity.workers.serve import heartbeat, progress
-from graphparity_modes.engines.driving import drive
-from graphparity_modes.engines.precision import exact_float32
+from graphparity_modes.engines.driving import drive, exact_float32
 from graphparity_modes.engines.servers.client import Client, read_key
 from graphparity_modes.engines.servers.dialect import Dialect, Served
 from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect, variant_flags
 from graphparity_modes.engines.servers.part import BehindHttp
 from graphparity_modes.engines.servers.process import Process
-from graphparity_modes.engines.servers.served_model import Card, lists, served_as, was_launched_on
 from graphparity_modes.engines.servers.sglang import SglangDialect
 from graphparity_modes.engines.servers.vllm import VllmDialect
 
@@ -31,6 +34,13 @@ DIALECTS: dict[str, type[Dialect]] = {
 _POLL_SECONDS = 0.1
 _HEALTH_SECONDS = 30.0  # SGLang's health check generates a token
 _SILENT_URL_SECONDS = 2.0  # a server that is said to be running gets this long to accept a connection
+
+Card = dict[str, Any]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_CACHE = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/[^/]+/?$")
+_GGUF_ENDING = re.compile(r"([-.](gguf|b?f16|f32|i?q\d\w*))+(:\w+)?$")
+_MODEL_FLAGS = ("-m", "--model", "--model-path", "--model_path", "-hf", "--hf-repo")
 
 
 class ServerRunner(AbstractContextManager["ServerRunner"]):
@@ -137,3 +147,55 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
             if ending := self._process.ending(patience=0.5):
                 reason += f"; it {ending}"
             raise CouldNotRun(f"{reason}; its log: {self._process.log_path}", self._process.tail) from None
+
+
+def served_as(card: Card) -> str:
+    """The name by which a server knows a model, and the weights behind it if it names others."""
+    return f"{card['id']} ({root})" if (root := card.get("root")) and root != card["id"] else str(card["id"])
+
+
+def lists(card: Card, model: str, command: Sequence[str]) -> bool:
+    """Whether the entry itself says that it is this model."""
+    return _same(_root(card), model) or (_same(card["id"], model) and not _denies(card, model, command))
+
+
+def was_launched_on(card: Card, model: str, command: Sequence[str]) -> bool:
+    """Whether the command loads this model under any name, or a GGUF file that the user chose for it."""
+    words = [piece for word in command for piece in word.split("=", 1)]
+    loaded = [
+        word for before, word in pairwise(words) if before in _MODEL_FLAGS or not before.startswith("-")
+    ]
+    chosen = any(_same(word, model) or word.lower().endswith(".gguf") for word in loaded)
+    return chosen and not _denies(card, model, command)
+
+
+def _denies(card: Card, model: str, command: Sequence[str]) -> bool:
+    """Whether its weights are another hub model's. A folder's name may be anything, and so may an alias."""
+    root = _root(card)
+    alias = root == card["id"] and any(word.rpartition("=")[2] == root for word in command)
+    return _is_hub_id(root) and _is_hub_id(model) and not _same(root, model) and not alias
+
+
+def _root(card: Card) -> str:
+    return str(card.get("root") or card["id"])
+
+
+def _same(one: str, other: str) -> bool:
+    """Two hub ids must agree in full. A folder or a file is known by its last name."""
+    if one == other or (_exists(one) and _exists(other)):
+        return Path(one).resolve() == Path(other).resolve()
+    one, other = ("/".join(found.groups()) if (found := _HUB_CACHE.search(n)) else n for n in (one, other))
+    if _is_hub_id(one) and _is_hub_id(other):
+        return one.lower() == other.lower()
+    names = [Path(name).name.lower() for name in (one, other)]
+    if not all(name.endswith(".gguf") for name in names):  # two files of one model may hold other weights
+        names = [_GGUF_ENDING.sub("", name) for name in names]
+    return names[0] == names[1]
+
+
+def _exists(name: str) -> bool:
+    return os.access(name, os.F_OK)  # Path.exists raises on a word that is too long for a path
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not name.lower().endswith("gguf") and not _exists(name)

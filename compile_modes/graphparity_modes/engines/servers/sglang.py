@@ -3,13 +3,19 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from graphparity.base.case import DTYPES
-from graphparity.base.completions import Completion
-from graphparity.base.errors import CouldNotRun
-from graphparity.base.runner import Facts
+from graphparity.case import DTYPES
+from graphparity.completions import Completion
+from graphparity.errors import CouldNotRun
+from graphparity.runner import Facts
 from graphparity_modes.engines.driving import Account, Ask, sampling_options
-from graphparity_modes.engines.servers.dialect import Dialect, Served, counter, logprob, require_length
-from graphparity_modes.engines.servers.witness import Answer
+from graphparity_modes.engines.servers.dialect import (
+    Answer,
+    Dialect,
+    Served,
+    counter,
+    logprob,
+    require_length,
+)
 
 _GREEDY = {
     "temperature": 0,

@@ -4,14 +4,20 @@ import math
 import re
 from typing import ClassVar
 
-from graphparity.base.completions import Completion
-from graphparity.base.errors import CouldNotRun
-from graphparity.base.runner import Facts
-from graphparity.base.trace import Features
+from graphparity.completions import Completion
+from graphparity.errors import CouldNotRun
+from graphparity.runner import Facts
+from graphparity.trace import Features
 from graphparity_modes.engines.driving import Account, Ask, sampling_options
 from graphparity_modes.engines.servers.client import Refused
-from graphparity_modes.engines.servers.dialect import Dialect, Served, counter, logprob, require_length
-from graphparity_modes.engines.servers.witness import Answer
+from graphparity_modes.engines.servers.dialect import (
+    Answer,
+    Dialect,
+    Served,
+    counter,
+    logprob,
+    require_length,
+)
 
 # The model's generation_config.json fills whatever a request leaves unset.
 _GREEDY = {

@@ -1,11 +1,21 @@
-"""What vLLM's workers counted, against what the user asked for."""
+"""What really ran in vLLM's workers, by their journal and counters, against what the user asked for."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from graphparity.base.engine import PROOF
-from graphparity_modes.engines.driving import Account
+from graphparity.base.serving import Event
+from graphparity.base.workload import Request
+from graphparity.completions import Completion
+from graphparity.engine import PROOF
+from graphparity.trace import Path
+from graphparity.workers.serve import heartbeat
+from graphparity_modes.engines.driving import Account, Ask
+from graphparity_modes.engines.passes import follow_pass, preempt
 from graphparity_modes.engines.vllm.part import Vllm
+from graphparity_modes.inprocess.row import Row
+from graphparity_modes.serve.scheduler import Seat
+from graphparity_modes.serve.server import Narrator
 
 _HOOK = 'name a function of its fast path as proof="package.module:function", or add waive_evidence=True'
 # The kinds of replay that each of vLLM's graph modes consists of.
@@ -18,7 +28,81 @@ _KINDS = {
 _BY_NUMBER = {"1": "PIECEWISE", "2": "FULL"}
 
 
-def weigh(
+def run_together(
+    llm: Any, prompts: Sequence[Any], sampling: Sequence[Any], arrivals: Sequence[int]
+) -> list[Any]:
+    """Each request's output. `generate` sends requests singly to an engine that is already stepping."""
+    if not hasattr(llm, "enqueue"):
+        return list(llm.generate(prompts, sampling, use_tqdm=False))
+    coming = sorted(range(len(prompts)), key=arrivals.__getitem__)
+    outputs: dict[int, Any] = {}
+    places: dict[str, int] = {}
+
+    def admit(until: int) -> None:
+        due = [coming.pop(0) for place in list(coming) if arrivals[place] <= until]
+        names = (
+            llm.enqueue([prompts[at] for at in due], [sampling[at] for at in due], use_tqdm=False)
+            if due
+            else []
+        )
+        places.update(zip(map(_outer, names), due, strict=True))
+
+    while coming:
+        llm.sleep(level=0)
+        admit(tick := arrivals[coming[0]])
+        llm.wake_up(tags=["scheduling"])
+        while llm.llm_engine.has_unfinished_requests():
+            outputs |= {places[each.request_id]: each for each in llm.llm_engine.step() if each.finished}
+            admit(tick := tick + 1)
+            heartbeat()
+    return [outputs[place] for place in range(len(prompts))]
+
+
+def with_paths(
+    asks: Sequence[Ask],
+    answers: Mapping[str, Completion],
+    journal: Sequence[Mapping[str, Any]],
+    narrator: Narrator,
+    first_tick: int,
+) -> list[Completion]:
+    """`answers` are in the order of `asks`, by request id."""
+    seats = {
+        name: Seat(Row(0, Request(ask.prompt, ask.steps), slot=0))
+        for name, ask in zip(answers, asks, strict=True)
+    }
+    paths: dict[Seat, list[Path]] = {seat: [] for seat in seats.values()}
+    for tick, entry in enumerate(journal, first_tick):
+        for name in (name for name in map(_outer, entry["preempted"]) if name in seats):
+            preempt(seats[name])
+        spans = {
+            seats[_outer(name)]: range(*span)
+            for name, span in entry["spans"].items()
+            if _outer(name) in seats
+        }
+        for seat, span in spans.items():
+            if seat.decoding:  # it starts further on by the proposals that its last pass accepted
+                _emit(seat, paths[seat], span.start + 1 - len(seat.row.tokens))
+            elif not (seat.chunks or seat.preempted) and any(each.decoding for each in spans):
+                seat.events.append(Event.LATE_ARRIVAL)
+        for seat, path in follow_pass(narrator, spans, tick).items():
+            _emit(seat, paths[seat], 1, path)
+    for seat, own in paths.items():
+        _emit(seat, own, seat.row.request.steps - len(own))
+    return [replace(answer, paths=paths[seats[name]]) for name, answer in answers.items()]
+
+
+def _emit(seat: Seat, paths: list[Path], count: int, path: Path | None = None) -> None:
+    if count > 0 and (path or paths):
+        paths += [path or replace(paths[-1], events=())] * count
+        seat.row.generated += [0] * count  # only their number matters
+
+
+def _outer(name: str) -> str:
+    """The scheduler knows a request by the caller's id and a random ending."""
+    return name.partition("-")[0]
+
+
+def weigh_counts(
     part: Vllm, reports: Sequence[Mapping[str, Any]], captures_graphs: bool, is_candidate: bool = True
 ) -> Account:
     """Check that the requested fast paths ran. `captures_graphs` is vLLM's own choice for this platform."""

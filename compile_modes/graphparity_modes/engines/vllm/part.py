@@ -8,19 +8,12 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from graphparity.base.engine import (
-    Engine,
-    Settings,
-    require_valid_variables,
-    split_variables,
-    variable_switches,
-)
-from graphparity.base.environment import Variables
-from graphparity.base.errors import Unavailable, UsageError, unknown
-from graphparity.base.mode import Mode
-from graphparity.base.part import Part, Traits
-from graphparity.base.runner import RunSpec
 from graphparity.base.serving import UNCUT, WHOLE, Serving
+from graphparity.engine import Engine, Settings, require_valid_variables, split_variables, variable_switches
+from graphparity.environment import Variables
+from graphparity.errors import Unavailable, UsageError, unknown
+from graphparity.mode import Mode, Part, Traits
+from graphparity.runner import RunSpec
 from graphparity_modes.engines.settings import engine_variables, option_settings
 
 COMPILATION_KEYS = ("compilation_config", "cudagraph_capture_sizes", "additional_config")

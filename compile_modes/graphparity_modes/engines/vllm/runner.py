@@ -1,29 +1,40 @@
 """The runner of `vllm`. Deleting an engine frees no memory, so each lives and dies with one worker."""
 
 import contextlib
+import copy
+import dataclasses
+import inspect
+import os
 import secrets
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from enum import Enum
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from graphparity.base.case import DTYPES
-from graphparity.base.completions import Completion, best_of
-from graphparity.base.engine import engine_of
-from graphparity.base.errors import CouldNotRun, UsageError
-from graphparity.base.runner import Facts, RunSpec
-from graphparity.base.trace import Guide, Trace
 from graphparity.base.workload import Workload
-from graphparity.compat.request_outputs import read_output
+from graphparity.case import DTYPES, Case
+from graphparity.checks.hand_written import read_output
+from graphparity.completions import Completion, best_of
+from graphparity.engine import engine_of
+from graphparity.errors import CouldNotRun, UsageError, first_line, unknown
+from graphparity.runner import Facts, RunSpec
+from graphparity.trace import Guide, Trace
 from graphparity.workers.serve import progress
-from graphparity_modes.engines.driving import ALONE, PREFILLED, Account, Ask, drive, sampling_options
-from graphparity_modes.engines.precision import exact_float32
-from graphparity_modes.engines.vllm.batches import run_together, with_paths
-from graphparity_modes.engines.vllm.evidence import weigh
+from graphparity_modes.engines.driving import (
+    ALONE,
+    PREFILLED,
+    Account,
+    Ask,
+    drive,
+    exact_float32,
+    sampling_options,
+)
+from graphparity_modes.engines.vllm import probe
+from graphparity_modes.engines.vllm.evidence import run_together, weigh_counts, with_paths
 from graphparity_modes.engines.vllm.part import Vllm, require_known_keys
-from graphparity_modes.engines.vllm.start import Feeding, choose_feeding, llm_arguments
-from graphparity_modes.serve.story import Narrator
+from graphparity_modes.serve.server import Narrator
 
 # With any of these, vLLM runs another model than the one that transformers would load.
 _OTHER_WEIGHTS = (
@@ -34,6 +45,9 @@ _OTHER_WEIGHTS = (
     "revision",
     "rope_scaling",
 )
+
+_DEFAULT_MAX_LOGPROBS = 20
+_FORCING = "graphparity_modes.engines.vllm.forcing"
 
 
 class VllmRunner(AbstractContextManager["VllmRunner"]):
@@ -120,7 +134,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         graph_mode = getattr(getattr(compilation, "cudagraph_mode", None), "name", "NONE")
         captures = graph_mode != "NONE" and bool(compilation.cudagraph_capture_sizes)
         reports = self._llm.collective_rpc("graphparity_report")
-        account = weigh(self._part, reports, captures, self._spec.role == "candidate")
+        account = weigh_counts(self._part, reports, captures, self._spec.role == "candidate")
         scheduler = self._config.scheduler_config
         account.budget = scheduler.max_num_batched_tokens if scheduler.enable_chunked_prefill else 0
         account.caches_prefixes = bool(self._config.cache_config.enable_prefix_caching)
@@ -186,3 +200,55 @@ def _own_choices(completion: Completion, fed: list[int]) -> Completion:
         raise CouldNotRun("this vLLM did not feed the tokens that it was given; run it free with force=False")
     choices = map(best_of, completion.tops[: len(fed)])
     return Completion([*choices, *completion.tokens[len(fed) :]], completion.tops)
+
+
+class Feeding(Enum):
+    """How tokens are forced. Each of vLLM's two model runners allows one way."""
+
+    PROCESSOR = "a logits processor"
+    REPLAY = "trace replay"
+
+
+def llm_arguments(vllm: Any, part: Vllm, case: Case) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"model": case.model, "dtype": case.dtype}
+    for key in ("trust_remote_code", "quantization"):
+        if getattr(case, key):
+            arguments[key] = getattr(case, key)
+    if case.top_k > _DEFAULT_MAX_LOGPROBS:
+        arguments["max_logprobs"] = case.top_k
+    arguments |= part.options
+    if known := _engine_fields(vllm):
+        known += inspect.signature(vllm.LLM).parameters
+        for key in arguments.keys() - known:
+            raise unknown("vLLM key", key, known)
+    if part.speculates:
+        arguments["disable_log_stats"] = False  # vLLM counts drafts only with its stats on
+    if theirs := arguments.get("worker_extension_cls"):
+        os.environ[probe.THEIRS] = theirs
+    return arguments | {"worker_extension_cls": f"{probe.__name__}.{'ProbeAndTheirs' if theirs else 'Probe'}"}
+
+
+def choose_feeding(vllm: Any, arguments: dict[str, Any]) -> tuple[Feeding | None, dict[str, Any]]:
+    """Choose how to force tokens by vLLM's model runner: a processor would silently turn V2 into V1."""
+    fields = _engine_fields(vllm)
+    try:
+        trial = copy.deepcopy({key: value for key, value in arguments.items() if key in fields})
+        config = vllm.EngineArgs(**{k: v for k, v in trial.items() if v is not None}).create_engine_config()
+        replays = "enable_trace_replay" in fields
+        # A vLLM that has trace replay and no such attribute has runner V2 alone.
+        if getattr(
+            config, "use_v2_model_runner", replays or os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1"
+        ):
+            return (Feeding.REPLAY, {"enable_trace_replay": True}) if replays else (None, {})
+        import_module(_FORCING)
+    except Exception as error:  # a free run is still a check, and the start itself reports a wrong key
+        print(f"graphparity cannot force this vLLM: {first_line(error)}")
+        return None, {}
+    theirs = arguments.get("logits_processors") or ()
+    return Feeding.PROCESSOR, {"logits_processors": [*theirs, f"{_FORCING}:Forcing"]}
+
+
+def _engine_fields(vllm: Any) -> list[str]:
+    return (
+        [field.name for field in dataclasses.fields(vllm.EngineArgs)] if hasattr(vllm, "EngineArgs") else []
+    )

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from urllib.parse import urlsplit
 
 from graphparity.base.dotted import Named
-from graphparity.base.errors import CouldNotRun, Unavailable, UsageError
-from graphparity.gate.spread.schedule import Ended, Event, Need
+from graphparity.errors import CouldNotRun, Unavailable, UsageError
+from graphparity.gate.spread.schedule import Ended, Need, PoolEvent
 from graphparity.gate.task import Task
 from graphparity.workers.worker import Worker
 
@@ -72,7 +72,7 @@ class Cluster:
             self._warn(warning)
         return True
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[PoolEvent]:
         events = self._unless_lost(self._driver.events)
         if self._loss:
             events = [Ended(name, task.not_run(self._loss)) for name, task in self._running.items()]

@@ -11,14 +11,15 @@ from typing import Any
 
 import ray
 
-from graphparity.base.errors import CouldNotRun, first_line
 from graphparity.base.registry import MODEL_RUNNER
-from graphparity.gate.rows import Row
-from graphparity.gate.spread.remote import run_on_node
-from graphparity.gate.spread.schedule import CPU, GPU, VISIBLE_GPUS, Ended, Event, Need
+from graphparity.base.words import News
+from graphparity.errors import CouldNotRun, first_line
+from graphparity.gate.rows import GateRow
+from graphparity.gate.spread.schedule import CPU, GPU, VISIBLE_GPUS, Ended, Need, PoolEvent, run_on_node
 from graphparity.gate.task import Task
 
 Resources = dict[str, float]
+_Heard = News | list[GateRow] | CouldNotRun | None
 
 _POLL_SECONDS = 1.0
 _FETCH_SECONDS = 60.0
@@ -76,29 +77,29 @@ class Driver(AbstractContextManager["Driver"]):
         short = need.devices > most and not need.optional
         return [f"{task.name} needs {need.devices} {resource}, and no node has more than {most}"] * short
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[PoolEvent]:
         streams = [case.stream for case in self._submitted.values()]
         ray.wait(streams, timeout=_POLL_SECONDS, fetch_local=False)
         ready, _ = ray.wait(streams, num_returns=len(streams), timeout=0, fetch_local=False)
         now, nodes = time.monotonic(), _nodes()
         if ready:
             self._heard = now
-        events: list[Event] = []
+        events: list[PoolEvent] = []
         for name, case in list(self._submitted.items()):
             if case.stream in ready:
                 case.heard, case.started = now, True
                 news = _receive(case.stream)
             elif news := self._overdue(case, now, nodes):
                 ray.cancel(case.stream, force=True)
-            if not isinstance(news, str):
+            if isinstance(news, list | CouldNotRun):
                 del self._submitted[name]
                 events.append(Ended(name, news))
             elif news:
                 events.append(news)
         return events
 
-    def _overdue(self, case: _Submitted, now: float, nodes: list[Resources]) -> str | list[Row] | CouldNotRun:
-        """The outcome of a case that Ray would wait on for ever (no node, silent, not started), or ''."""
+    def _overdue(self, case: _Submitted, now: float, nodes: list[Resources]) -> _Heard:
+        """The outcome of a case that Ray would wait on for ever: no node, silent, or not started."""
         patience = max(case.task.timeout, self._least_wait)
         wanted = " and ".join(f"{count:g} {name}" for name, count in case.request.items())
         if not any(_fits(case.request, node) for node in nodes):
@@ -108,12 +109,12 @@ class Driver(AbstractContextManager["Driver"]):
         if not case.started and now - max(case.heard, self._heard) > patience:
             reason = f"the cluster had no {wanted} free for {patience:g} s; if it is busy, raise the timeout"
             return case.task.not_run(CouldNotRun(reason))
-        return ""
+        return None
 
 
-def _receive(stream: Any) -> str | list[Row] | CouldNotRun:
+def _receive(stream: Any) -> _Heard:
     try:
-        news: str | list[Row] = ray.get(next(stream), timeout=_FETCH_SECONDS)
+        news: _Heard = ray.get(next(stream), timeout=_FETCH_SECONDS)
     except StopIteration:
         return CouldNotRun("its Ray worker ended with no result")
     except ray.exceptions.RayError as error:

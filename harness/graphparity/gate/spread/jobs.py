@@ -5,14 +5,13 @@ import os
 import threading
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
 from graphparity.base import registry
-from graphparity.base.errors import CouldNotRun, UsageError, first_line
-from graphparity.base.text import plural
-from graphparity.gate.rows import Row
-from graphparity.gate.spread.remote import run_in_job
+from graphparity.base.words import News, plural
+from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.gate.rows import GateRow
 from graphparity.gate.spread.schedule import (
     CPU,
     GPU,
@@ -20,8 +19,9 @@ from graphparity.gate.spread.schedule import (
     VISIBLE_GPUS,
     VISIBLE_ROCM_GPUS,
     Ended,
-    Event,
     Need,
+    PoolEvent,
+    run_in_job,
     thread_count,
 )
 from graphparity.gate.task import Task
@@ -64,7 +64,7 @@ class Jobs(AbstractContextManager["Jobs"]):
         }
         self._idle: list[Worker] = []
         self._assigned: dict[str, _Assignment] = {}
-        self._events: SimpleQueue[Event] = SimpleQueue()
+        self._events: SimpleQueue[PoolEvent] = SimpleQueue()
 
     def __exit__(self, *exception: object) -> None:
         with ExitStack() as stack:
@@ -84,7 +84,7 @@ class Jobs(AbstractContextManager["Jobs"]):
         threading.Thread(target=self._attend, args=(job, task, variables), daemon=True).start()
         return True
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[PoolEvent]:
         if not isinstance(event := self._events.get(), Ended):
             return [event]
         job = self._assigned.pop(event.name).job
@@ -95,14 +95,14 @@ class Jobs(AbstractContextManager["Jobs"]):
         return [event]
 
     def _new_job(self) -> Worker:
-        def progress(message: str) -> None:
-            self._events.put(message.removeprefix("its job: "))
+        def progress(news: News) -> None:
+            self._events.put(replace(news, side=news.side.removeprefix("its job: ")))
 
         # Its own workers have the case's timeout, so the job needs none.
         return Worker("its job", timeout=math.inf, preload=False, progress=progress)
 
     def _attend(self, job: Worker, task: Task, variables: dict[str, str]) -> None:
-        outcome: list[Row] | CouldNotRun
+        outcome: list[GateRow] | CouldNotRun
         try:
             outcome = job.call(run_in_job, task, variables)
         except CouldNotRun as failure:
@@ -112,13 +112,13 @@ class Jobs(AbstractContextManager["Jobs"]):
         self._events.put(Ended(task.name, outcome))
 
 
-def count_gpus() -> int:
+def visible_gpus() -> int:
     with Worker("the count of GPUs", timeout=_COUNTING_SECONDS, device=GPU) as worker:
         return worker.call(_count_gpus)
 
 
 def _gpu_ids(variable: str) -> list[str]:
     """The usable GPU ids. torch counts them, as the driver stops at the first bad entry of `variable`."""
-    count, inherited = count_gpus(), os.environ.get(variable)
+    count, inherited = visible_gpus(), os.environ.get(variable)
     ids = map(str, range(count)) if inherited is None else map(str.strip, inherited.split(",")[:count])
     return list(dict.fromkeys(ids))

@@ -1,24 +1,34 @@
-"""What each case needs to itself, and the schedule that starts it when there is room."""
+"""What each case needs to itself, the schedule that starts it, and its run in a job or on a node."""
 
+import os
+import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Protocol
+from unittest import mock
 
 from graphparity.base import registry
-from graphparity.base.engine import engine_of
-from graphparity.base.errors import CouldNotRun
-from graphparity.base.mode import Mode
+from graphparity.base.words import News, Progress, within
 from graphparity.config.matrix import Entry
-from graphparity.config.op_entry import OpEntry
-from graphparity.gate.rows import Row
+from graphparity.config.project import OpEntry
+from graphparity.engine import engine_of
+from graphparity.errors import CouldNotRun
+from graphparity.gate.rows import GateRow
 from graphparity.gate.task import Task
-from graphparity.workers.worker import Progress
+from graphparity.mode import Mode
+from graphparity.workers.serve import tell
 
 CPU, GPU = "cpu", "cuda"
 # ROCm reads both, and prefers the second.
 VISIBLE_GPUS, VISIBLE_ROCM_GPUS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 THREADS = "OMP_NUM_THREADS"
+
+_HEARTBEAT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -81,17 +91,17 @@ def thread_count(text: str | None) -> int | None:
 @dataclass(frozen=True)
 class Ended:
     name: str
-    outcome: list[Row] | CouldNotRun  # the latter if the process that held the case was lost
+    outcome: list[GateRow] | CouldNotRun  # the latter if the process that held the case was lost
 
 
-Event = str | Ended  # text is progress
+PoolEvent = News | Ended
 
 
 class Pool(Protocol):
     def start(self, task: Task, need: Need) -> bool:
         """Start a task, or return False if there is no room for it yet. An idle pool takes any task."""
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[PoolEvent]:
         """Waits for news of the started tasks. Each of them ends exactly once."""
 
 
@@ -101,12 +111,12 @@ def run_spread(
     pool: Pool,
     at_once: int,
     show: Callable[[], AbstractContextManager[Progress]],
-) -> Iterator[list[Row]]:
+) -> Iterator[list[GateRow]]:
     """Yield each task's rows in order. A lost task is retried once; its own results, even a crash, stand."""
     waiting = {task.name: task for task in tasks}
     running: dict[str, Task] = {}
     losses: dict[str, CouldNotRun] = {}
-    finished: dict[str, list[Row]] = {}
+    finished: dict[str, list[GateRow]] = {}
 
     def start_what_fits() -> None:
         for name, task in list(waiting.items()):
@@ -116,7 +126,7 @@ def run_spread(
             if not clashes and pool.start(task, needs[name]):
                 running[name] = waiting.pop(name)
 
-    def settle(name: str, outcome: list[Row] | CouldNotRun, progress: Progress) -> None:
+    def settle(name: str, outcome: list[GateRow] | CouldNotRun, progress: Progress) -> None:
         task = running.pop(name)
         if not isinstance(outcome, CouldNotRun):
             finished[name] = _after_loss(outcome, losses[name]) if name in losses else outcome
@@ -124,7 +134,7 @@ def run_spread(
             finished[name] = task.not_run(CouldNotRun(f"the case was lost twice: {outcome}", outcome.output))
         else:
             losses[name], waiting[name] = outcome, task
-            progress(f"{name}: {outcome}; running it again")
+            progress(News(f"{outcome}; running it again", side=name))
 
     for task in tasks:
         with show() as progress:
@@ -138,6 +148,40 @@ def run_spread(
         yield finished.pop(task.name)
 
 
-def _after_loss(rows: list[Row], loss: CouldNotRun) -> list[Row]:
+def _after_loss(rows: list[GateRow], loss: CouldNotRun) -> list[GateRow]:
     note = f"this is the case's second run; in its first, {loss}"
-    return [replace(row, check=replace(row.check, notes=(*row.check.notes, note))) for row in rows]
+    return [replace(row, remark="; ".join(filter(None, (row.remark, note)))) for row in rows]
+
+
+def run_in_job(task: Task, variables: Mapping[str, str]) -> list[GateRow]:
+    return _run(task, variables, tell)
+
+
+def run_on_node(
+    task: Task, variables: Mapping[str, str], folders: Sequence[str], golden: bytes | None
+) -> Iterator[News | list[GateRow] | None]:
+    """Run a task on a Ray node. Yields progress, or None as a heartbeat, and the rows last."""
+    ours = [str(Path(folder).absolute()) for folder in folders]
+    sys.path[:] = dict.fromkeys([*ours, *sys.path])  # ahead of any copy that the node has installed
+    news: SimpleQueue[News | None] = SimpleQueue()
+    with tempfile.TemporaryDirectory(prefix="graphparity-") as scratch, ThreadPoolExecutor(1) as thread:
+        if task.target and task.golden_bytes() != golden:  # git ignores it, or it lies outside the project
+            copy = Path(scratch, task.target.path.name)
+            if golden is not None:
+                copy.write_bytes(golden)
+            task = replace(task, target=replace(task.target, path=copy))
+        rows = thread.submit(_run, task, variables, news.put)
+        rows.add_done_callback(lambda _: news.put(None))
+        yield None
+        while not (rows.done() and news.empty()):
+            try:
+                yield news.get(timeout=_HEARTBEAT_SECONDS)
+            except Empty:
+                yield None
+        yield rows.result()
+
+
+def _run(task: Task, variables: Mapping[str, str], progress: Progress) -> list[GateRow]:
+    """Run a task with `variables` in os.environ. In the case's `env` they would alter reports and goldens."""
+    with mock.patch.dict(os.environ, variables):
+        return task.run(within(task.name, progress))

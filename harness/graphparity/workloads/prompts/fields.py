@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphparity.base.errors import UsageError
-from graphparity.base.limits import MAX_PROMPTS
 from graphparity.base.prompt import ID_FIELDS, MASK, TEMPLATE_FIELDS, VARIABLES, field_hint
+from graphparity.base.sizes import MAX_PROMPTS
+from graphparity.errors import UsageError
 
 Item = tuple[int, Any]  # the number of its first line, and what stands there
 

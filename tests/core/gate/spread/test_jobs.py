@@ -98,7 +98,7 @@ def test_more_jobs_than_gpus_is_refused_with_the_number_that_fits(gate, gpus):
 @pytest.mark.slow
 def test_torch_counts_no_gpu_where_none_is_visible(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert jobs.count_gpus() == 0
+    assert jobs.visible_gpus() == 0
 
 
 def test_a_killed_job_costs_one_more_run_and_no_known_failure_excuses_a_lost_case(gate, board, gpus):

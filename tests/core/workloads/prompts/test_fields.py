@@ -9,15 +9,15 @@ import shlex
 import pytest
 
 from graphparity import UsageError
-from graphparity.base.check import Check, Verdict
 from graphparity.base.prompt import Chat
-from graphparity.base.rerun import rerun_command
 from graphparity.base.workload import Workload
-from graphparity.cli.case_flags import add_case_flags, case_from
+from graphparity.checks.api import make_case
+from graphparity.cli.flags import add_case_flags, case_from
 from graphparity.config.project import read_project
-from graphparity.explain.reproduction import reproduction_source
-from graphparity.flow.api import make_case
-from graphparity.golden.record import inputs_of
+from graphparity.explain.explanation import reproduction_source
+from graphparity.golden.model import inputs_of
+from graphparity.results.check import Check, Verdict
+from graphparity.results.rerun import rerun_command
 from graphparity.workloads.prompts.file import read_prompts
 
 GSM8K = [

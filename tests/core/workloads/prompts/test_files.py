@@ -7,8 +7,8 @@ import pytest
 
 from graphparity import UsageError
 from graphparity.base.prompt import Chat
-from graphparity.base.rerun import rerun_command
-from graphparity.flow.api import make_case
+from graphparity.checks.api import make_case
+from graphparity.results.rerun import rerun_command
 from graphparity.workloads.prompts.file import read_prompts
 
 HI = '[{"role": "user", "content": "Hi"}]'

@@ -1,1 +1,0 @@
-"""A serving engine's keyword arguments, translated into modes. Imports no torch."""

@@ -1,1 +1,0 @@
-"""The parts of `explain` that touch torch: watching a model from inside, and taking the compiler apart."""

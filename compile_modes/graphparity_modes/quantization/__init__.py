@@ -1,1 +1,0 @@
-"""`--quantization`: torchao, applied to both sides of a check."""

@@ -1,1 +1,0 @@
-"""What would this check have caught? Faults are injected into the real candidate, one at a time."""

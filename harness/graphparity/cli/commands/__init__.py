@@ -1,1 +1,0 @@
-"""One module for each command: `run(arguments) -> exit code`, and `configure(parser)` if it takes any."""

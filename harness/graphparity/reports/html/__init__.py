@@ -1,1 +1,0 @@
-"""The HTML report: one offline page. Users' text reaches it only as JSON, and the DOM only as text."""

@@ -1,1 +1,0 @@
-"""`score`: an RL run's recorded log-probabilities, judged against the oracle."""

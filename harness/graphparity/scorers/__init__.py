@@ -1,1 +1,0 @@
-"""Do two ways to score the same proposed tokens give the same scores?"""
