@@ -17,7 +17,7 @@ CORE, MODES = ROOT / "harness" / "graphparity", ROOT / "compile_modes" / "graphp
 HEAVY = {"torch", "transformers", "triton", "vllm"}
 
 # They take what users bring from an engine, in that engine's own words.
-ADAPTERS = {"base/registry.py", "compat/request_outputs.py", "cli/case_flags.py"}
+ADAPTERS = {"base/registry.py", "checks/hand_written.py", "cli/flags.py", "store/migrate.py"}
 
 
 @cache
@@ -112,3 +112,73 @@ def test_help_and_the_list_of_modes_import_no_torch(arguments):
 @pytest.mark.parametrize("package", [CORE, MODES], ids=["core", "modes"])
 def test_a_package_has_few_loose_modules(package):
     assert len(list(package.glob("*.py"))) <= 12
+
+
+def calls(name):
+    """The files that call this name."""
+    return {
+        module_name(path)
+        for path, tree in trees(CORE, MODES).items()
+        if any(isinstance(node, ast.Call) and ast.unparse(node.func) == name for node in ast.walk(tree))
+    }
+
+
+def test_one_place_derives_a_checks_verdict():
+    assert calls("Check") == {"graphparity.results.check"}
+    keywords = ((path, node) for path, tree in trees(CORE, MODES).items() for node in ast.walk(tree))
+    setters = [
+        module_name(path)
+        for path, node in keywords
+        if isinstance(node, ast.keyword) and node.arg == "verdict"
+    ]
+    assert setters == ["graphparity.results.check"]
+
+
+def test_one_module_reads_and_writes_baselines_and_one_knows_the_older_ones():
+    assert calls("stored_fields") - {"graphparity.golden.model"} == {"graphparity.store.baseline"}
+    knowing = {
+        module_name(p) for p in trees(CORE, MODES) if re.search(r"FIRST_RULE|e2926fc|8c77480", p.read_text())
+    }
+    assert knowing == {"graphparity.store.migrate"}
+
+
+def test_no_code_that_judges_has_a_tuned_number_of_its_own():
+    """What is left guards a division, stands for NaN, or lays out a grid of tests."""
+    folders = (
+        CORE / "judges",
+        CORE / "stats",
+        CORE / "flow",
+        CORE / "checks",
+        CORE / "ops",
+        MODES / "ops",
+        MODES / "modules",
+    )
+    own = {
+        ast.unparse(node.targets[0])
+        for path, tree in trees(*folders).items()
+        for node in tree.body
+        if path.stem != "constants" and isinstance(node, ast.Assign)
+        if any(isinstance(each, ast.Constant) and type(each.value) is float for each in ast.walk(node))
+    }
+    assert own == {
+        "_TINY",
+        "_NAN",
+        "_EDGES",
+        "_RATES",
+        "_QUANTILES",
+        "_TEMPERATURES",
+        "_CUTS",
+        "_LARGEST_EXPONENT",
+        "_SCALE_STEP",
+        "_SPECIAL_SHARE",
+    }
+
+
+def test_each_public_name_has_one_meaning():
+    names = Counter(
+        node.name
+        for tree in trees(CORE, MODES).values()
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in names.items() if count > 1] == []

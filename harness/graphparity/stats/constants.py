@@ -49,6 +49,7 @@ MASS_ROUNDING = 0.02
 SCORER_ROUNDINGS, FINEST_SCORER_ROUNDING = 4, 1e-5  # between a scorer's probabilities and their logarithms
 # A patch's first step against its later ones. Quantized activations amplify rounding, so this is generous.
 WARM_UP_ROUNDINGS, FINEST_WARM_UP_BIT = 32, 2.0**-10
+SAME_NORM = 1e-6  # of weights drawn on another CPU: last bits move it far less, and another seed far more
 
 # ---- Fits along likely errors
 

@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 from graphparity.base.judgement import Finding, Noise
 from graphparity.base.sizes import LARGEST_TOKEN_ID
 from graphparity.errors import UsageError
+from graphparity.stats.constants import SAME_NORM
 from graphparity.stats.noise import flaw_of
 
 FORMAT, TRACE_SCHEMA = "graphparity-trace", 2
 HALVES, DOUBLES, SHORTS, FLAGS = "<f2", "<f8", "<i2", "?"
-_SAME_NORM = 1e-6  # last-bit differences move the norm by far less; another seed moves it by far more
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Weights:
     def same_as(self, other: "Weights") -> bool:
         if self.drawn_on == other.drawn_on or self.norm is None or other.norm is None:
             return self.digest == other.digest
-        return math.isclose(self.norm, other.norm, rel_tol=_SAME_NORM)
+        return math.isclose(self.norm, other.norm, rel_tol=SAME_NORM)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from unittest import mock
 from graphparity.workers.serve import serve
 
 
-def main(control: socket.socket, preload: list[str]) -> None:
+def fork_on_request(control: socket.socket, preload: list[str]) -> None:
     loaded = threading.Event()
     threading.Thread(target=_exit_with_parent, args=(os.getppid(), loaded)).start()
     gc.disable()
@@ -103,4 +103,4 @@ def _supervise(channel: int, lifeline: int, log: int) -> None:
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    fork_on_request(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])

@@ -111,3 +111,11 @@ def test_settings_are_read_as_people_type_them(typed):
 def test_wrong_settings_are_refused(options, words):
     with pytest.raises(UsageError, match=words):
         check(MODEL, "graph", **options)
+
+
+def test_a_scheduler_that_did_nothing_is_unverified_as_in_a_greedy_check():
+    idle = "serve(block=64,budget=4096,prefix_cache=False)"
+    result = check(
+        "tiny:llama,layers=1", idle, prompts=["The sea"], steps=4, sampling="temperature=1", effort="quick"
+    )
+    assert result.verdict == "unverified" and result.checks[0].codes[0] == "no-evidence"

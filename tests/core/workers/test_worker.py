@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -87,3 +88,18 @@ def test_a_device_that_a_fork_cannot_use_gets_workers_that_import_torch_themselv
     )
     assert has_torch("cpu:0")
     assert not has_torch("meta")  # which cannot compute, in a fork or out of one
+
+
+def variable_and_server(name):
+    return os.environ.get(name), psutil.Process().parent().ppid()
+
+
+def test_only_a_variable_that_is_read_on_import_needs_another_fork_server():
+    def seen(name, value):
+        with Worker("it", timeout=60, env={name: value}) as worker:
+            return worker.call(variable_and_server, name)
+
+    (first, server), second, unset = (seen("A_PLAIN_SETTING", value) for value in ("1", "2", None))
+    assert (first, second, unset) == ("1", ("2", server), (None, server))
+    value, other = seen("TRANSFORMERS_VERBOSITY", "critical")
+    assert value == "critical" and other != server
