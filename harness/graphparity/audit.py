@@ -76,7 +76,8 @@ class Audit:
         outcomes = {trial.measured for trial in self.trials}
         if outcomes & {Detection.MISSED, Detection.FALSE_ALARM}:
             return Verdict.MISMATCH
-        tried = bool(outcomes - {Detection.NOT_APPLICABLE})
+        # Quiet on harmless changes shows nothing of whether the check can catch a fault.
+        tried = self.applicable(harmless=all(trial.change.harmless for trial in self.trials))
         return Verdict.PASS if tried and Detection.UNVERIFIED not in outcomes else Verdict.UNVERIFIED
 
     def applicable(self, harmless: bool) -> list[Trial]:

@@ -153,7 +153,7 @@ class Case:
     cache: Annotated[
         bool | None,
         Option(
-            "keep the reference and its limits between runs (default: unless it is an engine or your code)",
+            "reuse the reference and its limits in later runs (default: unless it is an engine or your code)",
             roles=Role.CANDIDATES,
         ),
     ] = None
@@ -210,7 +210,10 @@ class Case:
         if alike := next(
             (mode for mode in (self.reference, *self.modes) if distinct[str(mode)] != mode), None
         ):
-            raise UsageError(f"two sides are both {alike} but for a secret; give it one value, or rename it")
+            raise UsageError(
+                f"two sides are both {alike} but for a secret; give it one value, or if it is "
+                "a setting, a name that ends in _MODE"
+            )
         object.__setattr__(self, "modes", tuple(distinct.values())[1:])
 
     def _validate_numbers(self) -> None:

@@ -61,6 +61,9 @@ class Facts:
     forms_batches: bool = False  # its own scheduler decides what shares a step, so only paths show that
     remote: bool = False  # it was started elsewhere, so its model may be too large for an oracle here
     samples: bool = False  # it honours `Request.sampling`
+    plain_rounding: str | None = (
+        None  # if its options round more than its dtype: a runner that does so plainly
+    )
     tempers_logprobs: bool = False  # a sampled request's log-probabilities come after its temperature
 
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from graphparity.base import registry
+from graphparity.flow.own_code import names_own_code
 from graphparity.mode import Stage
 from graphparity.runner import RunSpec
 from graphparity.workers import serve
@@ -26,7 +26,6 @@ from graphparity.workers.concurrency import allowed_at_once, own_share
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.machine import private
 from graphparity_modes.machine.memory import free_bytes
-from graphparity_modes.models.load import is_factory
 
 _MOST_HELPERS = 3  # the default workload has 6 graphs, and each helper traces all that come before its own
 _BYTES_PER_HELPER = 2 * 2**30
@@ -81,8 +80,7 @@ def has_spare_core(site: Site) -> bool:
 def _may_fork(spec: RunSpec) -> bool:
     """Whether forking is safe. A fork reruns steps, which could repeat user code or an engine's loop."""
     stages = (Stage.STEP, Stage.CAPTURE, Stage.LOOP, Stage.SCHEDULE)
-    own = all(part.name in registry.PARTS and part.stage in stages for part in spec.mode.parts)
-    return own and not spec.case.trust_remote_code and not is_factory(spec.case.model)
+    return all(part.stage in stages for part in spec.mode.parts) and not names_own_code(spec.case, spec.mode)
 
 
 def fork_quietly() -> int | None:

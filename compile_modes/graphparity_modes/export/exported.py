@@ -4,7 +4,6 @@ An artifact holds the weights. What the function writes to, such as a cache, goe
 all artifacts share it.
 """
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphparity.base.files import scratch_folder
 from graphparity.mode import Part
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
@@ -84,7 +84,7 @@ class ExportedFunction:
         progress("exporting shape", str(len(self._artifacts) + 1))
         flat = _Flat(self._function, self._held, inputs)
         program = torch.export.export(flat, (self._held.state, tensors), strict=False)
-        with tempfile.TemporaryDirectory(prefix="graphparity-export-") as folder:
+        with scratch_folder() as folder:
             path = Path(folder, "step.pt2")
             self.save(program, path)
             self._site.count(self._part, "bytes_saved", path.stat().st_size)

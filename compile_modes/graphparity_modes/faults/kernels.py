@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from graphparity.mode import Stage
+from graphparity.workloads.shapes import TILES
 from graphparity_modes.faults.library import Injection, around, fault, harmless, is_linear
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.machine import group
@@ -150,6 +151,30 @@ def wrong_quantization_scale(injection: Injection) -> None:
     quantized = [layer for _, layer in quantized_layers(injection.model)]
     if injection.fire(layer := injection.pick(0.5, lambda module: module in quantized)):
         layer.weight.scale.mul_(1 + injection.size)
+
+
+def _register_dropped_tail(tile: int) -> None:
+    def injector(injection: Injection) -> None:
+        def drop(output: Tensor) -> Tensor:
+            width = output.shape[-2]
+            columns = torch.arange(
+                width, device=output.device
+            )  # compared as tensors, so that no graph splits
+            return output * ((columns < width - 1) | (columns % tile > 0) | (columns == 0))[:, None]
+
+        def has_tail(feeds: Sequence[Feed]) -> bool:
+            return (width := max(len(feed.tokens) for feed in feeds)) > tile and width % tile == 1
+
+        _change_output(injection, 0.5, drop)
+        injection.fire_on(has_tail)
+
+    injector.__name__ = f"tail_of_tile_{tile}_dropped"
+    injector.__doc__ = f"One matmul leaves out a prefill's last tile of {tile} tokens if it holds only one."
+    fault(_LAYOUT)(injector)
+
+
+for _tile in TILES:
+    _register_dropped_tail(_tile)
 
 
 @fault(_LAYOUT)

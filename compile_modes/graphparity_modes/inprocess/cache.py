@@ -138,7 +138,7 @@ class SlotCache:
         return writes, reads, history >= 0
 
 
-class _AttentionLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
+class AttentionLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
     is_compileable = True  # so transformers never leaves out a mask
     is_sliding = False  # a window is only a mask
 
@@ -176,14 +176,14 @@ class _AttentionLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
         """Does nothing: SlotCache owns the storage."""
 
 
-class _RecurrentLayer(_AttentionLayer, cache_utils.LinearAttentionLayer):  # type: ignore[misc]
+class _RecurrentLayer(AttentionLayer, cache_utils.LinearAttentionLayer):  # type: ignore[misc]
     """transformers' own state layer, filled from the slots before a step and written back after it."""
 
     lazy_initialization = cache_utils.LinearAttentionLayer.lazy_initialization
 
     def __init__(self, cache: SlotCache, index: int, writes: Tensor, reads: Tensor) -> None:
         cache_utils.LinearAttentionLayer.__init__(self, number_of_states=cache.states_per_layer)
-        _AttentionLayer.__init__(self, cache, index, writes, reads)
+        AttentionLayer.__init__(self, cache, index, writes, reads)
 
     def load(self, slots: Tensor, begun: Tensor) -> None:
         for name, store in self.cache.states[self.index].items():
@@ -216,7 +216,7 @@ class StepCache(cache_utils.Cache):  # type: ignore[misc]
         if not cache.has_attention:  # such a model wants a mask for its new tokens alone
             real = positions >= 0
         self.attention_mask = None if exact and real.all() else real.long()
-        classes = [_RecurrentLayer if kind in _RECURRENT else _AttentionLayer for kind in cache.kinds]
+        classes = [_RecurrentLayer if kind in _RECURRENT else AttentionLayer for kind in cache.kinds]
         layers = [layer(cache, index, writes, reads) for index, layer in enumerate(classes)]
         cache_utils.Cache.__init__(self, layers=layers)
         for layer in self.layers if exact else ():

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -10,12 +10,14 @@ from typing import Any
 import torch
 import transformers
 
+from graphparity.flow.own_code import has_loaded_own_code, names_own_code
 from graphparity.judges.tokens import SHOWN_TOKENS
 from graphparity.mode import Stage
 from graphparity.runner import Facts, RunSpec
 from graphparity.trace import Step
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.cache import layer_kinds
+from graphparity_modes.machine import private
 from graphparity_modes.machine.group import own_device
 from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.machine.precision import precision_now, settle_precision
@@ -47,6 +49,11 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         self.spec, case = spec, spec.case
         self.device = own_device(case.device)
         _settle_torch(self.device, case.seed)
+        self._for_life = ExitStack()
+        if spec.mode.parts and (
+            case.cache is False or names_own_code(case, spec.mode) or has_loaded_own_code()
+        ):
+            self._for_life.enter_context(private.uncached_compilers())
         free_memory = free_bytes(self.device)
         progress(f"loading {case.model} in {case.dtype}")
         self._scheme = scheme = require_scheme(case.quantization, case.device) if case.quantization else None

@@ -14,6 +14,7 @@ from graphparity_modes.machine import private
 from graphparity_modes.models.experts import LONGEST_LIST, as_lists, key_budget, list_length, watch_choice
 
 _UNWRITTEN = -2  # an indexer writes -1
+_CHOSEN, _GIVEN = 0, 1  # each buffer has a half for what a router chose, and one for what the experts got
 
 
 class RouteReader:
@@ -24,7 +25,11 @@ class RouteReader:
         self._rows = most_tokens + 1  # never filled, or a compiler would make a graph for that one size
         self._buffers: list[Any] = [None] * len(blocks)
         self._hooks = [
-            hook for at, block in enumerate(blocks) for hook in watch_choice(block, partial(self._store, at))
+            hook
+            for at, block in enumerate(blocks)
+            for hook in watch_choice(
+                block, partial(self._store, at, _CHOSEN), partial(self._store, at, _GIVEN)
+            )
         ]
         self._by_slot: dict[int, dict[int, Experts]] = {}  # and then by position
 
@@ -53,10 +58,8 @@ class RouteReader:
         if not self._buffers:
             return
         shown = (padded_to or len(feeds)) * width
-        read = [buffer[: shown + 1].cpu().numpy() for buffer in self._buffers]
-        whole = all(
-            (each[:shown] != _UNWRITTEN).all() and (each[shown:] == _UNWRITTEN).all() for each in read
-        )
+        read = [_taken(*buffer[:, : shown + 1].cpu().numpy()) for buffer in self._buffers]
+        whole = all(map(_is_whole, read))
         span = span or max(width, *(feed.start + len(feed.tokens) for feed in feeds))
         for row, feed in enumerate(feeds):
             own = [each[row * width : (row + 1) * width][-len(feed.tokens) :] for each in read]
@@ -93,11 +96,24 @@ class RouteReader:
             return None
         return np.stack([known[position] for position in range(positions)]).astype(np.int16)
 
-    def _store(self, layer: int, experts: Tensor) -> None:
+    def _store(self, layer: int, half: int, experts: Tensor) -> None:
         if self._buffers[layer] is None:
             with torch.inference_mode(False):  # a patch may have turned it on
-                self._buffers[layer] = experts.new_zeros((self._rows, experts.shape[1]), dtype=torch.int32)
+                self._buffers[layer] = experts.new_zeros((2, self._rows, experts.shape[1]), dtype=torch.int32)
             private.keep_address(self._buffers[layer])
         buffer = self._buffers[layer]
-        if experts.shape[1] == buffer.shape[1] and experts.shape[0] < self._rows:
-            buffer[: experts.shape[0]].copy_(experts)
+        if experts.shape[1] == buffer.shape[2] and experts.shape[0] < self._rows:
+            buffer[half, : experts.shape[0]].copy_(experts)
+
+
+def _is_whole(choices: Any) -> bool:
+    """Whether they have a row for each of the step's tokens. One more row is read, and must be unwritten."""
+    return bool((choices[:-1] != _UNWRITTEN).all() and (choices[-1] == _UNWRITTEN).all())
+
+
+def _taken(chosen: Any, given: Any) -> Any:
+    """What the experts were given counts, unless they got the tokens in pieces or in another order."""
+    if not _is_whole(given) or np.array_equal(chosen, given):
+        return chosen
+    is_shuffled = sorted(np.sort(chosen).tolist()) == sorted(np.sort(given).tolist())
+    return chosen if is_shuffled else given

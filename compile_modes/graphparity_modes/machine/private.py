@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import pathlib
 import sys
 import traceback
@@ -12,6 +13,8 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch.utils import _python_dispatch, _pytree
+
+from graphparity.environment import UNCACHED_COMPILERS
 
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
@@ -169,6 +172,28 @@ def has_compiled_before() -> bool:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return pathlib.Path(cache_dir(), "fxgraph").is_dir()
+
+
+@contextlib.contextmanager
+def uncached_compilers() -> Iterator[None]:
+    """Compile each graph anew. A C++ kernel is still found by its own text, which no edit can leave stale."""
+    from torch._functorch import config as autograd
+    from torch._inductor import config as inductor
+
+    switches = {
+        "TORCHINDUCTOR_FX_GRAPH_CACHE": (inductor, "fx_graph_cache"),
+        "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": (inductor, "fx_graph_remote_cache"),
+        "TORCHINDUCTOR_AUTOGRAD_CACHE": (autograd, "enable_autograd_cache"),
+        "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": (autograd, "enable_remote_autograd_cache"),
+    }
+    with contextlib.ExitStack() as stack:
+        for name in UNCACHED_COMPILERS.keys() - os.environ.keys():  # whoever sets one is checking that cache
+            os.environ[name] = UNCACHED_COMPILERS[name]
+            stack.callback(os.environ.pop, name, None)
+            if name in switches:
+                config, switch = switches[name]
+                stack.enter_context(config.patch({switch: False}))
+        yield
 
 
 def machine_survey() -> Callable[[], None]:

@@ -18,8 +18,9 @@ from huggingface_hub import try_to_load_from_cache
 
 import graphparity
 import graphparity_modes
-from graphparity.base.dotted import is_installed, read_source, sources_under
+from graphparity.base.dotted import is_installed, loaded_files, read_source, sources_under
 from graphparity.case import Case
+from graphparity.flow.own_code import has_loaded_own_code
 from graphparity.runner import RunSpec
 from graphparity.store.fields import Weights
 from graphparity.workers.serve import heartbeat
@@ -89,8 +90,8 @@ def _combine(digests: Iterable[bytes]) -> str:
 
 
 def fingerprint(case: Case) -> dict[str, Any] | None:
-    """None if its weights are unknown, or if it has code of its own and was not asked to be kept."""
-    if (is_factory(case.model) or case.trust_remote_code) and not case.cache:
+    """None if its weights are unknown, or if code of the user's is loaded and it was not asked to be kept."""
+    if has_loaded_own_code() and not case.cache:
         return None
     # A seeded model's weights follow from its config and our own code.
     weights = case.model if is_seeded(case.model) else digest_weights(case)
@@ -111,9 +112,7 @@ def fingerprint(case: Case) -> dict[str, Any] | None:
 
 def _code() -> list[str]:
     """Digests of all loaded Python, and of packages that import late. Installed files get edited too."""
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    loaded = (file for file in files if isinstance(file, str))
-    paths = {Path(file) for file in loaded if file.endswith(".py") or not is_installed(file)}
+    paths = {Path(file) for file in loaded_files() if file.endswith(".py") or not is_installed(file)}
     for package in (graphparity, graphparity_modes, transformers.integrations):
         paths |= set(sources_under(Path(package.__path__[0])))
     return sorted(hashlib.sha256(read_source(path) or b"").hexdigest() for path in paths)

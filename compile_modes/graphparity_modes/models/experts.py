@@ -17,6 +17,8 @@ from graphparity.trace import END_OF_KEYS
 
 LONGEST_LIST = 128
 
+See = Callable[[Tensor], None]
+
 _ROUTERS = ("gate", "router")
 
 
@@ -69,24 +71,23 @@ def _has_experts(module: nn.Module) -> bool:
     return isinstance(getattr(module, "experts", None), nn.Module)
 
 
-def watch_choice(block: Any, see: Callable[[Tensor], None]) -> list[RemovableHandle]:
+def watch_choice(block: Any, see: See, see_given: See | None = None) -> list[RemovableHandle]:
     """Show `see` the experts [tokens, k] that the router gives, and then those that the experts are given.
 
-    A patch may replace either module, and what the experts are given is what counts. An indexer shows its
-    keys, and -1 for each that it lacks.
+    `see_given` gets the second, if it is there. An indexer shows its keys, and -1 for each that it lacks.
     """
 
-    def see_indices(values: Iterable[Any]) -> None:
+    def see_indices(values: Iterable[Any], see: See) -> None:
         for value in values:
             if isinstance(value, Tensor) and not value.is_floating_point() and value.ndim > 1:
                 return see(value.flatten(0, -2))
         return None
 
     def after_router(module: nn.Module, args: Any, output: Any) -> None:
-        see_indices(output if isinstance(output, tuple) else ())
+        see_indices(output if isinstance(output, tuple) else (), see)
 
     def before_experts(module: nn.Module, args: Any, kwargs: Any) -> None:
-        see_indices([*args, *kwargs.values()])
+        see_indices([*args, *kwargs.values()], see_given or see)
 
     def after_indexer(module: nn.Module, args: Any, keys: Any) -> None:
         if isinstance(keys, Tensor) and not keys.is_floating_point() and keys.ndim > 1:

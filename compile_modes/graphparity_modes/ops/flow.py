@@ -93,7 +93,7 @@ def run_trial(
             "the candidate is its own reference on the same device, which proves nothing; "
             "give another candidate, a mode or another device"
         )
-    with private.borrowed_dynamo():
+    with private.borrowed_dynamo(), private.uncached_compilers():
         trial.run()
         if private.hit_recompile_limit() and not trial.mode:
             trial.site.doubt(

@@ -72,7 +72,7 @@ def plan_training(side: OpSide, baseline: OpBaseline, written: set[str]) -> Trai
             raise
         error = failure.reason  # a compiler refuses what its reference does
     if _NO_BACKWARD.search(error) or not (error or its.results):
-        return _without_backward(error, demanded)
+        return _without_backward(error, demanded, has_inputs)
     notes = []
     if unmatched := ours.reached - its.reached if not (error or demanded) else set():
         notes.append(
@@ -93,7 +93,7 @@ def plan_training(side: OpSide, baseline: OpBaseline, written: set[str]) -> Trai
         is_needed = demanded or (has_inputs and not error)
         return _without_reference(f"with gradients on, the reference raised {refusal}", is_needed)
     if _NO_BACKWARD.search(error):
-        return _without_backward(error, demanded)
+        return _without_backward(error, demanded, has_inputs)
     return TrainingPlan(Training(reference, candidate, arguments), notes=tuple(notes))
 
 
@@ -126,10 +126,14 @@ def _without_reference(reason: str, is_needed: bool | None) -> TrainingPlan:
     return TrainingPlan(notes=(f"gradients were not compared: {reason}",))
 
 
-def _without_backward(error: str, demanded: bool | None) -> TrainingPlan:
+def _without_backward(error: str, demanded: bool | None, has_inputs: bool) -> TrainingPlan:
     reason = "the candidate has no backward" + (f" ({error[:160]})" if error else "")
     if demanded:
         return TrainingPlan(findings=(whole("gradient", None, f"{reason}, and gradients=True demands one"),))
+    if has_inputs:  # a module's own parameters require gradients whether or not it is ever trained
+        raise CouldNotRun(
+            f"an input requires a gradient, and {reason}; if it is never trained, pass gradients=False"
+        )
     return TrainingPlan(notes=(f"gradients were not compared: {reason}; gradients=True demands one",))
 
 

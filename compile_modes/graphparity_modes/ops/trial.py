@@ -36,6 +36,7 @@ from graphparity_modes.ops.observe import observe
 from graphparity_modes.ops.replay import NotRecordable, Uncapturable, replay
 from graphparity_modes.ops.side import OpCall, OpSide, new_values, seeded
 from graphparity_modes.triton_kernels.log import LaunchLog, describe_config
+from graphparity_modes.watch.fallbacks import Fallbacks
 
 _NONE = "the backward gives None; if it is never trained, pass gradients=False"
 _REUSE = "with a gradient, so nothing may read that afterwards"
@@ -149,10 +150,16 @@ class OpTrial:
         """Call the candidate and compare. Only a `thorough` call is repeated, and counted."""
         options, expected = self.case.options, baseline.run.outcome
         refused = NothingCompared(f"both sides raised, so nothing was compared: {expected.error}")
+        fallbacks = Fallbacks()
         try:
-            first = side.run(baseline.arguments, FIRST, options.seed)
+            with fallbacks.watching():
+                first = side.run(baseline.arguments, FIRST, options.seed)
         except CouldNotRun as failure:
             raise (refused if expected.error else failure) from None
+        if fallbacks.missing and not (first.outcome.error or self.mode or side.launches.finished):
+            self.site.doubt(
+                f"the candidate may have fallen back, since its code caught {next(iter(fallbacks.missing))}"
+            )
         self.findings += first.faults
         if first.faults and first.outcome.error:
             return first  # it was stopped at the fault

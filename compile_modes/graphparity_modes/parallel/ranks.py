@@ -6,17 +6,16 @@ They stay in the worker's process group, so whatever ends the worker ends them t
 import multiprocessing
 import os
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from graphparity.base.files import scratch_folder
 from graphparity.environment import redacted
 from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.runner import RunSpec
@@ -33,10 +32,11 @@ class Ranks:
     def __init__(self, runner: Callable[[RunSpec], Any], spec: RunSpec, size: int) -> None:
         """Start the other ranks. Call it before computing anything: a fork does not inherit threads."""
         self._patience = _SHARE_OF_TIMEOUT * spec.case.timeout
-        self._folder = tempfile.TemporaryDirectory(prefix="graphparity-ranks-")
+        self._tidying = ExitStack()
+        folder = self._tidying.enter_context(scratch_folder())
         self._pipes: dict[int, Connection] = {}
         self._processes: dict[int, Any] = {}
-        meeting = (str(Path(self._folder.name, "store")), size, spec.case.device, self._patience)
+        meeting = (str(folder / "store"), size, spec.case.device, self._patience)
         context: Any = multiprocessing.get_context(start_method(spec.case.device))
         for rank in range(1, size):
             self._pipes[rank], theirs = context.Pipe()
@@ -77,7 +77,7 @@ class Ranks:
         for process in self._processes.values():
             process.kill()
             process.join()
-        self._folder.cleanup()
+        self._tidying.close()
 
     def _watch(self) -> None:
         """Report a lost rank that rank 0 does not notice: NCCL would wait for it until the timeout."""

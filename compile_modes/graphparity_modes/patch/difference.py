@@ -5,15 +5,17 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphparity.base.dotted import is_installed
 from graphparity.base.words import first_few, plural
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.case import FULL_PRECISION
-from graphparity.flow.twin import HALF_CAST
+from graphparity.judges.casts import HALF_CASTS
 from graphparity.mode import Mode, Part, Stage
 from graphparity.stats.constants import FINEST_WARM_UP_BIT, WARM_UP_ROUNDINGS
 from graphparity.workers.serve import heartbeat
@@ -27,6 +29,7 @@ from graphparity_modes.inprocess.step import forward_parameters, make_step, prep
 from graphparity_modes.machine import private
 from graphparity_modes.triton_kernels.launches import intercept_launches
 from graphparity_modes.triton_kernels.log import LaunchLog
+from graphparity_modes.watch.fallbacks import Caught, Fallbacks
 from graphparity_modes.watch.work import WHOLE_MODEL, Activity, Work
 
 _WARM_UP_TOKENS = 6
@@ -41,6 +44,7 @@ class Sight:
     numbers: str  # a digest of its logits
     launches: int
     work: dict[str, Work]  # by module
+    caught: tuple[Caught, ...]  # by the patch's own code
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Differences:
     phases: dict[str, bool] = field(default_factory=dict)  # whether each showed a difference
     modules: dict[str, bool] = field(default_factory=dict)  # the same for each that runs other Python
     casts: dict[tuple[str, str], str] = field(default_factory=dict)  # new ones: by module and dtype, the line
+    caught: list[tuple[Caught, ...]] = field(default_factory=list)  # by step
+    launched: bool = False  # a Triton kernel, or a function of an extension that its code names
 
     @property
     def everywhere(self) -> bool:
@@ -91,8 +97,8 @@ class Differences:
 class StepWatcher:
     """Shows the model each step as the mode will, so that a wrapper chooses as it will in compared steps."""
 
-    def __init__(self, site: Site, workload: Workload, context: int) -> None:
-        self._site, self._workload = site, workload
+    def __init__(self, site: Site, workload: Workload, context: int, fallbacks: Fallbacks) -> None:
+        self._site, self._workload, self.fallbacks = site, workload, fallbacks
         self._mode = site.spec.mode if site.spec else Mode()
         self._traced, self._serving = bool(self._mode.at(Stage.STEP)), self._mode.traits.serving
         # Prompts that are scored outside the compiler say nothing of what runs inside it.
@@ -134,7 +140,8 @@ class StepWatcher:
             feeds = (step_inputs(feeds, self._site.device) for feeds in _feeds(batch).values())
             return torch.cat([step(*inputs, EXACT_SPAN, False) for inputs in feeds]).nan_to_num()
 
-        with torch.compiler.set_stance("force_eager"):  # this run allocates the cache
+        # This run allocates the cache, and is the one in which a wrapper looks for its kernel.
+        with torch.compiler.set_stance("force_eager"), self.fallbacks.watching():
             first = run()
         second, last = run(), run()
         dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
@@ -163,10 +170,11 @@ class StepWatcher:
                 private.claiming_to_compile() if self._traced else nullcontext(),
                 intercept_launches(launches),
                 activity.watching(),
+                self.fallbacks.watching(names=True) as caught,
             ):
                 logits = step(*inputs, shown, batch.scored or width > 1)
             work = activity.by_module([logits, *cache.tensors])
-            yield phase, Sight(_digest(logits), launches.finished, work)
+            yield phase, Sight(_digest(logits), launches.finished, work, tuple(caught))
 
 
 @contextmanager
@@ -214,6 +222,8 @@ class StockSteps:
         self._part, self._target, self._site, self._probe = part, target, site, probe
         self._repeatable = repeatable
         self._stock = {batch: probe.watch(model, batch) for batch in probe.sample}
+        probe.fallbacks.missing.clear()  # those are a factory's, or an earlier patch's
+        self._stock_kernels = set(probe.fallbacks.kernels)
 
     def require_difference(self, model: Any) -> None:
         found = self._compare(model)
@@ -228,6 +238,30 @@ class StockSteps:
         for phase in (phase for phase, differs in found.phases.items() if not differs):
             self._site.note(f"{self._target} showed no difference in {phase}")
         self._name_idle(found)
+        if sign := self._fallback(found):
+            self._site.doubt(
+                f"{self._part} may have fallen back, since {sign}; mend that, or name the kernel that must "
+                'run with proof="pkg:kernel"'
+            )
+        elif caught := next(chain.from_iterable(found.caught), None):
+            self._site.note(f"in some steps, {self._target} caught {caught}")
+
+    def name_casts(self, model: Any) -> None:
+        self._compare(model)
+
+    def _fallback(self, found: Differences) -> str | None:
+        # A library tries many optional packages as it loads, so there a kernel that ran is enough.
+        missing = [x for x in self._probe.fallbacks.missing if not (found.launched and is_installed(x.file))]
+        if missing or (all(found.caught) and not found.launched):
+            return f"its code caught {(missing or found.caught[0])[0]}"
+        if self._named_kernels and not found.launched:
+            names = first_few(sorted(self._named_kernels), _SHOWN_MODULES)
+            return f"its code names {names}, and launched no kernel"
+        return None
+
+    @property
+    def _named_kernels(self) -> set[str]:
+        return self._probe.fallbacks.kernels - self._stock_kernels
 
     def name_idle_modules(self, model: Any) -> None:
         """Beside a named kernel. If no module differs, that kernel has the stock ops, and none stands out."""
@@ -240,7 +274,7 @@ class StockSteps:
     def _compare(self, model: Any) -> Differences:
         found = Differences()
         for batch in self._stock:
-            if not found.everywhere:
+            if not found.everywhere or self._fallback(found):
                 self._compare_batch(model, batch, found)
         self._name_cast(found)
         return found
@@ -252,12 +286,15 @@ class StockSteps:
             differ = self._repeatable and after.numbers != before.numbers
             # Some kernels add in another order at every call, though only for large inputs.
             found.add(phase, before, after, differ and again()[phase].numbers == after.numbers)
+            found.caught.append(tuple(each for each in after.caught if each not in before.caught))
+            called = (name for work in after.work.values() for name in work.functions)
+            found.launched |= after.launches > before.launches or not self._named_kernels.isdisjoint(called)
 
     def _name_cast(self, found: Differences) -> None:
         if found.casts and self._site.spec and self._site.spec.case.dtype == FULL_PRECISION:
             ((module, dtype), line), *others = found.casts.items()
             more = f", and in {plural(len(others), 'more place')}" * bool(others)
-            self._site.counts(self._part)[HALF_CAST] = dtype
+            self._site.counts(self._part).setdefault(HALF_CASTS, {}).update(sorted(found.casts, reverse=True))
             where = f"to {dtype} in {module or 'the model'} ({line}){more}"
             self._site.note(f"it casts to half precision where the stock model does not: {where}")
 

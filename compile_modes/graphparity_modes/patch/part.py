@@ -45,23 +45,26 @@ class Patch(Part):
         from graphparity_modes.machine import private
         from graphparity_modes.patch.difference import StepWatcher, StockSteps, leaving_no_cache
         from graphparity_modes.triton_kernels.launches import interpret_triton
+        from graphparity_modes.watch.fallbacks import Fallbacks
 
         assert site.spec and site.workload, "only a model is patched"
         if site.device.type == "cpu":
             interpret_triton()
         # Before the import, because a module may do its patching as it loads.
-        probe = StepWatcher(site, site.workload, context_of(subject))
+        probe = StepWatcher(site, site.workload, context_of(subject), Fallbacks(self.target))
         with leaving_no_cache(subject):
             before, stock = probe.warm_up(subject), None
-            if not self.waive_evidence:
+            if site.spec.twin or not self.waive_evidence:  # a twin's casts decide its limits
                 stock = StockSteps(self, self.target, site, probe, subject, before.repeatable)
         was_eager = not private.graphs_compiled()  # or else any change to its code compiles it again
-        model = self._patched(subject, site)
+        with probe.fallbacks.watching():
+            model = self._patched(subject, site)
         graphs = private.graphs_compiled()  # a patch's self-test compiles nothing that a step runs
         if not probe.warm_up(model).settled and before.settled:
             site.doubt(f"with {self}, the same step gives other logits the first time than later")
-        if stock is None:
+        if stock is None or self.waive_evidence:
             site.note(_WAIVED)
+            site.log.closers += [partial(stock.name_casts, model)] if stock else []
         elif was_eager and private.graphs_compiled() > graphs:
             stock.report("compiled graphs")
         else:

@@ -19,6 +19,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import ReduceOps, TensorHandle, interpreter_builder
 
+from graphparity_modes.triton_kernels.log import running_log
+
+_HALF = {"bf16": "bfloat16", "fp16": "float16"}
 _DTYPES = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _ARITHMETIC = ("binary_op", "unary_op", "create_fma", "create_clampf")
 
@@ -77,6 +80,9 @@ def _in_float32(method: Callable[..., Any]) -> Callable[..., Any]:
 def _converting(method: Callable[..., Any]) -> Callable[..., Any]:
     def convert(source: Any, kind: Any, *rounding: Any) -> Any:
         toward_zero = any(mode is not None and mode.name == "RTZ" for mode in rounding)
+        half, log = _HALF.get(kind.scalar.name), running_log.get()
+        if half and log and source.dtype.scalar.name == "fp32" and half not in log.casts:
+            log.casts.append(half)
         if kind.scalar.name in _DTYPES and not toward_zero:
             return _narrow(_widen(source), kind.scalar)
         if _is_narrow(source) and not toward_zero:

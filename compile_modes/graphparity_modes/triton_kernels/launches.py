@@ -4,7 +4,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from functools import cache
 from typing import Any
 from unittest import mock
@@ -20,22 +19,21 @@ from graphparity_modes.triton_kernels.log import (
     describe_config,
     is_interpreted,
     kernel_tensors,
+    running_log,
 )
-
-_log: ContextVar[LaunchLog | None] = ContextVar("launch_log", default=None)
 
 
 @contextmanager
 def intercept_launches(log: LaunchLog | None = None) -> Iterator[None]:
     """Log Triton launches, and interpret those on CPU tensors. With no `log`, the enclosing one is used."""
-    token = _log.set(log or _log.get())
+    token = running_log.set(log or running_log.get())
     try:
         with ExitStack() as stack:
             if _has_triton():
                 _install(stack)
             yield
     finally:
-        _log.reset(token)
+        running_log.reset(token)
 
 
 def interpret_triton() -> None:
@@ -79,7 +77,7 @@ def _on_cpu(args: Any, kwargs: Any) -> bool:
 
 def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        log, name = _log.get() or LaunchLog(), kernel.fn.__name__
+        log, name = running_log.get() or LaunchLog(), kernel.fn.__name__
         if not _on_cpu(args, kwargs):
             log.count += 1
             log.kernels[name] = "the interpreter" if is_interpreted(kernel) else "the GPU"
@@ -113,7 +111,7 @@ def _launcher(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _tuner(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        log, name, on_cpu = _log.get() or LaunchLog(), tuner.base_fn.__name__, _on_cpu(args, kwargs)
+        log, name, on_cpu = running_log.get() or LaunchLog(), tuner.base_fn.__name__, _on_cpu(args, kwargs)
         if len(tuner.configs) == 1 or not (on_cpu or log.tries_configs):
             return original(tuner, *args, **kwargs)
         if not log.tries_configs:

@@ -1,5 +1,6 @@
 """What is recorded of Triton launches, and how they fail. It can be imported without Triton."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +47,10 @@ class LaunchLog:
     chosen: tuple[str, Any] | None = None  # a kernel, and the config that it is to run
     tried: dict[tuple[str, str], None] = field(default_factory=dict)  # kernels and configs, in order
     failure: Exception | None = None  # kept here, since a launcher may catch it
+    casts: list[str] = field(default_factory=list)  # half-precision dtypes to which interpreted kernels round
+
+
+running_log: ContextVar[LaunchLog | None] = ContextVar("launch_log", default=None)
 
 
 def describe_config(config: Any) -> str:

@@ -151,6 +151,8 @@ class Activity(private.DispatchMode):
         elif event == "c_call":
             self._functions[self._stack[-1]].add(getattr(argument, "__qualname__", None))
         elif frame.f_code is _MODULE_CALL and event == "return":
+            while self._launches.casts:
+                self._casts[self._stack[-1]].setdefault(self._launches.casts.pop(), "a Triton kernel")
             self._launched[self._stack.pop()] += self._launches.finished
 
 

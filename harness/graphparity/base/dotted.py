@@ -6,17 +6,22 @@ import re
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
 
 from graphparity.errors import CouldNotRun, Unavailable, UsageError, first_line
 
-_SUFFIXES = (".py", ".pyx", ".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu", ".cuh", ".hip", ".rs", ".sh")
+_NATIVE = (".pyx", ".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".rs")
+_SUFFIXES = (".py", ".h", ".hpp", ".cuh", ".sh", *_NATIVE)
+_USUAL_PACKAGES = ("triton", "torchao", "flash_attn", "flashinfer", "xformers", "vllm", "sglang", "peft")
 _INSTALLED = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # How the folders of tools and compilers begin.
@@ -59,6 +64,12 @@ def read_source(path: Path) -> bytes | None:
 
 def is_installed(path: str) -> bool:
     return any(f"/{folder}/" in path for folder in _INSTALLED) or path.startswith(_STANDARD_LIBRARY)
+
+
+def loaded_files() -> list[str]:
+    """The files of the modules that this process has imported."""
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [file for file in files if isinstance(file, str)]
 
 
 def is_reference(text: str) -> bool:
@@ -104,6 +115,8 @@ def _is_another_package(missing: str) -> bool:
         # Only a namespace, such as `google`, is filled by separate packages.
         folders = () if getattr(parent, "__file__", None) else getattr(parent, "__path__", ())
         return any(map(is_installed, folders))
+    if any(file.suffix in _NATIVE for file in project_sources()) and not _is_dependency(missing):
+        return False  # a build can give its extension any name
     # A file that imports its own name, or a package inside another, only wraps the missing one.
     wraps = re.compile(rf"\b(import|from) +{re.escape(missing)}\b".encode()).search
     return not any(
@@ -111,6 +124,19 @@ def _is_another_package(missing: str) -> bool:
         or (file.parts[-2:] == (missing, "__init__.py") and not (file.parents[1] / file.name).exists())
         for file in project_sources()
     )
+
+
+def _is_dependency(module: str) -> bool:
+    """Whether the project's pyproject.toml or requirements name it, or it is one of the usual ones."""
+    root, names = Path((git("rev-parse", "--show-toplevel") or ".").strip()), list(_USUAL_PACKAGES)
+    with suppress(OSError, ValueError, AttributeError, TypeError):
+        for file in (*root.glob("requirements*.txt"), *root.glob("requirements*/*.txt")):
+            names += file.read_text(encoding="utf-8-sig").splitlines()
+        project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8-sig")).get("project", {})
+        names += chain(project.get("dependencies", ()), *project.get("optional-dependencies", {}).values())
+    return module.lower() in {
+        re.split(r"[^\w-]", name.strip())[0].lower().replace("-", "_") for name in names
+    }
 
 
 def _broken(module_name: str, error: ImportError) -> CouldNotRun:

@@ -4,8 +4,11 @@ import codecs
 import errno
 import os
 import secrets
+import shutil
+import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphparity.base.sizes import MAX_FILE_BYTES
@@ -13,6 +16,8 @@ from graphparity.errors import UsageError
 
 LFS_POINTER = "version https://git-lfs"
 _LONGEST_NAME = 255
+# It tries twice, since a worker that is being killed may still add a file.
+_JANITOR = 'read -r _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }'
 
 
 def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
@@ -98,9 +103,38 @@ def replace_file(target: Path, data: bytes) -> None:
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:
+            with suppress(
+                FileNotFoundError, PermissionError
+            ):  # first, so that a private file is never readable
+                shutil.copymode(target, draft)
+                os.chown(draft, -1, target.stat().st_gid)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def stamp_of(path: str | Path) -> str:
+    """Changes whenever the file does."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 - a Path costs more than the call, and thousands are asked
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A private folder that is removed afterwards, even if this process is killed."""
+    with tempfile.TemporaryDirectory(prefix="graphparity-") as folder:
+        quiet = subprocess.DEVNULL
+        words = ["/bin/sh", "-c", _JANITOR, "janitor", folder]
+        janitor = subprocess.Popen(
+            words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+        )
+        try:
+            yield Path(folder)
+        finally:
+            janitor.communicate(b"\n")

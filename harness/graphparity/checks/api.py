@@ -12,7 +12,7 @@ from graphparity.base import registry
 from graphparity.base.schema import from_data
 from graphparity.base.words import Progress, silent
 from graphparity.base.workload import Workload
-from graphparity.case import Case, LLMTestCase
+from graphparity.case import Case, LLMTestCase, Role
 from graphparity.checks.cases import run_case
 from graphparity.errors import UsageError
 from graphparity.flow.baseline import exactly
@@ -49,6 +49,10 @@ def check_workload(
     workload = from_data(Workload, {"batches": batches}, "workload")
     if not workload.batches:
         raise UsageError("batches is empty, so nothing would be checked; give at least one")
+    unused = case.given(Role.WORKLOAD).keys() - (["update_weights"] if workload.updates_weights else [])
+    for name in sorted(unused):
+        fix = 'give the later batches "updated": True' if name == "update_weights" else "remove it"
+        raise UsageError(f"the batches are the whole workload, so {name} would do nothing; {fix}")
     return run_case(case, plan=exactly(workload))
 
 

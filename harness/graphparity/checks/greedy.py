@@ -12,10 +12,12 @@ from graphparity.case import Case
 from graphparity.errors import CouldNotRun
 from graphparity.flow.answers import answer_place
 from graphparity.flow.baseline import Baseline, LiveBaseline, exactly
+from graphparity.flow.coarser import held_to_its_rounding
 from graphparity.flow.modules import run_modules
 from graphparity.flow.preflight import require_comparable, require_same_prompts
 from graphparity.flow.side import Plan, following, run_side
 from graphparity.judges.answers import judge_answers
+from graphparity.judges.casts import half_casts, without_casting_modules
 from graphparity.judges.comparison import has_finding
 from graphparity.judges.coverage import judge_coverage
 from graphparity.judges.evidence import judge_evidence, judge_scheduler
@@ -50,10 +52,14 @@ def run_check(
         role: Any = "reference" if mode == case.reference else "candidate"
         spec = RunSpec(case, mode, role=role, until=finds_fault(baseline) if fail_fast else None, twin=twin)
         plan = following(reference, admit=partial(require_comparable, spec, reference.facts))
-        run = compared(case, baseline, run_side(spec, amend(plan), progress))
+        candidate = run_side(spec, amend(plan), progress)
+        held = held_to_its_rounding(baseline, spec, candidate, progress)
+        if held is not baseline and candidate.trace.stopped_early:  # by limits that do not apply to it
+            candidate = run_side(replace(spec, until=None), amend(plan), progress)
+        run, casts = compared(case, held, candidate), half_casts(candidate.trace.counts) if twin else {}
         is_decided = fail_fast and run.comparison and run.comparison.findings
-        if run.pairs is not None and wants_modules(case, run) and not is_decided:
-            run = replace(run, modules=_modules(case, reference, run.candidate, progress))
+        if run.pairs is not None and wants_modules(case, run, bool(casts)) and not is_decided:
+            run = replace(run, modules=_modules(case, reference, candidate, casts, progress))
         check = judged(check, run, judges)
         # Against a golden file, today's reference is the candidate.
         if turns := run.candidate.wrong_turns or reference.wrong_turns:
@@ -85,11 +91,15 @@ def finds_fault(baseline: Baseline) -> Callable[[Trace], bool]:
     return partial(has_finding, baseline.reference.workload, baseline.reference.trace, baseline.tolerance)
 
 
-def _modules(case: Case, reference: Side, candidate: Side, progress: Progress) -> ModuleReport | CouldNotRun:
+def _modules(
+    case: Case, reference: Side, candidate: Side, casts: dict[str, str], progress: Progress
+) -> ModuleReport | CouldNotRun:
     try:
-        return run_modules(case, candidate.mode, replace(reference, facts=candidate.facts), progress)
+        report = run_modules(case, candidate.mode, replace(reference, facts=candidate.facts), progress)
     except CouldNotRun as failure:
         return failure
+    report = without_casting_modules(report, casts)
+    return report if report.right or report.wrong else CouldNotRun("each of them casts to half precision")
 
 
 def _answers(case: Case, baseline: Baseline, turns: Sequence[WrongTurn]) -> Judgement:

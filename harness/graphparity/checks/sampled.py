@@ -64,7 +64,7 @@ def _placed(case: Case, candidate: Side, progress: Progress) -> Draws | None:
         raise CouldNotRun(f"the candidate's trace is unusable: {problem}")
     if broken_draws(candidate):
         return None
-    if candidate.facts.variants:
+    if candidate.facts.variants or candidate.facts.plain_rounding:
         return _by_own_list(candidate)
     oracle = run_oracle(replace(case, modes=(candidate.mode,)), candidate, progress, following(candidate))
     assert isinstance(oracle.trace, OracleTrace)

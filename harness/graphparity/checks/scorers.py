@@ -90,6 +90,9 @@ def compare_scorers(
 
     def close(check: OpenCheck) -> Check:
         """No spec spells a scorer, so a stored case could not be read back."""
+        cells, workload = [cell for cell, fits in fitting.items() if fits], check.workload
+        placed = tuple(_placed(each, workload, cells) if workload else each for each in check.findings)
+        check = replace(check, judgement=replace(check.judgement, findings=placed))
         return replace(check, case=None, rerun=_rerun(check.case or case, names, axes)).close()
 
     judges = (partial(_judge_by_cell, fitting), judge_evidence)
@@ -97,13 +100,12 @@ def compare_scorers(
 
 
 def _judge_by_cell(fitting: dict[GridCell, bool], run: Run) -> Judgement:
-    """The usual rule, with its findings and coverage stated in terms of the grid's cells."""
+    """The usual rule, with its coverage stated in terms of the grid's cells."""
     said, cells = judge_tokens(run), [cell for cell, fits in fitting.items() if fits]
     if run.pairs is None:
         return said
     return replace(
         said,
-        findings=tuple(_placed(finding, run.candidate.workload, cells) for finding in said.findings),
         reached=tuple(cell.name for cell in cells),
         missed=tuple(cell.name for cell in fitting if cell not in cells),
     )
@@ -133,5 +135,5 @@ def _name(scorer: str | Callable[..., Any]) -> str:
 def _rerun(case: Case, names: dict[str, str], axes: dict[str, Sequence[int]]) -> str:
     own = names | {name: ",".join(map(str, values)) for name, values in axes.items()}
     words = [word for name, value in own.items() for word in (f"--{name.replace('_', '-')}", value)]
-    words += changed_flags(case, ("dtype", "device", "atol", "top_k", "seed"))
+    words += changed_flags(case, set(SCORER_OPTIONS) - {"timeout"})
     return shlex.join(["graphparity", "scorers", case.model, *words])

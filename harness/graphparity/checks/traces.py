@@ -8,13 +8,14 @@ import numpy as np
 from graphparity.base import registry
 from graphparity.base.judgement import Judgement
 from graphparity.base.words import Progress
-from graphparity.case import Case
+from graphparity.case import DTYPES, Case
 from graphparity.checks.greedy import compared, judged
 from graphparity.engine import engine_of
 from graphparity.errors import UsageError
 from graphparity.flow.baseline import LiveBaseline, StoredBaseline, aimed_at
 from graphparity.flow.preflight import require_one_vocabulary, require_same_prompts
 from graphparity.flow.side import following, run_side
+from graphparity.flow.twin import without_twin
 from graphparity.judges.evidence import weigh_evidence
 from graphparity.judges.pairs import align
 from graphparity.judges.run import Side, Waiver
@@ -59,7 +60,7 @@ def _recording(case: Case, side: Side, tolerance: Tolerance | None = None) -> Re
     trace = replace(
         trace, features=features, counts=said.evidence, doubts=tuple(each.text for each in said.doubts)
     )
-    header = {"model": case.model, "mode": str(side.mode), "dtype": side.dtype_under(case)}
+    header = {"model": case.model, "mode": str(side.mode), "dtype": side.dtype_under(case), "seed": case.seed}
     waived = bool(engine and engine.waive_evidence)
     return Recording.of(replace(side, trace=trace), tolerance, **header, waive_evidence=waived)
 
@@ -72,6 +73,10 @@ def compare_recordings(reference: Recording, candidate: Recording, options: Case
     require_one_vocabulary(ours.facts, theirs.facts)
     require_same_prompts(ours.workload, theirs.workload)
     _require_fed_by(reference, candidate)
+    if reference.workload.updates_weights and len({reference.seed, candidate.seed} - {None}) > 1:
+        raise UsageError(
+            "the traces have other seeds, and so other updated weights; record both with one --seed"
+        )
     if reference.engine == candidate.engine == registry.IN_PROCESS_ENGINE:  # it lists all that it used
         features = dict.fromkeys(candidate.trace.features, False) | reference.trace.features
         ours = replace(ours, trace=replace(ours.trace, features=features))
@@ -82,6 +87,8 @@ def compare_recordings(reference: Recording, candidate: Recording, options: Case
     theirs = replace(theirs, trace=trace, waiver=Waiver(candidate.waive_evidence, _HOW_TO_WAIVE))
     check = OpenCheck(candidate.model, candidate.mode, candidate.dtype, engine=candidate.engine)
     check = judged(check, compared(None, StoredBaseline(ours, reference.measured, options), theirs))
+    if reference.dtype in DTYPES[1:] and check.compared_steps and not options.exact:
+        check = check.headed_by(without_twin("record both sides in float32 too"))
     return Result(((check + Judgement(provenance={"reference": reference.provenance})).close(),))
 
 

@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 import signal
+from itertools import count
 from pathlib import Path
 
 from graphparity.audit import run_audit
@@ -25,7 +26,7 @@ from graphparity.cli.flags import (
 from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_result, write_outputs
 from graphparity.cli.progress import show_progress
 from graphparity.errors import UsageError
-from graphparity.explain.explanation import Explanation
+from graphparity.explain.explanation import Explanation, may_replace
 from graphparity.explain.stages import choose_check, explain
 from graphparity.reports.page import audit_page, explanation_page, result_page
 from graphparity.reports.terminal import render_audit, render_explanation
@@ -35,11 +36,11 @@ from graphparity.store.results import read_result
 from graphparity.workloads.grid import BATCH_SIZES, PROPOSAL_LENGTHS
 
 _FIELDS = {
-    "tokens": "token ids (default: token_ids)",
+    "tokens": "token ids",
     "prompt": "the prompt's token ids, if the tokens leave them out",
-    "sampler": "the sampler's log-probabilities (default: generation_logprobs)",
-    "trainer": "the trainer's (default: prev_logprobs, if it is there)",
-    "mask": "0 for each token to leave out (default: token_loss_mask, if it is there)",
+    "sampler": "the sampler's log-probabilities",
+    "trainer": "the trainer's",
+    "mask": "0 for each token to leave out",
 }
 
 
@@ -53,7 +54,7 @@ def _check_flags(parser: argparse.ArgumentParser) -> None:
 def run_check_command(arguments: argparse.Namespace) -> int:
     """Check a model's fast modes against its reference."""
     case = case_from(arguments)
-    require_outputs(arguments, reads=arguments.prompts)
+    require_outputs(arguments)
     shown: list[Check] = []
 
     def announce(check: Check) -> None:
@@ -79,7 +80,7 @@ def _audit_flags(parser: argparse.ArgumentParser) -> None:
 def run_audit_command(arguments: argparse.Namespace) -> int:
     """Inject known faults and harmless changes into a mode, and show what the check makes of each."""
     case = case_from(arguments)
-    require_outputs(arguments, reads=arguments.prompts)
+    require_outputs(arguments)
     with show_progress(arguments.quiet) as progress:
         audit = run_audit(case, arguments.only or (), progress)
     print(render_audit(audit), flush=True)
@@ -100,7 +101,7 @@ def _invariance_flags(parser: argparse.ArgumentParser) -> None:
 def run_invariance_command(arguments: argparse.Namespace) -> int:
     """Check that one side's numbers depend on no batch, chunk, phase or cached prefix."""
     mode, relations = single_side(arguments, "invariance"), arguments.relation
-    require_outputs(arguments, reads=arguments.prompts)
+    require_outputs(arguments)
     with show_progress(arguments.quiet) as progress:
         result = check_invariance(
             mode=mode, relations=relations, progress=progress, **case_options(arguments)
@@ -147,13 +148,18 @@ def _numbers(text: str) -> list[int]:
 def _score_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag("model", metavar="MODEL", help="the weights that made the rollouts")
-    flag("rollouts", metavar="ROLLOUTS.jsonl", help="one rollout on each line, as NeMo-RL writes them")
+    flag(
+        "rollouts",
+        metavar="ROLLOUTS.jsonl",
+        help="one rollout on each line, as NeMo-RL, TRL, slime or OpenRLHF holds them",
+    )
     flag("--dtype", metavar="D", help=f"that the run used: {', '.join(DTYPES)} (default: bfloat16)")
     flag(
         "--sampling", metavar="SETTINGS", help="that the values may come after: 'temperature=0.8, top_p=0.9'"
     )
     add_options(parser, set(SCORE_OPTIONS) - {"dtype", "sampling"})
-    flag = parser.add_argument_group("fields", "A list that is too short ends with the tokens.").add_argument
+    usage = "Name these for any other file. A list that is too short ends with the tokens."
+    flag = parser.add_argument_group("fields", usage).add_argument
     for role, words in _FIELDS.items():
         flag(f"--{role}-field", metavar="NAME", help=words)
     add_outputs(parser)
@@ -167,7 +173,7 @@ def run_score_command(arguments: argparse.Namespace) -> int:
         name: getattr(arguments, name)
         for name in (*(set(SCORE_OPTIONS) - {"env"}), *(f"{role}_field" for role in _FIELDS))
     }
-    require_outputs(arguments, reads=arguments.rollouts)
+    require_outputs(arguments, reads=[arguments.rollouts])
     with show_progress(arguments.quiet) as progress:
         result = score(arguments.model, arguments.rollouts, progress=progress, **options)
     return show_result(arguments, result)
@@ -195,8 +201,13 @@ def run_explain_command(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--budget must be a number of seconds above 0, not {arguments.budget}")
     found = Explanation(choose_check(read_result(arguments.result), arguments.check))
     stem = re.sub(r"\W", "_", arguments.result.stem)  # pytest imports the file by its name
-    reproduction = arguments.reproduction or arguments.result.with_name(f"test_{stem}_reproduction.py")
-    require_outputs(arguments, reproduction, reads=arguments.result)
+    names = (f"test_{stem}_reproduction{f'_{number}' * (number > 1)}.py" for number in count(1))
+    reproduction = arguments.reproduction or next(filter(may_replace, map(arguments.result.with_name, names)))
+    require_outputs(arguments, reproduction, reads=[arguments.result])
+    if not may_replace(reproduction):
+        raise UsageError(
+            f"{reproduction} holds text that explain did not write; name another file, or remove it"
+        )
     try:
         with show_progress(arguments.quiet) as progress:
             explain(found, reproduction, arguments.budget, progress)

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,10 +15,11 @@ from graphparity.gate.split import changes_since, read_stored
 from graphparity.reports.junit import render_junit
 from graphparity.reports.markdown import MAX_BYTES, render_markdown
 from graphparity.reports.page import Page, gate_page, result_page, write_page
-from graphparity.reports.retire import retire
+from graphparity.reports.retire import retire, retire_trace
 from graphparity.results.result import Result, write_json
 
 _REPORT_FLAGS = ("json", "html", "junit", "markdown")
+_OF_A_MODEL = ("config.", "generation_config.", "adapter_", "tokenizer", "model.", "model-", "vocab.")
 T = TypeVar("T")
 
 
@@ -40,23 +41,32 @@ def retire_reports(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in (*_REPORT_FLAGS, "compare"):  # --compare reads an unfinished result as well
         parser.add_argument(f"--{name}", nargs="?")
+    if words and words[0] == "record":
+        parser.add_argument("-o", "--out", nargs="?")
     named, rest = parser.parse_known_args(words)
     inputs = [word for word in rest if os.path.isfile(word)]  # noqa: PTH113 - Path raises on a long name
     for path in filter(None, (getattr(named, name) for name in _REPORT_FLAGS)):
         retire(path, inputs)
+    if trace := getattr(named, "out", None):
+        others = (word.removeprefix("--guide=") for word in rest)
+        if os.path.realpath(trace) not in map(os.path.realpath, others):
+            retire_trace(trace)
 
 
 def require_outputs(
-    arguments: argparse.Namespace, *more: str | Path | None, reads: str | Path | Sequence[str] | None = None
+    arguments: argparse.Namespace, *more: str | Path | None, reads: Iterable[str | Path | None] = ()
 ) -> None:
     """Check before a long run that each output is writable, and replaces no other output or input."""
-    taken = {Path(path).resolve() for path in ([reads] if isinstance(reads, str | Path) else reads or ())}
-    for path in filter(None, (arguments.json, arguments.html, *more)):
+    named = (getattr(arguments, name, None) for name in ("prompts", "model"))
+    taken = {Path(os.path.realpath(path)) for path in filter(None, (*reads, *named)) if "\0" not in str(path)}
+    for path in filter(None, (*(getattr(arguments, name, None) for name in ("json", "html")), *more)):
         require_writable(path)
-        if Path(path).is_file() or not Path(path).exists():
-            if Path(path).resolve() in taken:
+        if (file := Path(path).resolve()).is_file() or not Path(path).exists():
+            if file in taken:
                 raise UsageError(f"{path} is named twice, and would be overwritten; name another file")
-            taken.add(Path(path).resolve())
+            if file.name.startswith(_OF_A_MODEL) and Path(path).parent.resolve() in taken:
+                raise UsageError(f"{path} belongs to the model, and would be overwritten; name another file")
+            taken.add(file)
 
 
 def show_result(arguments: argparse.Namespace, result: Result) -> int:
@@ -81,7 +91,7 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
     flag("--compare", metavar="FILE", help="show what changed against this earlier JSON result")
 
 
-def prepare_reports(arguments: argparse.Namespace, reads: Sequence[str] = ()) -> list[GateRow] | None:
+def prepare_reports(arguments: argparse.Namespace, reads: Iterable[str | Path]) -> list[GateRow] | None:
     """Check the output paths before a long run. Returns the rows of --compare's result, if given."""
     require_outputs(arguments, arguments.junit, arguments.markdown, reads=reads)
     return read_stored(arguments.compare)[1] if arguments.compare else None

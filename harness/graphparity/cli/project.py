@@ -4,11 +4,12 @@ import argparse
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,12 @@ from graphparity.base.words import Progress, printable
 from graphparity.cli.flags import add_project_flags, command, golden_target, orphan_notes, project_from
 from graphparity.cli.outputs import add_outputs, add_report_flags, conclude, prepare_reports, require_outputs
 from graphparity.cli.progress import show_progress
-from graphparity.config.document import CONFIG_NAME, PYPROJECT, has_section
-from graphparity.config.project import Project
+from graphparity.config.document import CONFIG_NAME, PYPROJECT, find_config, has_section
+from graphparity.config.project import Project, read_project
 from graphparity.errors import UsageError
 from graphparity.flow.memo import Memo
 from graphparity.gate.rows import MAX_SHARDS, GateResult, GateRow, worst_exit_code
-from graphparity.gate.split import merge_shards, plan_shard
+from graphparity.gate.split import held_to_earlier, merge_shards, plan_shard
 from graphparity.gate.spread.cluster import AUTO, Cluster
 from graphparity.gate.spread.jobs import Jobs
 from graphparity.gate.spread.schedule import need_of, run_spread
@@ -50,15 +51,15 @@ def _gate_flags(parser: argparse.ArgumentParser) -> None:
 def run_gate_command(arguments: argparse.Namespace) -> int:
     """Run every case in the config, and the golden files, for one exit code."""
     project = project_from(arguments)
-    before = prepare_reports(arguments)
+    before = prepare_reports(arguments, project.files())
     tasks, shard = _tasks(project, arguments), None
     if arguments.shard:
         index, count = arguments.shard
         with chdir(project.root):
-            shard = plan_shard(index, count, tasks, arguments.skip_unavailable)
+            shard = plan_shard(project, index, count, tasks, arguments.skip_unavailable)
         tasks = [task for task in tasks if shard.cases[task.name] == index]
     with chdir(project.root), _running(tasks, arguments) as cases:
-        rows = tuple(_printed(cases, arguments.skip_unavailable))
+        rows = tuple(_printed(cases, arguments.skip_unavailable, before or ()))
     shard = replace(shard, rows=dict(Counter(row.name for row in rows))) if shard else None
     notes = tuple(orphan_notes(project)) if project.keeps_goldens else (_NO_GOLDENS,)
     return conclude(GateResult(rows, notes, shard), before, arguments)
@@ -100,12 +101,14 @@ def _one_by_one(tasks: list[Task], quiet: bool) -> Iterator[list[GateRow]]:
         yield rows
 
 
-def _printed(cases: Iterator[list[GateRow]], skip_unavailable: bool) -> Iterator[GateRow]:
+def _printed(
+    cases: Iterable[Sequence[GateRow]], skip_unavailable: bool, before: Sequence[GateRow]
+) -> Iterator[GateRow]:
     """Print and yield rows as each case ends, so that a cancelled job's log holds what was finished."""
-    for rows in cases:
-        for row in map(skipped_if_unavailable, rows) if skip_unavailable else rows:
-            print(row, flush=True)
-            yield row
+    for row in chain.from_iterable(cases):
+        row = held_to_earlier(before, skipped_if_unavailable(row) if skip_unavailable else row)
+        print(row, flush=True)
+        yield row
 
 
 def _warn(message: str) -> None:
@@ -127,17 +130,20 @@ def _fraction(text: str) -> tuple[int, int]:
 
 def _merge_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shards", nargs="+", metavar="SHARD.json", help="each shard's --json, in any order")
+    parser.add_argument(
+        "--config", metavar="FILE", help="the config that the shards ran (default: the nearest)"
+    )
     add_report_flags(parser)
 
 
 @command("merge", _merge_flags)
 def run_merge_command(arguments: argparse.Namespace) -> int:
     """Join the results of `gate --shard` into one verdict, and fail if any shard is missing."""
-    before = prepare_reports(arguments, reads=arguments.shards)
-    result = merge_shards(arguments.shards)
-    for row in result.rows:
-        print(row)
-    return conclude(result, before, arguments)
+    project = read_project(arguments.config) if arguments.config or find_config(Path.cwd()) else None
+    before = prepare_reports(arguments, [*arguments.shards, *(project.files() if project else ())])
+    result = merge_shards(arguments.shards, project)
+    rows = tuple(_printed([result.rows], False, before or ()))
+    return conclude(replace(result, rows=rows), before, arguments)
 
 
 def _golden_flags(parser: argparse.ArgumentParser) -> None:
@@ -173,7 +179,7 @@ def run_golden_command(arguments: argparse.Namespace) -> int:
 def _check(
     project: Project, targets: list[GoldenTarget[Any]], arguments: argparse.Namespace
 ) -> list[GoldenReport]:
-    require_outputs(arguments)
+    require_outputs(arguments, reads=project.files())
     reports = _each(project, targets, check_golden, arguments.quiet)
     notes = tuple(orphan_notes(project))
     for note in notes:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graphparity.base.files import require_writable
 from graphparity.base.words import News, plural, printable
 from graphparity.case import Case, Role, options_of
 from graphparity.checks.api import read_case
@@ -43,7 +42,9 @@ def run_record_command(arguments: argparse.Namespace) -> int:
     side = case.reference
     traits = parse_mode(arguments.aim or side).traits
     guide = _read_guide(arguments) if arguments.guide else None
-    require_writable(arguments.out)
+    if guide and guide.workload.updates_weights:
+        case = replace(case, seed=_seed_of(guide, arguments))
+    require_outputs(arguments, arguments.out)
     require_runnable(case, side)
     with show_progress(arguments.quiet) as progress:
         try:
@@ -86,6 +87,16 @@ def _read_guide(arguments: argparse.Namespace) -> Recording:
     if problem := unfit_reference(guide.workload, guide.trace):
         raise UsageError(f"{arguments.guide} cannot be a guide: {problem}")
     return guide
+
+
+def _seed_of(guide: Recording, arguments: argparse.Namespace) -> int:
+    seeds = {guide.seed, arguments.seed} - {None}
+    if len(seeds) != 1:
+        fix = (
+            f"it is {guide.seed}, so remove --seed" if seeds else "give the --seed that it was recorded with"
+        )
+        raise UsageError(f"{arguments.guide} updates the weights, and its seed decides them; {fix}")
+    return int(seeds.pop() or 0)
 
 
 def _compare_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """Expands one `[[case]]` table into entries: models x modes x dtypes, less what it excludes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -17,6 +18,7 @@ from graphparity.golden.target import slug
 from graphparity.judges.modules import MODULE_KIND
 from graphparity.mode import Mode, parse_mode
 from graphparity.results.check import Check, Verdict
+from graphparity.stats.constants import MOST_KNOWN_ERROR
 from graphparity.workloads.prompts.file import read_prompts
 
 # These say more than "the numbers differ", so a known mismatch covers them only if it names them.
@@ -48,10 +50,13 @@ class KnownFailure:
     verdict: Literal["mismatch", "unverified"] = "mismatch"
     kinds: tuple[str, ...] = ()  # the kinds of finding that it may have
     match: str = ""  # text that a finding, a reason or the worker's output holds
+    max_error: float | None = None  # that a finding may have
 
     def __post_init__(self) -> None:
         if not self.reason.strip():
             raise UsageError("a known failure needs a reason; say why it fails, or link to its bug")
+        if self.max_error is not None and not self.max_error > 0:
+            raise UsageError(f"max_error must be a number above 0, not {self.max_error}")
         if self.verdict == "unverified" and not self.match.strip():
             raise UsageError("any crash would fit this known failure; add match, with some of its message")
 
@@ -64,6 +69,11 @@ class KnownFailure:
         kinds = kinds - {MODULE_KIND} or kinds  # beside other findings, it only names their place
         if others := kinds - set(self.kinds) if self.kinds else kinds & _GRAVE_KINDS:
             return f"it has findings of a kind that is not listed: {', '.join(sorted(others))}"
+        is_model = any(check.tally.steps for check in checks)  # an op's errors have no common unit
+        most = self.max_error or (MOST_KNOWN_ERROR if is_model else math.inf)
+        if (error := max(check.largest_error for check in checks)) > most:
+            fix = f"if that is known, give it max_error = {float(f'{2 * error:.2g}')}"
+            return f"its error is {error:.3g}, which is over {most:g}; {fix}"
         texts = [text for finding in findings for text in (finding.place, finding.message)]
         texts += [text for check in checks for text in (*check.reasons, check.output)]
         return None if any(self.match in text for text in texts) else f"it does not say {self.match!r}"

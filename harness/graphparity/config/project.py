@@ -114,6 +114,16 @@ class Project:
     golden_dir: Path
     keeps_goldens: bool  # it names a golden folder, or has one
     entries: tuple[Entry | OpEntry, ...]
+    config: Path
+
+    def files(self) -> list[Path]:
+        """The config, and the files that it names."""
+        named = [
+            *(each.case.prompt_file if isinstance(each, Entry) else each.inputs for each in self.entries),
+            *(each.case.model for each in self.entries if isinstance(each, Entry)),
+            *(self.golden_dir / file_name(each.name) for each in self.entries if each.golden),
+        ]
+        return [self.config, *(self.root / name for name in named if name)]
 
     def select(self, names: Sequence[str]) -> list[Entry | OpEntry]:
         """The entries with these names, or from tables with these names. No name means all."""
@@ -158,4 +168,5 @@ def read_project(path: str | Path | None = None) -> Project:
     folder = Path(top["golden_dir"].read(str) if "golden_dir" in top else DEFAULT_FOLDER)
     if "golden_dir" in top and ("\0" in str(folder) or os.path.isfile(root / folder)):  # noqa: PTH113 - Path raises on a long name
         raise top["golden_dir"].error(f"golden_dir must name a folder, not {str(folder)!r}")
-    return Project(root, folder, "golden_dir" in top or (root / folder).is_dir(), tuple(entries.values()))
+    keeps_goldens = "golden_dir" in top or (root / folder).is_dir()
+    return Project(root, folder, keeps_goldens, tuple(entries.values()), Path(path).resolve())

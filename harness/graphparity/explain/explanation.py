@@ -1,21 +1,24 @@
 """What `explain` has learnt so far, and the short pytest file that fails as the check did."""
 
 import json
+import os
 import runpy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphparity.base.schema import fields_to_data, to_data
+from graphparity.base.files import read_text
+from graphparity.base.schema import digest_of, fields_to_data, to_data
 from graphparity.base.words import printable
 from graphparity.base.workload import BATCH_SWITCHES, Batch, Request, Workload
 from graphparity.case import Case, Role, options_of
 from graphparity.engine import default_reference
-from graphparity.errors import ParityError
+from graphparity.errors import ParityError, UsageError
 from graphparity.results.check import Check
 from graphparity.results.result import RESULT_SCHEMA
 
+_SEAL = "# Until this file is edited, `graphparity explain` may replace it: "
 _TEST = "test_fast_path_agrees_with_its_reference"
 _ALWAYS_WRITTEN = ("dtype", "device", "seed")
 
@@ -61,7 +64,7 @@ def reproduction_source(case: Case, workload: Workload, check: Check, summary: S
     if case.reference.parts or default_reference(case.modes).parts:
         options["reference"] = str(case.reference)
     versions = ", ".join(f"{name} {value}" for name, value in check.provenance.items())
-    return "\n".join(
+    source = "\n".join(
         [
             *(
                 f"# {printable(line)}"
@@ -84,6 +87,21 @@ def reproduction_source(case: Case, workload: Workload, check: Check, summary: S
             "",
         ]
     )
+    return source + _seal(source)
+
+
+def _seal(source: str) -> str:
+    return f"{_SEAL}{digest_of(source)[:12]}\n"
+
+
+def may_replace(path: Path) -> bool:
+    """Whether the file is absent, empty, or a reproduction that no one has edited."""
+    try:
+        text = read_text(path) if os.path.isfile(path) else ""  # noqa: PTH113 - Path raises on a long name
+    except UsageError:
+        return False
+    source = text.rpartition(_SEAL)[0]
+    return not text or text == source + _seal(source)
 
 
 def fails_when_run(path: str | Path) -> bool:

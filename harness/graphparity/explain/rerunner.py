@@ -20,8 +20,9 @@ class OutOfTime(Exception):
 
 
 class Rerunner:
-    def __init__(self, case: Case, budget: float, progress: Progress) -> None:
-        self._case, self._show = case, progress
+    def __init__(self, case: Case, budget: float, progress: Progress, casts: bool = False) -> None:
+        """With `casts` the case is a twin that rightly rounds to half precision."""
+        self._case, self._show, self._casts = case, progress, casts
         self._deadline = time.monotonic() + budget
         self._stage = ""
         self._baseline: tuple[Workload, Baseline] | None = None
@@ -63,7 +64,8 @@ class Rerunner:
         return self._baseline[1]
 
     def run(self, workload: Workload, mode: Mode, fresh: bool = False) -> Check:
-        check = run_check(self.case, mode, self.baseline(workload, fresh), self.progress).close()
+        baseline = self.baseline(workload, fresh)
+        check = run_check(self.case, mode, baseline, self.progress, twin=self._casts).close()
         if not check.tally.steps:
             self.require_time()  # a worker that the deadline stopped says nothing of the fault
         return check

@@ -140,6 +140,4 @@ def trigger_in_words(workload: Workload, finding: Finding) -> str:
         batches.append(f"a batch of {len(batch.rows)}" + (f" ({', '.join(details)})" if details else ""))
     when = f"decode step {finding.step}" if finding.step else "prefill"
     when = "a prompt position" if finding.kind.startswith("prompt-") else when
-    return f"needs {', then '.join(batches)}; fails at {when}" + f" ({finding.schedule})" * bool(
-        finding.schedule
-    )
+    return f"{', then '.join(batches)}; fails at {when}" + f" ({finding.schedule})" * bool(finding.schedule)

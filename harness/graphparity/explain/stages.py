@@ -15,6 +15,7 @@ from graphparity.explain.ingredient import SettingSearch, drop_parts, try_compil
 from graphparity.explain.locate import locate
 from graphparity.explain.rerunner import Rerunner
 from graphparity.explain.shrink import Shrinker, trigger_in_words
+from graphparity.judges.casts import half_casts
 from graphparity.results.check import Check
 from graphparity.results.result import Result
 from graphparity.results.text import cause_lines
@@ -72,7 +73,8 @@ def explain(found: Explanation, reproduction: Path, budget: float, progress: Pro
     case = asked = replace(found.check.case, golden_answers=None)
     if any(finding.module is None for finding in found.check.findings if finding.kind != "golden-answer"):
         case = replace(case, modules=False)  # the logits show it, so each of many reruns can be spared that
-    rerunner, cut_short = Rerunner(case, budget, progress), list[str]()
+    casts = bool(found.check.twin_of and half_casts(found.check.evidence))
+    rerunner, cut_short = Rerunner(case, budget, progress, casts), list[str]()
     with rerunner.stage("rerunning", 0.4, cut_short):
         _steadiness(found, rerunner, found.check.workload)
     if found.runs and not found.failures and not cut_short:
@@ -144,8 +146,9 @@ def _shrink(found: Explanation, rerunner: Rerunner) -> None:
 
     assert found.workload and found.shrunk
     Shrinker(found.workload, found.shrunk.findings[0], fails).shrink()
+    found.trigger = f"needs {trigger_in_words(found.workload, found.shrunk.findings[0])}"
 
 
 def _keep(found: Explanation, workload: Workload, check: Check) -> None:
     found.workload, found.shrunk = workload, check
-    found.trigger = trigger_in_words(workload, check.findings[0])
+    found.trigger = f"seen with {trigger_in_words(workload, check.findings[0])}; less may be enough"

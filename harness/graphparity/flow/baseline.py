@@ -15,7 +15,7 @@ from graphparity.case import Case
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.flow.keeping import Keeper
 from graphparity.flow.measuring import follow_routes, measure_tolerance
-from graphparity.flow.memo import Memo, reference_key
+from graphparity.flow.memo import Memo, model_stamps, reference_key
 from graphparity.flow.side import Plan
 from graphparity.judges.comparison import unfit_reference
 from graphparity.judges.pairs import malformed
@@ -82,7 +82,7 @@ class LiveBaseline:
                 "sampled tokens have no reference; use `graphparity check`, or drop the sampling"
             )
         self._case, self._plan, self._progress = case, plan, progress
-        self._memo, self._key = memo or Memo(), [reference_key(case), plan_key]
+        self._memo, self._key = memo or Memo(), [reference_key(case), model_stamps(case.model), plan_key]
         self._keeper = Keeper(replace(case, cache=False) if plan_key is None else case, progress)
         self._locks = {"reference": threading.Lock(), "tolerance": threading.Lock()}
         self._failure: Exception | None = None

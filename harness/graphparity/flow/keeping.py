@@ -17,6 +17,7 @@ from graphparity.base.workload import Batch, Workload
 from graphparity.case import Case
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.flow.memo import reference_key
+from graphparity.flow.own_code import may_keep_reference
 from graphparity.flow.side import Plan, run_side
 from graphparity.judges.comparison import unfit_reference
 from graphparity.judges.evidence import reference_doubts
@@ -48,9 +49,8 @@ class Keeper:
         self._spec = RunSpec(case, case.reference, role="reference")
 
     def reference(self, plan: Plan) -> Side:
-        # A reference with parts may be an engine, or run the user's code.
-        wanted = not self._case.reference.parts if self._case.cache is None else self._case.cache
-        if not (wanted and shelf.capacity()) or self._case.golden_answers:  # which need the whole run
+        # Golden answers need the whole run.
+        if not (shelf.capacity() and may_keep_reference(self._case)) or self._case.golden_answers:
             return run_side(self._spec, plan, self._progress)
         found: dict[str, Any] = {}
 

@@ -1,10 +1,15 @@
 """Keeps what is costly to compute, such as a reference's run, for the length of one command or pytest run."""
 
+import json
+import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from graphparity.base.files import stamp_of
 from graphparity.base.schema import digest_of, to_data
 from graphparity.case import Case, Role, options_of
 from graphparity.engine import engine_of
@@ -39,6 +44,19 @@ def reference_key(case: Case) -> object:
     """A memo key made of every field of a case that can change what its reference does."""
     engine = engine_of(case.reference)
     return [to_data(case) | dict.fromkeys(options_of(Role.CANDIDATES)), case.env, engine and engine.env]
+
+
+def model_stamps(model: str) -> list[str]:
+    """Change whenever a local model, or an adapter's local base, is saved again."""
+    place = model.removeprefix("mini:").partition(",")[0] if model.startswith("mini:") else model
+    if not os.path.isdir(place):  # noqa: PTH112 - Path raises on a long name
+        return [stamp_of(place)]
+    folders = [Path(place)]
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        folders.append(
+            Path(json.loads(Path(place, "adapter_config.json").read_bytes())["base_model_name_or_path"])
+        )
+    return sorted(stamp_of(file) for folder in folders for file in folder.glob("*") if file.is_file())
 
 
 def _value_or_failure(compute: Callable[[], object]) -> object:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from graphparity.base import registry
+from graphparity.base.files import scratch_folder
 from graphparity.base.words import Progress
 from graphparity.base.workload import Workload
 from graphparity.case import Case
@@ -35,10 +35,10 @@ def run_modules(case: Case, mode: Mode, reference: Side, progress: Progress) -> 
     facts = reference.facts
     sample = sample_of(reference.workload, reference.guide(), facts.weight_count, reach, facts.own_cache)
     try:
-        with TemporaryDirectory(prefix="graphparity-") as folder:
+        with scratch_folder() as folder:
             with worker_for(case, "the candidate's modules", progress) as worker:
                 recording, notes = worker.call(
-                    _record, RunSpec(case, mode), reference.workload, sample, Path(folder)
+                    _record, RunSpec(case, mode), reference.workload, sample, folder
                 )
             with worker_for(case, "the plain modules", progress) as worker:
                 plain = RunSpec(case, case.reference, role="reference")

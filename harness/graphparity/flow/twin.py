@@ -4,15 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
-from graphparity.base.judgement import Code, Doubt, Judgement
+from graphparity.base.judgement import Code, Doubt, Judgement, doubting
 from graphparity.base.words import Progress, within
 from graphparity.case import FULL_PRECISION, Case
 from graphparity.engine import engine_of
+from graphparity.judges.casts import half_casts
 from graphparity.results.check import Check, OpenCheck, Verdict
 from graphparity.runner import Facts
 
 TWIN = f"the {FULL_PRECISION} twin"
-HALF_CAST = "casts_to"  # in a part's evidence, if it was seen to round float32 to that dtype
+_UNDER_CASTS = "small errors in the modules that cast to half precision, since they are held to that"
 # The twin's weights, and as much again for its cache, its activations and its oracle's layer.
 _TWIN_BYTES_PER_WEIGHT = 8
 
@@ -36,11 +37,21 @@ def with_twin(
         code = Code.NO_ROOM_FOR_TWIN
     else:
         twin = run(replace(case, dtype=FULL_PRECISION), within(TWIN, progress))
-        if (closed := twin.close()).verdict is not Verdict.UNVERIFIED:
-            said = Judgement(notes=_twin_note(check, closed), settles=(Code.WIDENED,), reached=(TWIN,))
-            twin += Judgement(notes=_cast_advice(closed), settles=(Code.HALF_KERNELS,))
+        closed = twin.close()
+        casts = half_casts(closed.evidence)
+        # Only a greedy check against a reference can hold such a twin to the precision that it casts to.
+        if casts and closed.findings and (case.sampling or check.relation):
+            obstacle = "the candidate always computes in half precision"
+        elif closed.verdict is Verdict.UNVERIFIED:
+            obstacle = f"it could not run: {closed.reasons[0]}"
+        else:
+            said = Judgement(
+                notes=_twin_note(check, closed), settles=(Code.WIDENED,) * (not casts), reached=(TWIN,)
+            )
+            twin += Judgement(
+                settles=(Code.HALF_KERNELS,), unseen=doubting(Code.UNSEEN, _UNDER_CASTS) * bool(casts)
+            )
             return [check.headed_by(said), replace(twin, twin_of=case.dtype)]
-        obstacle = f"it could not run: {closed.reasons[0]}"
     return [check.headed_by(without_twin(obstacle, "" if case.twin else "; drop --no-twin", code))]
 
 
@@ -49,19 +60,9 @@ def without_twin(obstacle: str, fix: str = "", code: Code = Code.UNSEEN) -> Judg
     return Judgement(unseen=(spot,), missed=(f"{TWIN} ({obstacle})",))
 
 
-def _cast_advice(twin: Check) -> tuple[str, ...]:
-    """Advice, and never an excuse: a fault in logic may be as small as the cast's rounding."""
-    if twin.numbers_differ and any(HALF_CAST in counts for counts in twin.evidence.values()):
-        return ("if it is meant to compute in half precision always, it has no twin; use --no-twin",)
-    return ()
-
-
 def _twin_note(check: OpenCheck, twin: Check) -> tuple[str, ...]:
     if check.findings and twin.findings:
         return (f"both this run and {TWIN} found a fault",)
     if twin.findings:
-        cause = (
-            "see the cast that it names" if _cast_advice(twin) else f"here it hides in {check.dtype}'s noise"
-        )
-        return (f"only {TWIN} found a fault: {cause}",)
+        return (f"only {TWIN} found a fault: here it hides in {check.dtype}'s noise",)
     return (f"only this run found a fault; {TWIN} passes",) if check.findings else ()

@@ -5,8 +5,9 @@ import heapq
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import chdir
+from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,12 @@ from graphparity.base.dotted import git, is_installed, project_sources, read_sou
 from graphparity.base.schema import from_data, to_data
 from graphparity.base.words import first_few, printable
 from graphparity.case import FULL_PRECISION
-from graphparity.config.project import OpEntry
+from graphparity.config.project import OpEntry, Project
 from graphparity.errors import UsageError
 from graphparity.gate.rows import GateResult, GateRow, Origin, Shard, Status
 from graphparity.gate.task import Task
 from graphparity.results.check import Check, unverified
+from graphparity.stats.constants import KNOWN_GROWTH
 from graphparity.store.results import read_with_fields
 from graphparity.workers.launch import import_path
 
@@ -33,15 +35,36 @@ _NOTABLE_MARGIN = 0.5
 _VERSIONS = ("torch", "transformers", "hardware")
 
 
-def plan_shard(index: int, count: int, tasks: Sequence[Task], skip_unavailable: bool) -> Shard:
+def plan_shard(
+    project: Project, index: int, count: int, tasks: Sequence[Task], skip_unavailable: bool
+) -> Shard:
     """Plan shard `index` of `count`. The current directory must be the project's folder."""
     config = [(to_data(task.entry), task.target is not None) for task in tasks]
     goldens = [_digest((task.golden_bytes() or b"").replace(b"\r\n", b"\n")) for task in tasks]
     texts = (json.dumps(data, sort_keys=True, default=str) for data in (config, goldens, _sources(config)))
     of_config, of_goldens, of_sources = (_digest(text.encode()) for text in texts)
-    commit = (git("rev-parse", "HEAD") or "").strip() or None
-    origin = Origin(of_config, of_goldens, skip_unavailable, __version__, commit, of_sources)
+    origin = Origin(
+        of_config, of_goldens, skip_unavailable, __version__, _commit(), of_sources, _checkout(project)
+    )
     return Shard(index, count, origin, _deal(tasks, count))
+
+
+def _commit() -> str | None:
+    return (git("rev-parse", "HEAD") or "").strip() or None
+
+
+def _checkout(project: Project) -> str:
+    named = (file for file in project.files() if file.is_relative_to(project.root) and file.suffix != ".gguf")
+    return _digest(json.dumps(_digests({*project_sources(), *named})).encode())
+
+
+def _staleness(origin: Origin, project: Project) -> str | None:
+    with chdir(project.root):
+        if origin.commit and (commit := _commit()) and commit != origin.commit:
+            return f"they ran at commit {origin.commit[:10]}, and this checkout is at {commit[:10]}"
+        if origin.checkout and origin.checkout != _checkout(project):
+            return "the sources, the config or the files that it names have changed since they ran"
+    return None
 
 
 def _deal(tasks: Sequence[Task], count: int) -> dict[str, int]:
@@ -72,7 +95,11 @@ def _sources(config: object) -> list[tuple[str, str]]:
         if spec := PathFinder.find_spec(name, import_path()):
             for place in spec.submodule_search_locations or [str(spec.origin)]:
                 files.update(() if is_installed(place) else sources_under(Path(place)))
-    # Without their folders, which differ between machines.
+    return _digests(files)
+
+
+def _digests(files: Iterable[Path]) -> list[tuple[str, str]]:
+    """By name, and without their folders, which differ between machines."""
     return sorted({(file.name, _digest(code)) for file in files if (code := read_source(file)) is not None})
 
 
@@ -89,7 +116,8 @@ class _File:
         return dict(counts) == self.shard.rows and set(counts) == set(self.shard.cases_of(self.shard.index))
 
 
-def merge_shards(paths: Sequence[str]) -> GateResult:
+def merge_shards(paths: Sequence[str], project: Project | None = None) -> GateResult:
+    """The shards must be of today's `project`, where there is one to hold them to."""
     files: dict[int, _File] = {}
     for file in map(_read, paths):
         for other in files.values():
@@ -108,6 +136,9 @@ def merge_shards(paths: Sequence[str]) -> GateResult:
         notes += found.notes
         for row in found.rows:
             by_case[row.name].append(row)
+    if project and (cause := _staleness(whole.origin, project)):
+        check = unverified("every shard", f"{cause}; run the shards again")
+        gaps.append(GateRow("the gate", check, Status.STALE))
     rows = [row for name in whole.cases for row in by_case[name]]
     return GateResult((*rows, *gaps), tuple(dict.fromkeys(notes)))
 
@@ -159,6 +190,17 @@ def _row(check: Check, fields: dict[str, Any]) -> GateRow:
     status = Status(fields["status"] if fields.get("status") in list(Status) else check.verdict.value)
     name = str(fields.get("name", "")) if "status" in fields else ""
     return GateRow(name, check, status, fields.get("golden") is True, str(fields.get("remark", "")))
+
+
+def held_to_earlier(earlier: Sequence[GateRow], row: GateRow) -> GateRow:
+    """A known mismatch whose error has grown far is another failure."""
+    same = (was for was in earlier if (was.name, was.title) == (row.name, row.title))
+    if row.status is Status.KNOWN and (was := next(same, None)):
+        old, new = was.check.largest_error, row.check.largest_error
+        if was.status is Status.KNOWN and 0 < KNOWN_GROWTH * old < new:
+            remark = f"not the known failure ({row.remark}): its error grew from {old:.3g} to {new:.3g}"
+            return replace(row, status=Status.DEVIANT, remark=remark)
+    return row
 
 
 def changes_since(earlier: Sequence[GateRow], rows: Sequence[GateRow]) -> list[str]:

@@ -14,7 +14,7 @@ from graphparity.case import DEFAULTS, Case, Role, options_of
 from graphparity.checks.greedy import run_check
 from graphparity.errors import CouldNotRun, Unavailable
 from graphparity.flow.baseline import LiveBaseline, StoredBaseline, aimed_at, exactly
-from graphparity.flow.memo import Memo, reference_key
+from graphparity.flow.memo import Memo, model_stamps, reference_key
 from graphparity.flow.preflight import require_runnable
 from graphparity.flow.side import Plan
 from graphparity.golden.changes import changed_numbers, changed_provenance, changed_tokenizer, differences
@@ -59,7 +59,11 @@ class ModelTarget(GoldenTarget[Recording]):
         try:
             require_runnable(case, case.reference)
             recording = Recording.of(
-                baseline.reference, baseline.tolerance, model=case.model, mode=str(case.reference)
+                baseline.reference,
+                baseline.tolerance,
+                seed=case.seed,
+                model=case.model,
+                mode=str(case.reference),
             )
             weights = weights_of(case, progress)
         except CouldNotRun as failure:
@@ -79,7 +83,7 @@ class ModelTarget(GoldenTarget[Recording]):
         stored = {name: to_data(DEFAULTS.get(name)) for name in today} | golden.case
         if stale := [f"the case changed: {change}" for change in differences(stored, today)]:
             raise Stale(*stale)
-        key = [reference_key(self.case), digest_of(stored_fields(golden))]
+        key = [reference_key(self.case), model_stamps(self.case.model), digest_of(stored_fields(golden))]
         reference, stale = memo.once(key, partial(self._replay_reference, golden, progress))
         if stale:
             raise Stale(*stale)

@@ -18,7 +18,7 @@ from graphparity.mode import Stage, Traits
 from graphparity.runner import UNKNOWN_VOCABULARY, Facts
 from graphparity.stats.noise import Measured
 from graphparity.trace import Path
-from graphparity.workloads.shapes import LONG_DECODE, WHOLE_BLOCKS, WIDE_BATCHES, scores_in_step_parts
+from graphparity.workloads.shapes import LONG_DECODE, TILES, WHOLE_BLOCKS, WIDE_BATCHES, scores_in_step_parts
 
 _BOUNDARIES = (16, 32, 64, 128, 256, 512, 1024)
 _SHARED_PREFIX = 8
@@ -177,6 +177,9 @@ def _crossed(batches: list[_Ran], position: int) -> bool:
 def _prefills(batches: list[_Ran], traits: Traits, facts: Facts) -> Iterator[tuple[str, bool]]:
     if facts.context > WHOLE_BLOCKS:
         yield "a prefill of whole blocks", any(batch.shape[1] % WHOLE_BLOCKS == 0 for batch in batches)
+    for tile in (tile for tile in TILES if tile < facts.context - 1):
+        widths = (batch.shape[1] for batch in batches)
+        yield f"a prefill one token past a tile of {tile}", any(x > tile and x % tile == 1 for x in widths)
     for length in sorted({1, traits.draft_length + 1}):
         reused = any(batch.shape[1] == length for batch in batches[1:])
         yield f"a {length}-token prefill in a used slot", reused

@@ -91,7 +91,9 @@ def judge_draws(run: Run) -> Judgement:
     if run.draws is None:
         return Judgement(tuple(filter(None, [broken_draws(side)])))
     by_list = f"its own top {side.trace.top_ids.shape[1]} log-probabilities, since no oracle has its weights"
-    coarse = bool(facts.variants) or (facts.precision or run.case.dtype) != FULL_PRECISION
+    coarse = (
+        bool(facts.variants or facts.plain_rounding) or (facts.precision or run.case.dtype) != FULL_PRECISION
+    )
     unseen = (
         "small errors in the logits, and most shapes (drop --sampling)",
         "penalties and seeded requests",

@@ -27,9 +27,9 @@ def why_not_modules(case: Case, mode: Mode) -> str | None:
     return None
 
 
-def wants_modules(case: Case, run: Run) -> bool:
+def wants_modules(case: Case, run: Run, casts: bool) -> bool:
     """By default, where rounding is coarse enough to hide a fault in one of them."""
-    by_default = _is_coarse(case, run) and not fixed_tolerance(case)
+    by_default = (casts or _is_coarse(case, run)) and not fixed_tolerance(case)
     return not why_not_modules(case, run.candidate.mode) and (
         by_default if case.modules is None else case.modules
     )

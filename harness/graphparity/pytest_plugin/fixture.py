@@ -21,6 +21,7 @@ from graphparity.checks.api import Model, make_case
 from graphparity.checks.cases import run_case
 from graphparity.errors import ParityError, UsageError
 from graphparity.flow.memo import Memo
+from graphparity.flow.own_code import may_keep_reference
 from graphparity.golden.actions import check_golden, update_golden
 from graphparity.golden.model import ModelTarget
 from graphparity.golden.target import GoldenReport, GoldenState, GoldenTarget, file_name
@@ -113,7 +114,8 @@ class Parity:
 
     def run(self, model: Model | None = None, mode: Modes | None = None, **given: Any) -> Result:
         """Like `check`, but return the result without failing the test."""
-        result = run_case(self._case(model, mode, given), memo=self._memo)
+        case = self._case(model, mode, given)
+        result = run_case(case, memo=self._memo_for(case))
         self._note(result.checks)
         return result
 
@@ -132,7 +134,8 @@ class Parity:
         place = self._place(name, f" against {case.reference}" * bool(case.reference.parts))
         siblings = [mode for mode in map(parse_mode, self.cell.siblings) if mode != case.reference]
         shared = replace(case, modes=(*siblings, *case.modes))
-        return self._golden(ModelTarget(*place, shared, case.modes, upgrade_flag="--parity-upgrade"))
+        target = ModelTarget(*place, shared, case.modes, upgrade_flag="--parity-upgrade")
+        return self._golden(target, self._memo_for(case))
 
     def check_op(
         self, reference: Any, candidate: Any, inputs: Any = (), kwargs: Any = None, **given: Any
@@ -147,17 +150,21 @@ class Parity:
         """Fail the test unless both sides of an op, on the stored inputs, match its golden file."""
         __tracebackhide__ = True
         case = OpCase.build(reference, candidate, inputs, kwargs, **self._on_device(given))
-        return self._golden(OpTarget(*self._place(case.options.name), case))
+        return self._golden(OpTarget(*self._place(case.options.name), case), self._memo)
 
-    def _golden(self, target: GoldenTarget[Any]) -> Result:
+    def _memo_for(self, case: Case) -> Memo:
+        """A test may change what an engine or a factory gives, so such a reference is run each time."""
+        return self._memo if may_keep_reference(case) else Memo()
+
+    def _golden(self, target: GoldenTarget[Any], memo: Memo) -> Result:
         __tracebackhide__ = True
         if self._options.update:
             with self._memo.alone(str(target.path)):
                 report = update_golden(
-                    target, memo=self._memo, force=self._options.force, upgrade=self._options.upgrade
+                    target, memo=memo, force=self._options.force, upgrade=self._options.upgrade
                 )
         else:
-            report = check_golden(target, memo=self._memo)
+            report = check_golden(target, memo=memo)
         self._note(report.checks, f"  (golden: {report.outcome})")
         if report.outcome in (GoldenState.CREATED, GoldenState.UPDATED):
             self.records[-1]["more"] = [f"wrote {target.path}", *report.lines]

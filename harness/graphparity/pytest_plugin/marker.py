@@ -12,7 +12,7 @@ import pytest
 from graphparity.base import registry
 from graphparity.case import LLMTestCase
 from graphparity.checks.api import Model, make_case
-from graphparity.environment import is_secret, redacted
+from graphparity.environment import is_hidden, redacted
 from graphparity.errors import UsageError
 from graphparity.mode import parse_mode
 from graphparity.pytest_plugin import options
@@ -41,7 +41,7 @@ def shown_spec(spec: str) -> str:
     """A spec as written, or in canonical form if it sets a secret variable, which that leaves out."""
     pairs = re.findall(r"""["'](\w+)["']\s*:\s*["']([^"']+)""", spec)
     with suppress(UsageError):
-        return str(parse_mode(spec)) if any(is_secret(*pair) for pair in pairs) else spec
+        return str(parse_mode(spec)) if any(is_hidden(*pair) for pair in pairs) else spec
     return redacted(spec)
 
 

@@ -1,5 +1,6 @@
 """A check: the verdict on one mode, with its findings, measurements and coverage."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from enum import StrEnum
@@ -84,6 +85,12 @@ class Check(Subject):
     @property
     def ok(self) -> bool:
         return self.verdict is Verdict.PASS
+
+    @property
+    def largest_error(self) -> float:
+        return max(
+            (each.error for each in self.findings if each.error and math.isfinite(each.error)), default=0.0
+        )
 
     @property
     def numbers_differ(self) -> bool:

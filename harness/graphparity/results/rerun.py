@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from graphparity.base.schema import to_data
 from graphparity.case import DEFAULTS, OPTIONS, Case, flag_of
 from graphparity.engine import engine_of
-from graphparity.environment import is_secret
+from graphparity.environment import is_hidden, is_secret
 
 
 def rerun_command(case: Case) -> str:
@@ -24,10 +24,15 @@ def command_line(command: str, case: Case, sides: Sequence[str]) -> str:
         words += ["--prompts", case.prompt_file]
     elif case.prompts:
         words += [f"--prompt-json={json.dumps(to_data(case.prompts))}"]
-    env = {name: value for name, value in case.env.items() if not is_secret(name, value)}
+    env = {name: value for name, value in case.env.items() if not is_hidden(name, value)}
     unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
     settings = unset + [f"{name}={value}" for name, value in env.items() if value is not None]
-    return shlex.join([*(["env", *settings] if settings else []), *words, "--seed", str(case.seed)])
+    line = shlex.join([*(["env", *settings] if settings else []), *words, "--seed", str(case.seed)])
+    # A hidden one may decide the verdict, so the shell is made to ask for it.
+    needed = (name for name in case.env if name not in env and not is_secret(name, case.env[name]))
+    return (
+        "".join(f'{name}="${{{name}?}}" ' for name in needed if name.isidentifier() and name.isascii()) + line
+    )
 
 
 def changed_flags(case: Case, names: Collection[str]) -> list[str]:

@@ -50,6 +50,9 @@ SCORER_ROUNDINGS, FINEST_SCORER_ROUNDING = 4, 1e-5  # between a scorer's probabi
 # A patch's first step against its later ones. Quantized activations amplify rounding, so this is generous.
 WARM_UP_ROUNDINGS, FINEST_WARM_UP_BIT = 32, 2.0**-10
 SAME_NORM = 1e-6  # of weights drawn on another CPU: last bits move it far less, and another seed far more
+# A known mismatch with no size of its own covers errors up to this, which is a factor of 50 in a probability.
+MOST_KNOWN_ERROR = 4.0
+KNOWN_GROWTH = 4.0  # since an earlier result, a known mismatch has become another if it grew so many times
 
 # ---- Fits along likely errors
 
@@ -59,12 +62,13 @@ class LikelyError:
     size: float  # of the error that the oracle makes; a fit counts in these
     excused: float  # Allowance: a right kernel may round such a constant to bfloat16
     whole: str = ""  # what an error that is either there or not does; the others have a size
+    compounds: bool = False  # its effect goes with the logarithm of the constant
 
 
 TEMPERATURE = "logits' scale"
 LIKELY_ERRORS = {
     "attention scale": LikelyError(0.01, excused=0.006),
-    "RoPE base": LikelyError(0.05, excused=0.02),
+    "RoPE base": LikelyError(0.05, excused=0.02, compounds=True),
     "activation slope": LikelyError(0.01, excused=0.006),
     "rounded rotary frequencies": LikelyError(
         1.0, 0.4, "the rotary frequencies were rounded to half precision"

@@ -27,7 +27,12 @@ class Fitted:
     def finding(self) -> Finding:
         error = constants.LIKELY_ERRORS[self.name]
         way = "high" if self.size > 0 else "low"
-        as_if = error.whole or f"the {self.name} were {abs(self.size) * error.size:.1%} too {way}"
+        with np.errstate(over="ignore"):
+            off = np.power(1 + error.size, self.size) - 1 if error.compounds else self.size * error.size
+        as_if = (
+            error.whole
+            or f"the {self.name} were {f'{abs(off):.1%}' if -0.995 < off < 1000 else 'far'} too {way}"
+        )
         message = (
             f"behaves as if {as_if}; that resembles {self.explains:.0%} of its error, and proves no cause"
         )

@@ -106,6 +106,7 @@ class Header:
     windows: tuple[int, ...] = ()
     spelling: tuple[int, ...] = ()
     waive_evidence: bool = False
+    seed: int | None = None  # it draws the weights of an updated batch
     provenance: dict[str, Any] = field(default_factory=dict)
 
 

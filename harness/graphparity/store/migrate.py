@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from graphparity.case import FULL_PRECISION, Case
 from graphparity.errors import UsageError
+from graphparity.mode import parse_mode
 from graphparity.store.envelope import CHECKSUM, DATA_CHECKSUM, Damaged, Unreadable
 
 RULE = 2  # of a file that is written today
@@ -98,6 +100,9 @@ def golden_names(name: str) -> list[str]:
 
 
 def _respelt(spec: str) -> str:
+    if "env=" in spec:  # more of its values were shown
+        with suppress(UsageError):
+            return str(parse_mode(spec))
     return spec.replace(_LONG_GRAPH, _GRAPH)
 
 
@@ -150,4 +155,11 @@ def _golden_as_trace(golden: dict[str, Any]) -> dict[str, Any]:
         texts |= {str(token): step["text"]} if step.get("text") is not None else {}
     case = {name: value for name, value in golden["case"].items() if value is not None}
     case |= {"reference": _respelt(case["reference"])} if "reference" in case else {}
-    return {**golden, **golden["reference"], "requests": requests, "texts": texts, "case": case}
+    return {
+        **golden,
+        **golden["reference"],
+        "requests": requests,
+        "texts": texts,
+        "case": case,
+        "seed": case.get("seed", 0),
+    }

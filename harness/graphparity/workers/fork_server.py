@@ -13,17 +13,22 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from unittest import mock
 
+from graphparity.base.dotted import loaded_files
+from graphparity.base.files import stamp_of
 from graphparity.workers.serve import serve
 
 
-def fork_on_request(control: socket.socket, preload: list[str]) -> None:
+def fork_on_request(control: socket.socket, report: int, preload: list[str]) -> None:
     loaded = threading.Event()
     threading.Thread(target=_exit_with_parent, args=(os.getppid(), loaded)).start()
     gc.disable()
     read = _import_all(preload)
     # A device's plugin brings native code of its own, which may have read any variable.
     is_known = "torch" not in sys.modules or not entry_points(group="torch.backends")
-    control.sendall(json.dumps(sorted(read) if is_known else None).encode() + b"\n")
+    files = {file: stamp_of(file) for file in loaded_files()}
+    with open(report, "w") as written:
+        json.dump({"variables": sorted(read) if is_known else None, "files": files}, written)
+    control.sendall(b"r")
     gc.freeze()  # a collection in a worker would otherwise copy every page that it visits
     gc.enable()
     loaded.set()
@@ -103,4 +108,4 @@ def _supervise(channel: int, lifeline: int, log: int) -> None:
 
 
 if __name__ == "__main__":
-    fork_on_request(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    fork_on_request(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3:])

@@ -6,12 +6,17 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 from graphparity.base import registry
+from graphparity.base.files import stamp_of
 from graphparity.environment import Variables
 
 _MOST_SERVERS = 4
@@ -27,9 +32,24 @@ _servers: list["_ForkServer"] = []
 _lock = threading.Lock()
 
 
-def import_path() -> list[str]:
-    """A worker's sys.path: ours, then the current directory. Users' `pkg:fn` may live in either."""
-    return [os.path.abspath(entry) for entry in (*sys.path, "")]  # noqa: PTH100 - links stay as they are
+def import_path(env: Mapping[str, str | None] | None = None) -> list[str]:
+    """A worker's sys.path: ours, then the current directory. Users' `pkg:fn` may live in either.
+
+    A PYTHONPATH in `env` replaces ours, as it would for a new Python. graphparity itself stays importable.
+    """
+    if not env or "PYTHONPATH" not in env:
+        return _absolute([*sys.path, ""])
+    theirs, ours = (
+        _absolute(filter(None, (each.get("PYTHONPATH") or "").split(os.pathsep)))
+        for each in (env, os.environ)
+    )
+    specs = filter(None, map(find_spec, ("graphparity", "graphparity_modes")))
+    own = [str(Path(folder).parent) for spec in specs for folder in spec.submodule_search_locations or ()]
+    return [*theirs, *(entry for entry in import_path() if entry not in ours or entry in own)]
+
+
+def _absolute(entries: Iterable[str]) -> list[str]:
+    return [os.path.abspath(entry) for entry in entries]  # noqa: PTH100 - links stay as they are
 
 
 def fork_worker(
@@ -38,13 +58,19 @@ def fork_worker(
     """Fork a worker. Returns the variables that it must yet set, in which its fork server differs."""
     merged = {"PYTHONUNBUFFERED": "1", **os.environ, **env}
     wanted = {name: value for name, value in merged.items() if value is not None and name not in _VOLATILE}
+    path = import_path(env)
+    if env.get("PYTHONPATH"):  # a relative one names another folder from another directory
+        wanted["PYTHONPATH"] = os.pathsep.join(_absolute(wanted["PYTHONPATH"].split(os.pathsep)))
     with _lock:
         _servers[:] = [each for each in _servers if each.owner == os.getpid() and each.process.poll() is None]
         alike = [each for each in _servers if each.preload == tuple(preload)]
         nearest = sorted(alike, key=lambda each: len(each.lacks(wanted)))
         if server := next((each for each in nearest if each.can_serve(wanted)), None):
             _servers.remove(server)
-        _servers.append(server := server or _ForkServer(wanted, preload))
+        if server and server.is_outdated():
+            server.retire()
+            server = None
+        _servers.append(server := server or _ForkServer(wanted, preload, path))
         while len(_servers) > _MOST_SERVERS:  # a bare one starts again in no time, so those go first
             _servers.remove(oldest := min(_servers[:-1], key=lambda each: each.preload == registry.PRELOAD))
             oldest.stop()
@@ -53,15 +79,17 @@ def fork_worker(
 
 
 class _ForkServer:
-    def __init__(self, environment: dict[str, str], preload: Sequence[str]) -> None:
+    def __init__(self, environment: dict[str, str], preload: Sequence[str], path: list[str]) -> None:
         self.preload, self.owner, self._environment = tuple(preload), os.getpid(), environment
         self.control, theirs = socket.socketpair()
         start = "import sys, runpy; sys.path[:] = {!r}; runpy.run_module({!r}, run_name='__main__')"
-        program = start.format(import_path(), "graphparity.workers.fork_server")
+        program = start.format(path, "graphparity.workers.fork_server")
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the server
+        descriptors = [theirs.fileno(), self._file.fileno()]
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program, str(theirs.fileno()), *preload],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-c", program, *map(str, descriptors), *preload],
+                pass_fds=descriptors,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -81,17 +109,31 @@ class _ForkServer:
             return True
         if any(name.startswith(_NATIVE) for name in names):
             return False
-        return self._read is not None and self._read.isdisjoint(names)
+        read = self._report.get("variables")
+        return read is not None and names.keys().isdisjoint(read)
+
+    def is_outdated(self) -> bool:
+        """Whether a file that it imported has changed since, as when a plugin is edited beside a notebook."""
+        return any(stamp_of(file) != stamp for file, stamp in self._report.get("files", {}).items())
 
     @cached_property
-    def _read(self) -> set[str] | None:
-        """The variables that its imports read, once they are done. None if that is not known."""
-        with suppress(OSError, ValueError, TypeError), self.control.makefile("rb") as report:
-            return set(json.loads(report.readline()))
-        return None
+    def _report(self) -> dict[str, Any]:
+        """The variables and the files that its imports read, once they are done."""
+        with suppress(OSError, ValueError):
+            self.control.recv(1)
+            self._file.seek(0)
+            return dict(json.load(self._file))
+        return {}
+
+    def retire(self) -> None:
+        """It forks the workers that it has been asked for, and then ends."""
+        self.control.close()
+        self._file.close()
+        self.process.wait()
 
     def stop(self) -> None:
         self.control.close()
+        self._file.close()
         self.process.kill()
         self.process.wait()
 

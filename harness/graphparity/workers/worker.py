@@ -21,7 +21,7 @@ from graphparity.base import registry
 from graphparity.base.words import Progress, silent
 from graphparity.case import Case
 from graphparity.engine import engine_of
-from graphparity.environment import redacted
+from graphparity.environment import HIDDEN, UNCACHED_COMPILERS, is_hidden, redacted
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.mode import Mode
 from graphparity.workers.launch import fork_worker, import_path
@@ -74,6 +74,9 @@ class Worker(AbstractContextManager["Worker"]):
     ) -> None:
         """Start a worker. With `preload` it has torch imported, if such a fork can use the device."""
         env = {name: _value_of(name, value) for name, value in (env or {}).items()}
+        if hidden := [name for name, value in env.items() if is_hidden(name, value)]:
+            env[HIDDEN] = "=".join(hidden)  # the one sign that no name holds
+        self._import_path = import_path(env)
         forked = {**_forked_environment(device), **env}
         preload = preload and sys.platform == "linux" and (device == "cpu" or _fork_reaches(device, forked))
         env = forked if preload else env
@@ -113,7 +116,7 @@ class Worker(AbstractContextManager["Worker"]):
 
     def _request(self, verb: str, function: Callable[..., Any]) -> Any:
         if not self._started:
-            self._exchange((Path.cwd(), import_path(), self._late_variables), _START_SECONDS)
+            self._exchange((Path.cwd(), self._import_path, self._late_variables), _START_SECONDS)
             self._started = True
         return self._exchange((verb, function), self._timeout)
 
@@ -180,7 +183,7 @@ def how_it_ended(status: int) -> str:
 def _value_of(name: str, given: str | None) -> str | None:
     """A stored result holds `$NAME` in place of a secret."""
     if given == f"${name}" and name not in os.environ:
-        raise UsageError(f"{name} is a secret, so no result keeps its value; export it")
+        raise UsageError(f"{name} may be a secret, so no result keeps its value; export it")
     return os.environ[name] if given == f"${name}" else given
 
 
@@ -208,4 +211,6 @@ def worker_for(case: Case, name: str, progress: Progress = silent, mode: Mode | 
     """A fresh worker with the case's timeout, device and variables, and with those of the mode's engine."""
     engine = mode and engine_of(mode)
     env, preload = (case.env | engine.env, engine.preloads) if engine else (case.env, True)
+    if not preload:  # any plugin may be installed in an engine
+        env = {**{name: x for name, x in UNCACHED_COMPILERS.items() if name not in os.environ}, **env}
     return Worker(name, timeout=case.timeout, device=case.device, env=env, preload=preload, progress=progress)

@@ -19,6 +19,9 @@ LONG_DECODE = 128
 WHOLE_BLOCKS = 256
 OPENING_BATCHES = 4  # one row, and then over, at and under the largest bucket
 WIDE_BATCHES = (33, 65)  # one row more than the tiles that kernels cut a batch into
+TILES = (8, 16, 32, 64, 128)  # that kernels cut a prefill's tokens into
+# Each leaves one token for a last tile: by its width, with a mask and with none, and then by all its tokens.
+_TAILS = ((9, 5), (17, 9), (33, 33), (65, 33), (129, 65), (129, 129), (43, 17, 9))
 _SCORED_LENGTHS = ((140,), (37, 19))  # a batch with no padding, and one with some
 _SMALL_MODEL = 20_000_000  # weights; below this, twice the furthest position costs next to nothing
 
@@ -128,6 +131,7 @@ class _Planner:
         shapes += [shared, *self._wide(), *self._scored(), *self._landmarks(), *self._far_positions()]
         # Every other width leaves a kernel a tail; this one leaves it none. It is long, yet has no mask.
         shapes += [BatchShape((RowShape(WHOLE_BLOCKS, steps),) * 2)] * bool(self._reach.boundaries)
+        shapes += self._tile_edges()
         long_decode = max(steps, self._long_decode)
         longest = BatchShape((RowShape(29, long_decode), RowShape(45, long_decode, shared=45)))
         return [*shapes, longest, replace(first, reload_weights=True)]
@@ -192,6 +196,14 @@ class _Planner:
             for padded, size in enumerate(self._reach.wide_batches)
         ]
 
+    def _tile_edges(self) -> list[BatchShape]:
+        """Prefills that end one token past a tile, and one of whole blocks that has a mask."""
+        if self._traits.serving or not self._reach.boundaries:  # a scheduler chooses its own widths
+            return []
+        steps = min(self._steps, 3 if self._traits.draft_length else 2)
+        edges = (*_TAILS, (WHOLE_BLOCKS, WHOLE_BLOCKS // 2))
+        return [BatchShape(tuple(RowShape(length, steps) for length in lengths)) for lengths in edges]
+
     def _scored(self) -> list[BatchShape]:
         if self._traits.whole_requests or not self._facts.scores_prompts:
             return []
@@ -206,7 +218,8 @@ class _Planner:
         facts, shapes = self._facts, []
         for position in sorted({*facts.windows, *facts.landmarks}):
             if 4 < position <= min(self._reach.widest_window, facts.context - 8):
-                offsets: tuple[int, ...] = (-2, 1) if position >= 256 else (-2, 1, -1, 0)
+                is_cheap = position < 256 or (position == 256 and position in facts.windows)
+                offsets: tuple[int, ...] = (-2, 1, -1, 0) if is_cheap else (-2, 1)
                 if position == facts.table_switch:  # the reference itself would get a near row wrong
                     offsets = (1,)
                 shapes.append(

@@ -77,7 +77,7 @@ def test_a_configs_secrets_are_used_and_are_in_no_report(tmp_path, monkeypatch, 
 def test_a_stored_case_takes_its_secret_from_the_environment(monkeypatch):
     stored = from_data(Case, to_data(make_case("tiny:llama", patch("tell_the_secret"), env=ENV)), "case")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY", raising=False)
-    with pytest.raises(UsageError, match=r"AWS_SECRET_ACCESS_KEY is a secret.*export it"):
+    with pytest.raises(UsageError, match=r"AWS_SECRET_ACCESS_KEY may be a secret.*export it"):
         run_case(stored)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "short")
     assert "it is short" in run_case(replace(stored, effort="quick")).checks[0].reasons[0]

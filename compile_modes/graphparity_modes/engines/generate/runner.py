@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from graphparity.base.workload import Request, Workload
+from graphparity.case import FULL_PRECISION
 from graphparity.engine import engine_of
 from graphparity.errors import UsageError
 from graphparity.runner import Facts, RunSpec
@@ -25,6 +26,7 @@ from graphparity_modes.inprocess.site import Site, StepTensors
 from graphparity_modes.models.layers import require_transformers
 from graphparity_modes.models.load import load_model
 
+_ROUNDED_CACHE = "graphparity_modes.engines.generate.rounded_cache:RoundedCacheRunner"
 _ORDINARY = "DynamicCache"
 # Every other name is an old one for the static cache.
 _CLASSES = {
@@ -57,8 +59,14 @@ class GenerateRunner(ModelHost):
             "generate": f"(transformers {transformers.__version__})",
         }
         largest = 1 if self._part.speculates else None
-        return replace(
+        facts = replace(
             self.facts, provenance=provenance, largest_batch=largest, reloads_weights=False, samples=True
+        )
+        if self._part.cache_implementation != "quantized":
+            return facts
+        dtype = self.spec.case.dtype
+        return replace(
+            facts, plain_rounding=_ROUNDED_CACHE, precision="float16" if dtype == FULL_PRECISION else dtype
         )
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:

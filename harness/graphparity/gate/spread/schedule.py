@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -13,6 +12,7 @@ from typing import Protocol
 from unittest import mock
 
 from graphparity.base import registry
+from graphparity.base.files import scratch_folder
 from graphparity.base.words import News, Progress, within
 from graphparity.config.matrix import Entry
 from graphparity.config.project import OpEntry
@@ -164,7 +164,7 @@ def run_on_node(
     ours = [str(Path(folder).absolute()) for folder in folders]
     sys.path[:] = dict.fromkeys([*ours, *sys.path])  # ahead of any copy that the node has installed
     news: SimpleQueue[News | None] = SimpleQueue()
-    with tempfile.TemporaryDirectory(prefix="graphparity-") as scratch, ThreadPoolExecutor(1) as thread:
+    with scratch_folder() as scratch, ThreadPoolExecutor(1) as thread:
         if task.target and task.golden_bytes() != golden:  # git ignores it, or it lies outside the project
             copy = Path(scratch, task.target.path.name)
             if golden is not None:

@@ -1,0 +1,47 @@
+"""Whether a side may run code of the user's. No key can cover all that it reads, so nothing is kept."""
+
+import os
+import re
+import sys
+from importlib.metadata import distributions
+from pathlib import Path
+
+from graphparity.base import registry
+from graphparity.base.dotted import is_installed, is_reference, loaded_files
+from graphparity.case import Case
+from graphparity.mode import Mode
+from graphparity.workers.launch import import_path
+
+_SEEDED = ("tiny:", "mini:")
+_QUOTED = re.compile(r'"([^"]*)"')
+_OTHER_BACKEND = re.compile(r'backend"?[=:] ?"(?!inductor")')
+_PACKAGES = ("graphparity", "graphparity_modes")
+
+
+def names_own_code(case: Case, mode: Mode) -> bool:
+    """A patch, a back end, a factory or a third party's part; or a plugin that torch loads by itself."""
+    names = (case.model, *_QUOTED.findall(str(mode)))
+    return (
+        case.trust_remote_code
+        or any(is_reference(name) and not name.startswith(_SEEDED) for name in names)
+        or any(part.name not in registry.PARTS for part in mode.parts)
+        or bool(_OTHER_BACKEND.search(str(mode)))
+        or any(
+            each.entry_points.select(group="torch.backends")
+            for each in distributions(path=import_path(case.env))
+        )
+    )
+
+
+def has_loaded_own_code() -> bool:
+    """Whether this worker has imported a file that is neither installed nor ours, such as a sitecustomize."""
+    ours = tuple(f"{Path(sys.modules[name].__path__[0])}/" for name in _PACKAGES)
+    files = (file for file in loaded_files() if os.path.isabs(file))  # noqa: PTH117 - thousands are asked
+    return any(not (is_installed(file) or file.startswith(ours)) for file in files)
+
+
+def may_keep_reference(case: Case) -> bool:
+    """A reference with parts may be an engine, whose weights and code lie elsewhere."""
+    if case.cache is not None:
+        return case.cache
+    return not (case.reference.parts or names_own_code(case, case.reference))
