@@ -47,3 +47,29 @@ def one_expert_favoured(model):
 
 def worst_experts_chosen(model):
     _reroute(model, torch.neg)
+
+
+def _in_pieces(model, pieces, scale=1.0):
+    for block in _blocks(model):
+
+        def forward(hidden, block=block):
+            flat = hidden.flatten(0, 1)
+            _, shares, chosen = block.gate(flat)
+            output = torch.empty_like(flat)
+            for rows in pieces(torch.arange(len(flat))):
+                output[rows] = block.experts(flat[rows], chosen[rows], shares[rows] * scale)
+            return output.view_as(hidden)
+
+        block.forward = forward
+
+
+def experts_called_on_halves(model):
+    _in_pieces(model, lambda rows: rows.chunk(2))
+
+
+def experts_called_on_reversed_tokens(model):
+    _in_pieces(model, lambda rows: [rows.flip(0)])
+
+
+def halves_scaled_twice(model):
+    _in_pieces(model, lambda rows: rows.chunk(2), scale=1.5)

@@ -1,5 +1,9 @@
 """Patches whose kernel runs, and patches that fall back to the stock code, in the ways that real ones do."""
 
+import contextlib
+import ctypes
+import importlib.util
+
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -145,3 +149,50 @@ def copy_op(x: torch.Tensor) -> torch.Tensor:
 
 def through_torch_ops(model):
     _use(model, lambda norm, x, name: _stock(norm, torch.ops.fallback_patches.copy(x)))
+
+
+def _on_failure(model, attempt, caught):
+    """The fallback is right, and has other ops than the stock code."""
+
+    def forward(norm, x, name):
+        try:
+            return attempt(norm, x)
+        except caught:
+            return kernel(norm, x)
+
+    _use(model, forward)
+
+
+def own_code_for_a_missing_module(model):
+    _on_failure(model, lambda norm, x: importlib.import_module("fused_extension").norm(x), ImportError)
+
+
+def own_code_for_a_missing_operator(model):
+    _on_failure(model, lambda norm, x: torch.ops.fused_extension.norm(x), AttributeError)
+
+
+def own_code_for_a_refusal(model):
+    _on_failure(model, refusing_kernel, RuntimeError)
+
+
+def own_code_for_one_refused_shape(model):
+    _on_failure(
+        model, lambda norm, x: (kernel if x.shape[1] == 1 else refusing_kernel)(norm, x), RuntimeError
+    )
+
+
+def own_code_for_a_missing_library(model):
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libfused_extension.so")
+    _use(model, lambda norm, x, name: kernel(norm, x))
+
+
+def own_code_after_a_look(model):
+    if not importlib.util.find_spec("fused_extension"):
+        _use(model, lambda norm, x, name: kernel(norm, x))
+
+
+def copes_with_two_versions(model):
+    with contextlib.suppress(ImportError):
+        from transformers.models.llama.modeling_llama import NoSuchNorm  # noqa: F401
+    _use(model, lambda norm, x, name: kernel(norm, x))

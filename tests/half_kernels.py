@@ -11,3 +11,13 @@ def norm_in_bfloat16(model):
 def mlps_under_autocast(model):
     for layer in model.model.layers:
         layer.mlp.forward = torch.autocast("cpu", torch.float16)(layer.mlp.forward)
+
+
+def norm_in_bfloat16_and_a_wrong_epsilon(model):
+    norm_in_bfloat16(model)
+    model.model.layers[0].post_attention_layernorm.variance_epsilon += 1e-3
+
+
+def norm_in_bfloat16_and_wrong_in_float32(model):
+    stock = model.model.norm.forward
+    model.model.norm.forward = lambda x: stock(x.bfloat16()).to(x.dtype) * (1.5 if x.itemsize == 4 else 1)

@@ -82,7 +82,7 @@ def test_dequantized_weights_compute_what_the_quantized_ones_do(at_once):
 
 @pytest.mark.slow
 def test_importing_torchao_prints_nothing():
-    program = "from graphparity_modes.quantization.schemes import import_torchao; import_torchao()"
+    program = "from graphparity_modes.quantization import import_torchao; import_torchao()"
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert ran.stderr == ""
 

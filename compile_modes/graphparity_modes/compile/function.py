@@ -98,6 +98,8 @@ class CompiledFunction:
                 self._site.doubt(f"the back end failed, so a graph fell back to eager: {first_line(error)}")
             raise
         counts["graphs"] += 1
+        if cached := private.graphs_from_cache():
+            counts["cached_graphs"] = cached
         if self._owns_process:
             gc.freeze()
 

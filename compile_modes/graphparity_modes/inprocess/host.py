@@ -28,7 +28,7 @@ from graphparity_modes.models.layers import (
     own_decoder,
     text_config,
 )
-from graphparity_modes.models.load import read_model
+from graphparity_modes.models.load import is_factory, read_model
 from graphparity_modes.models.placement import place
 from graphparity_modes.models.seeded import change_weights
 from graphparity_modes.quantization import quantize, require_scheme
@@ -86,6 +86,8 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         model = model if sharded else place(model, self.device)
         if self.exact or self.device.type == "cuda":  # only now, since a model's own code may set them
             settle_precision(self.exact)
+        if drops_soft_cap(model) and not is_factory(case.model):  # transformers 5.17 chooses so by default
+            model.set_attn_implementation("eager")
         if self.spec.role != "candidate":
             drop_hub_kernels(model)
         if updated:
@@ -117,6 +119,11 @@ class ModelHost(AbstractContextManager["ModelHost"]):
 def shards_as_it_loads(spec: RunSpec) -> bool:
     """Whether a rank takes only its share to its device. A patch and a quantizer must see whole weights."""
     return spec.mode.processes > 1 and not (spec.mode.at(Stage.MODEL) or spec.case.quantization)
+
+
+def drops_soft_cap(model: Any) -> bool:
+    config = text_config(model)
+    return bool(getattr(config, "attn_logit_softcapping", None)) and config._attn_implementation == "sdpa"
 
 
 def context_of(model: Any) -> int:

@@ -15,7 +15,7 @@ from graphparity.trace import Experts, Guide, Routes, Step, Trace
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.cache import is_recurrent
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
-from graphparity_modes.inprocess.host import ModelHost
+from graphparity_modes.inprocess.host import ModelHost, drops_soft_cap
 from graphparity_modes.inprocess.loop import BatchByBatch, PlainLoop, Sampler
 from graphparity_modes.inprocess.row import Row
 from graphparity_modes.inprocess.site import Site
@@ -34,8 +34,10 @@ class ModelRunner(ModelHost):
         if not spec.mode.parts:  # even if a factory compiled its model
             torch.compiler.set_stance("force_eager")
         config = text_config(self.model)
-        if getattr(config, "attn_logit_softcapping", None) and self.facts.provenance["attention"] == "sdpa":
-            self.site.note("sdpa attention drops this model's soft cap on both sides; upgrade transformers")
+        if drops_soft_cap(self.model):
+            self.site.note(
+                "the factory chose sdpa attention, which drops this model's soft cap on both sides"
+            )
         if hasattr(getattr(self.model, "config", None), "vision_config"):
             self.site.note(
                 "this vision-language model is checked through its text path alone: it got no image"

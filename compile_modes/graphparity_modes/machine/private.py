@@ -286,6 +286,10 @@ def _counters() -> Any:
     return torch._dynamo.utils.counters
 
 
+def graphs_from_cache() -> int:
+    return int(_counters()["inductor"]["fxgraph_cache_hit"])
+
+
 def graph_breaks() -> int:
     return int(sum(_counters()["graph_break"].values()))
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from traceback import walk_tb
 from types import CodeType, FrameType, ModuleType
@@ -32,6 +33,7 @@ _PLAIN_PACKAGES = {
     *sys.stdlib_module_names,
 }
 _LOADERS, _OPERATORS = ("/ctypes/", "/cpp_extension.py"), "/torch/_ops.py"
+_FIND_SPEC = find_spec.__code__
 _ORDINARY = (LookupError, AttributeError, StopIteration)  # Python's own ways to ask a question
 
 
@@ -78,6 +80,8 @@ class Fallbacks:
             self.missing |= {each: None for each in self._caught if each.is_missing}
 
     def _see_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if frame.f_code is _FIND_SPEC and frame.f_back and self._is_own(frame.f_back.f_code.co_filename):
+            return self._see_search
         if not self._is_own(frame.f_code.co_filename):
             return None
         if self._names and frame.f_code not in self._read:
@@ -85,6 +89,17 @@ class Fallbacks:
             self._read_names(frame.f_code, frame.f_globals, enclosed)
         frame.f_trace_lines = False
         return self._see_exception
+
+    def _see_search(self, frame: FrameType, event: str, found: Any) -> Any:
+        if (
+            event == "return"
+            and found is None
+            and frame.f_back
+            and not _is_plain(name := frame.f_locals["name"])
+        ):
+            place = frame.f_back.f_code.co_filename, frame.f_back.f_lineno
+            self._caught[Caught(f"a failed search for {name}", *place, is_missing=True)] = None
+        return self._see_search
 
     def _see_exception(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception" and isinstance(error := argument[1], Exception):

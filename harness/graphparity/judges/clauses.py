@@ -191,6 +191,7 @@ class Demands:
     jumpy: int = 0
     fits: list[Fitted] = field(default_factory=list)
     median_limit: float | None = None
+    allowances: dict[str, int] = field(default_factory=dict)
 
 
 def demands_of(tolerance: Tolerance, ours: Compared, theirs: Compared, pairs: Pairs) -> Demands:
@@ -244,12 +245,16 @@ def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs
         if name in distances and name in limits:
             rule.append(distribution_clause(name, distances[name], limits[name], theirs))
             pooled.append(_pooled(name, distances[name], limits[name], pairs))
+    allowed = noise.step_allowances(measured, ours.rows, each)
     if anchor.noise is None:
-        return Demands(rule, between, ties, pooled, jumpy=int((slack > each).sum()))
+        return Demands(rule, between, ties, pooled, jumpy=int((slack > each).sum()), allowances=allowed)
     errors, seen = noise.probe_errors(anchor, ours.rows, theirs.trace, theirs.rows, probes)
     pooled += lasting_errors(measured, noise.step_rms(errors, seen), pairs)
     fits = list(fit_steps(measured, ours.rows, errors, seen))
-    return Demands(rule, between, ties, pooled, fits=fits, median_limit=float(np.median(each)))
+    allowed["rounded constant"] = sum(fit.is_excused for fit in fits)
+    return Demands(
+        rule, between, ties, pooled, fits=fits, median_limit=float(np.median(each)), allowances=allowed
+    )
 
 
 def _tokens_only(tolerance: Tolerance, ours: Compared, theirs: Compared, pairs: Pairs) -> Demands:

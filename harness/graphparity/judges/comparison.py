@@ -79,6 +79,7 @@ def compare(
         smallest_fits={each.name: each.smallest for each in sorted(fits, key=lambda each: each.name)},
         rerouted=routed.rerouted,
         uncompared=len(aligned) - len(pairs),
+        allowances={name: count for name, count in demands.allowances.items() if count},
     )
     few = _too_little(reference, candidate, aligned) + _too_few_routed(aligned, pairs)
     if not findings:

@@ -74,7 +74,9 @@ def _of_report(report: ModuleReport) -> Judgement:
         notes=(*notes, *report.notes),
         unseen=doubting(Code.UNSEEN, unshared) * bool(report.unjudged),
         settles=(Code.COARSE_ROUNDING,),
-        tally=Tally(margin=margin),
+        tally=Tally(
+            margin=margin, allowances={"undone difference": len(report.rewritten)} if report.rewritten else {}
+        ),
     )
 
 

@@ -23,6 +23,7 @@ class Fitted:
     limit: float  # for the excess
     smallest: float  # the least relative error that would be found, in either direction
     explains: float  # the share of the side's squared error
+    is_excused: bool = False  # its limit is that of a rounded constant, which is wider than its scatter's
 
     def finding(self) -> Finding:
         error = constants.LIKELY_ERRORS[self.name]
@@ -83,12 +84,13 @@ def fit(name: str, weight: float, product: float, squares: float, rounding: Fit,
     error, size = constants.LIKELY_ERRORS[name], product / weight
     bits = min(constants.PRECISIONS[precision].fraction_bits, constants.PRECISIONS["float16"].fraction_bits)
     coarseness = 1.0 if error.whole else 2.0 ** (constants.PRECISIONS["bfloat16"].fraction_bits - bits)
-    limit = max(
-        constants.FIT_MULTIPLE * rounding.scatter / weight**0.5, error.excused / error.size * coarseness
-    )
+    scattered = constants.FIT_MULTIPLE * rounding.scatter / weight**0.5
+    limit = max(scattered, error.excused / error.size * coarseness)
     excess = max(size - rounding.high, 0.0 if error.whole else rounding.low - size, 0.0)
     smallest = (limit + max(rounding.high, -rounding.low)) * error.size
-    return Fitted(name, size, excess, limit, smallest, product * size / (squares + _TINY))
+    return Fitted(
+        name, size, excess, limit, smallest, product * size / (squares + _TINY), bool(limit > scattered)
+    )
 
 
 def fit_steps(measured: Measured, rows: Ints, errors: Floats, seen: Bools) -> Iterator[Fitted]:

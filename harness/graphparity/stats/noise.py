@@ -181,6 +181,18 @@ def widening(samples: int) -> float:
     return float(np.clip(FEW_STEPS.over(max(1, samples)), 1.0, MOST_FOR_FEW_STEPS))
 
 
+def step_allowances(measured: Measured, rows: Ints, each: Floats) -> dict[str, int]:
+    """How many of these steps, whose limits are `each`, were widened by each allowance."""
+    own, level = measured.anchor.noise, measured.noise.levels["largest"]
+    is_few = widening(min(measured.noise.steps, len(rows))) > 1 and level.worst > 0
+    noisy = np.zeros(len(rows), dtype=bool) if own is None else own[rows] > np.median(own)
+    return {
+        "few steps": len(rows) * is_few,
+        "noisy step": 0 if own is None else int((noisy & (each > STEP_MULTIPLE * own[rows])).sum()),
+        "unread experts": int((jump_allowance(measured.anchor, rows) > 0).sum()),
+    }
+
+
 def step_limits(measured: Measured, rows: Ints) -> dict[str, Limit]:
     """Each statistic's limits, from the measured noise alone: the candidate has no effect on them."""
     noise, precision = measured.noise, PRECISIONS[measured.noise.precision]

@@ -90,7 +90,9 @@ class Recording(Header):
     def side(self, name: str) -> Side:
         known = {name: getattr(self, name) for name in _FACTS}
         facts = Facts(self.vocabulary or UNKNOWN_VOCABULARY, **known)
-        return Side(name, facts, self.workload, self.trace, prompts=self.prompts)
+        # Its parts were weighed as it was recorded, and a file does not keep them.
+        paths = tuple(StepPath(rows=each.rows, padded_to=each.padded_to) for each in self.trace.paths)
+        return Side(name, facts, self.workload, replace(self.trace, paths=paths), prompts=self.prompts)
 
 
 def write_trace(path: str | Path, recording: Recording, decimals: int | None = None) -> None:

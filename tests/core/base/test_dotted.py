@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from graphparity.base import registry
-from graphparity.base.dotted import resolve
+from graphparity.base.dotted import import_failure, resolve
 from graphparity.errors import CouldNotRun, Unavailable, UsageError
 from graphparity.mode import part_class
 
@@ -77,3 +77,18 @@ def test_a_mode_with_a_broken_import_is_refused_in_one_line(monkeypatch):
     monkeypatch.setattr(registry, "known_parts", lambda: {"mine": "own.fast:Mine"})
     with pytest.raises(UsageError, match=r"'mine' cannot be loaded: own\.fast has a broken import"):
         part_class("mine")
+
+
+@pytest.mark.parametrize(
+    ("missing", "is_skipped"), [("_any_name", False), ("declared_one", True), ("vllm", True)]
+)
+def test_in_a_project_with_native_code_only_a_declared_package_may_be_missing(
+    missing, is_skipped, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kernels.cu").touch()
+    (tmp_path / "pyproject.toml").write_text('[project.optional-dependencies]\ngpu = ["Declared-One>=2"]')
+    try:
+        raise ModuleNotFoundError(f"No module named {missing!r}", name=missing)
+    except ImportError as error:
+        assert isinstance(import_failure("wrapper", error), Unavailable) == is_skipped

@@ -12,7 +12,7 @@ from graphparity.case import Case
 from graphparity.checks.api import make_case
 from graphparity.checks.cases import run_case
 from graphparity.config.project import read_project
-from graphparity.environment import is_secret
+from graphparity.environment import is_secret, without_secrets
 from graphparity.errors import UsageError
 from graphparity.mode import parse_mode
 from graphparity.pytest_plugin.marker import MarkedCase
@@ -86,3 +86,25 @@ def test_a_stored_case_takes_its_secret_from_the_environment(monkeypatch):
 def test_modes_that_differ_only_in_a_secret_are_refused_and_never_taken_for_one():
     with pytest.raises(UsageError, match="but for a secret"):
         make_case("any", ['vllm(env={"CACHE_KEY": "a"})', 'vllm(env={"CACHE_KEY": "b"})'])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["HF_TOKEN_READ", "VLLM_API_KEY_2", "AUTHORIZATION", "AUTH_HEADER", "DB_PASS", "NO_ONE_LISTED_THIS"],
+)
+def test_a_value_is_hidden_unless_it_is_known_to_be_harmless(name):
+    harmless = {
+        "VLLM_ATTENTION_BACKEND": "FLASH_ATTN",
+        "PYTHONPATH": "build/lib",
+        "FUSED": "norm",
+        "GONE": None,
+    }
+    assert without_secrets(harmless | {name: SECRET}) == harmless | {name: f"${name}"}
+
+
+def test_a_hidden_value_is_in_no_message_and_a_rerun_asks_for_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("telling.py").write_text("import os\ndef f(model): raise ValueError(os.environ['UNLISTED'])")
+    result = check("tiny:llama", 'patch("telling:f")', prompts=PROMPTS, steps=2, env={"UNLISTED": SECRET})
+    assert "ValueError: $UNLISTED" in str(result) and SECRET not in json.dumps(to_data(result))
+    assert result.checks[0].rerun.startswith('UNLISTED="${UNLISTED?}" graphparity')

@@ -76,4 +76,4 @@ def test_any_text_is_refused_or_survives_a_round_trip(spec):
 
 def test_a_mode_has_one_canonical_string_however_its_defaults_are_written():
     assert {str(parse_mode(spec)) for spec in ("graph", "graph()", "graph(sizes=[8,4,2,1])")} == {"graph"}
-    assert parse_mode("graph+compile").spellings == ["compile+graph", "compile+graph(sizes=[1,2,4,8])"]
+    assert str(parse_mode("graph(sizes=[1,2,4,8])+compile")) == "compile+graph"

@@ -171,7 +171,7 @@ def test_a_wrong_step_is_named(run, tmp_path, change, message):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": "x"}, "is not a trace"), ({"schema": 2}, "upgrade"), ({"requests": []}, "no requests")],
+    [({"format": "x"}, "is not a trace"), ({"schema": 3}, "upgrade"), ({"requests": []}, "no requests")],
 )
 def test_a_wrong_header_is_named(run, tmp_path, change, message):
     assert message in compare_by_hand(run, tmp_path, by_hand(**change))[1]
@@ -192,14 +192,13 @@ def test_a_trace_gives_back_its_whole_workload_stop_ids_included(tmp_path):
     assert read_trace(tmp_path / "trace").workload == recording.workload
 
 
-def test_two_spellings_of_one_mode_are_no_evidence_of_a_fast_path(traces):
-    reference, candidate = (
-        replace(side, trace=replace(side.trace, features={spelling: True}))
-        for side, spelling in (
-            (read_trace(traces / "eager"), "graph(sizes=[1,2,4,8])"),
-            (read_trace(traces / "again"), "graph"),
-        )
-    )
+def test_two_spellings_of_one_mode_are_no_evidence_of_a_fast_path(traces, tmp_path):
+    def spelt(name, spelling, schema):
+        fields = json.loads((traces / name).read_text()) | {"features": {spelling: True}, "schema": schema}
+        (tmp_path / name).write_text(json.dumps(fields))
+        return read_trace(tmp_path / name)
+
+    reference, candidate = spelt("eager", "graph(sizes=[1,2,4,8])", 1), spelt("again", "graph", 2)
     (found,) = compare_recordings(reference, candidate, Case.build(model="traces", modes=[])).checks
     assert "no evidence" in found.reasons[0]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from checking import PROMPTS, patch, reasons, small_check
-from graphparity import LLMTestCase, Result, UsageError, Verdict, check
+from graphparity import LLMTestCase, Result, UsageError, Verdict, check, check_workload
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -64,3 +64,14 @@ def test_a_prompt_file_is_read_whichever_keyword_names_it(tmp_path):
         check("tiny:llama", "graph", prompt_file=file, prompts=["other"])
     with pytest.raises(UsageError, match="cannot read"):
         check("tiny:llama", "graph", prompt_file="absent.txt")
+
+
+@pytest.mark.parametrize("option", [{"update_weights": True}, {"steps": 2}, {"prompts": ["a"]}])
+def test_exact_batches_refuse_an_option_that_would_build_others(option):
+    with pytest.raises(UsageError, match=f"{next(iter(option))} would do nothing"):
+        check_workload("tiny:llama", "graph", [{"requests": [{"prompt": [5, 6], "steps": 3}]}], **option)
+
+
+def test_a_result_counts_the_allowances_that_widened_its_limits():
+    (few,), (many,) = (small_check("graph", steps=steps).checks for steps in (6, 30))
+    assert (few.tally.allowances, many.tally.allowances) == ({"few steps": 18}, {})

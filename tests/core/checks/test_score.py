@@ -146,3 +146,42 @@ def test_a_pickle_is_never_loaded(tmp_path):
 
 def test_the_readme_s_example_passes():
     score(MODEL, Path(__file__).parents[3] / "examples" / "rollouts.jsonl").assert_ok()
+
+
+def shaped(line, trainer, pad):
+    """One of NeMo-RL's lines, as another trainer holds it, with `pad` tokens of padding on each side."""
+    ids, sampler, theirs = (
+        line[name][0][:72] for name in ("token_ids", "generation_logprobs", "prev_logprobs")
+    )
+    zeros = [0] * pad
+    if trainer == "slime":
+        return {"prompt": "text", "tokens": ids, "rollout_log_probs": sampler[24:], "loss_mask": None}
+    if trainer == "TRL":
+        prompt = {"prompt_ids": zeros + ids[:24], "prompt_mask": zeros + [1] * 24}
+        rest = {"completion_ids": ids[24:], "completion_mask": [1] * 48}
+        rest |= {"sampling_per_token_logps": sampler[24:], "old_per_token_logps": theirs[24:]}
+        return prompt | {name: values + zeros for name, values in rest.items()}
+    lists = {"sequences": ids, "attention_mask": [1] * 72, "action_mask": [0] * 23 + [1] * 48}
+    lists |= {"rollout_log_probs": sampler[1:], "action_log_probs": theirs[1:]}
+    return {name: zeros + values + zeros for name, values in lists.items()}
+
+
+@pytest.mark.parametrize("trainer", ["TRL", "slime", "OpenRLHF"])
+@pytest.mark.parametrize("as_batch", [False, True])
+def test_each_trainer_s_shape_reads_as_the_same_rollouts(trainer, as_batch, made, saved):
+    def read(lines):
+        each = read_rollouts(saved(lines), RolloutFields())
+        return [(x.tokens.tolist(), x.first, x.scored.tolist(), x.values["sampler"].tolist()) for x in each]
+
+    lines = made("bfloat16", rows=3)
+    others = [shaped(line, trainer, pad) for pad, line in enumerate(lines)]
+    batch = {name: [line[name] for line in others] for name in others[0]}
+    assert read([batch] if as_batch else others) == read(lines)
+
+
+def test_false_zeros_are_judged_or_else_refused(made, saved):
+    lines = [shaped(line, "slime", 0) for line in made("bfloat16")]
+    lines[3]["rollout_log_probs"] = [0.0] * 48
+    assert "line 4" in {finding.place for finding in score(MODEL, saved(lines)).findings}
+    with pytest.raises(UsageError, match="nothing says where the prompt ends"):
+        score(MODEL, saved([LINE, LINE | {"generation_logprobs": [0.0] * 4}]))

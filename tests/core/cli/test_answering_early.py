@@ -16,7 +16,7 @@ def test_a_cheap_mode_s_verdict_and_its_twin_s_come_before_a_compiler_starts():
     case = make_case("tiny:llama,layers=1", [TRACED, "graph"], prompts=PROMPTS, steps=3, dtype="bfloat16")
     result = run_case(case, events.append, announce=events.append)
     first_graph = next(at for at, event in enumerate(events) if "compiling" in str(event))
-    assert [event.mode for event in events[:first_graph] if not isinstance(event, str)] == ["graph"] * 2
+    assert [event.mode for event in events[:first_graph] if hasattr(event, "verdict")] == ["graph"] * 2
     assert result.ok and [found.mode for found in result.checks] == [TRACED, TRACED, "graph", "graph"]
 
 
@@ -27,7 +27,7 @@ def test_fail_fast_finds_a_gross_fault_in_the_first_batches_and_runs_nothing_mor
     ).checks
     assert (found.verdict, len(found.workload.batches)) == ("mismatch", 4) and "--fail-fast" in found.rerun
     assert skipped.verdict == "unverified" and "--fail-fast" in skipped.reasons[0]
-    assert not any("twin" in message or "compil" in message for message in messages)
+    assert not any("twin" in message or "compil" in message for message in map(str, messages))
 
 
 def test_fail_fast_still_finds_a_late_fault_and_passes_only_on_the_whole_workload():

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from graphparity import compare_logprobs
-from graphparity.checks.api import check
+from graphparity.cli import checks
 from graphparity.cli.main import main
 from graphparity.errors import UsageError
 from graphparity.results.result import Result
@@ -32,7 +32,7 @@ from graphparity_modes.compat import in_process_options
 )
 def test_a_servers_flags_choose_the_mode(flags, modes, monkeypatch):
     cases = []
-    monkeypatch.setattr(check, "run_case", lambda case, progress, announce: cases.append(case) or Result(()))
+    monkeypatch.setattr(checks, "run_case", lambda case, progress, announce: cases.append(case) or Result(()))
     main(["check", *shlex.split(flags)])
     assert list(map(str, cases[0].modes)) == modes and not cases[0].reference.parts
 

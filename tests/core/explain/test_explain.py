@@ -98,7 +98,7 @@ def test_a_spent_budget_or_an_interruption_still_prints_what_is_known(tmp_path, 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("{", "not whole JSON"),
+        ("{", "truncated, or not JSON"),
         ("[]", "not a graphparity result"),
         ('{"schema": 1, "checks": []}', "no mismatch"),
     ],

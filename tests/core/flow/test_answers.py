@@ -5,7 +5,7 @@ import pytest
 
 from adopted_project import GOLDEN, case, command, configure
 from graphparity import LLMTestCase, check
-from graphparity.store import envelope as checksum
+from graphparity.store import envelope
 
 MODEL, MODE = "tied_model:model", 'patch("user_code:nothing", waive_evidence=True)'
 
@@ -69,5 +69,5 @@ def test_a_golden_file_keeps_its_answers_on_another_cpu_unless_a_release_wrote_i
     assert (ran := graphparity("golden", "check")).code == 0, ran.out
     released = json.loads(GOLDEN.read_text())
     del released["rule"]
-    GOLDEN.write_text(json.dumps(released | {checksum.KEY: checksum.checksum_of(released)}))
+    GOLDEN.write_text(json.dumps(released | {envelope.CHECKSUM: envelope.checksum_of(released)}))
     assert graphparity("golden", "check").code == 1

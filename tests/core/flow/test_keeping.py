@@ -13,10 +13,14 @@ from checking import PROMPTS
 from graphparity import UsageError, check
 from graphparity.base.schema import to_data
 from graphparity.checks.api import make_case
+from graphparity.checks.cases import run_case
 from graphparity.cli.main import main
+from graphparity.flow.memo import Memo
 from graphparity.judges.run import REUSED
 from graphparity.store import shelf
+from graphparity.store.baseline import kept_bytes, read_trace
 from graphparity_modes.models.tiny import build_tiny
+from stored_samples import SAMPLES
 
 SHORT = {"prompts": PROMPTS, "steps": 6}
 GRAPH = "graph(sizes=[4])"
@@ -35,6 +39,11 @@ def entries(tmp_path_factory, monkeypatch):
 def checkpoint(tmp_path):
     build_tiny("tiny:llama,layers=1").save_pretrained(tmp_path / "model")
     return tmp_path / "model"
+
+
+def entry(letter):
+    """A real baseline, under a key of this letter."""
+    return replace(read_trace(SAMPLES / "reference.json"), name=letter * 64)
 
 
 def reused(model="tiny:llama,layers=1", mode=GRAPH, **options):
@@ -153,9 +162,9 @@ def test_a_damaged_entry_costs_only_time(damage, entries):
 
 
 def test_an_entry_under_another_s_name_is_not_taken(entries):
-    shelf.put("a" * 64, (1, 2))
-    shutil.copy(entries()[0], entries()[0].with_name(f"{'b' * 64}.npz"))
-    assert (shelf.take("a" * 64), shelf.take("b" * 64)) == ((1, 2), None)
+    shelf.put(entry("a"))
+    shutil.copy(entries()[0], entries()[0].with_name(f"{'b' * 64}.json.gz"))
+    assert (shelf.take("a" * 64).name, shelf.take("b" * 64)) == ("a" * 64, None)
 
 
 def test_a_folder_that_cannot_be_written_or_a_full_disk_costs_only_time(tmp_path, monkeypatch, entries):
@@ -178,8 +187,10 @@ def test_two_writers_at_once_leave_a_whole_entry():
 
 def test_the_least_used_entries_go_when_it_is_full(entries, monkeypatch):
     monkeypatch.setenv(shelf.SIZE_VARIABLE, "1")
+    bulk = {"bulk": os.urandom(350_000).hex()}
+    assert 2**20 / 3 < len(kept_bytes(replace(entry("a"), provenance=bulk))) < 2**20 / 2
     for at, name in enumerate("abc"):
-        shelf.put(name * 64, torch.rand(50_000, dtype=torch.float64).numpy())
+        shelf.put(replace(entry(name), provenance=bulk))
         os.utime(entries()[-1], (at, at))
         shelf.take("a" * 64)
     assert [path.name[0] for path in entries()] == ["a", "c"]
@@ -194,5 +205,19 @@ def test_by_default_it_is_in_the_platform_s_cache_folder(monkeypatch, tmp_path):
     monkeypatch.delenv(shelf.SIZE_VARIABLE)
     monkeypatch.delenv(shelf.FOLDER_VARIABLE, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    shelf.put("a" * 64, 1)
+    shelf.put(entry("a"))
     assert len(list((tmp_path / "graphparity").rglob("*.json.gz"))) == 1
+
+
+def test_nothing_is_kept_beside_a_plugin_that_torch_loads_by_itself(tmp_path, monkeypatch, entries):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plug-1.dist-info").mkdir()
+    (tmp_path / "plug-1.dist-info/entry_points.txt").write_text("[torch.backends]\nplug = os:getcwd\n")
+    assert (reused(), entries()) == (False, [])
+
+
+def test_a_memo_does_not_outlive_the_weights_that_were_saved_over(checkpoint):
+    case, memo = make_case(checkpoint, GRAPH, prompts=[[5, 6, 7]], steps=3), Memo()
+    run_case(case, memo=memo).assert_ok()
+    build_tiny("tiny:llama,layers=1,seed=1").save_pretrained(checkpoint)
+    run_case(case, memo=memo).assert_ok()

@@ -264,3 +264,14 @@ def test_a_wrong_shard_is_refused_before_anything_runs(gate, shard):
     configure(case())
     ran = gate("--shard", shard)
     assert (ran.code, ran.out, "I from 1 to N" in ran.err) == (2, "", True)
+
+
+@pytest.mark.parametrize("changed", ["kernel.py", "graphparity.toml"])
+def test_shards_that_are_all_from_before_an_edit_do_not_pass(run, by_name, shards, changed):
+    by_name("good1", "good2")
+    Path("kernel.py").write_text("")
+    shards(2)
+    assert run("merge", "1.json", "2.json").code == 0
+    Path(changed).write_text(Path(changed).read_text() + "\n# an edit\n")
+    ran = run("merge", "1.json", "2.json")
+    assert ran.code == 3 and "have changed since they ran" in ran.out

@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 import pytest
 
 from adopted_project import case, configure, patch
+from graphparity.checks.greedy import run_check
 from graphparity.gate import task
-from graphparity.judges.run import judge
 from graphparity.store.results import read_result
 
 KNOWN = '[[case.known_failure]]\nreason = "a wrong scale"\n'
@@ -133,11 +133,11 @@ def test_a_wrong_argument_stops_the_gate_before_it_runs(gate, flags):
 def test_an_exception_in_one_check_is_shown_in_its_row_and_nothing_runs_twice(gate, monkeypatch):
     judged = []
 
-    def judge_or_raise(blank, *rest):
-        judged.append(blank.mode)
-        return 1 / 0 if judged == ["graph"] else judge(blank, *rest)
+    def judge_or_raise(case, mode, *rest, **options):
+        judged.append(str(mode))
+        return 1 / 0 if judged == ["graph"] else run_check(case, mode, *rest, **options)
 
-    monkeypatch.setattr("graphparity.checks.cases.judge", judge_or_raise)
+    monkeypatch.setattr("graphparity.checks.cases.run_check", judge_or_raise)
     configure(case(modes=["graph", patch("harmless")]))
     ran = gate()
     assert (ran.code, statuses(), judged) == (3, ["unverified", "pass"], ["graph", patch("harmless")])
@@ -150,3 +150,19 @@ def test_a_known_failure_and_an_earlier_result_match_either_spelling_of_a_mode(g
     assert (gate().code, statuses()) == (0, ["known failure"])
     Path("old.json").write_text(Path("gate.json").read_text().replace("+graph", "+graph(sizes=[1,2,4,8])"))
     assert "nothing changed" in gate("--compare", "old.json").out
+
+
+def test_a_known_mismatch_that_grows_is_another_failure(gate, run):
+    def gate_with(scale, *flags, known=KNOWN):
+        Path("scale").write_text(str(scale))
+        configure(case(modes=['patch("own_scale:f")']), known)
+        return gate(*flags)
+
+    hook = "m.model.norm.register_forward_hook(lambda m, a, o, x=float(open('scale').read()): o * x)"
+    Path("own_scale.py").write_text(f"def f(m): {hook}")
+    assert gate_with(1.001).code == 0
+    Path("gate.json").rename("before.json")
+    grown, flipped = gate_with(1.02, "--compare", "before.json"), gate_with(-1)
+    assert (grown.code, "its error grew from" in grown.out) == (1, True)
+    assert (flipped.code, "give it max_error = " in flipped.out) == (1, True)
+    assert gate_with(-1, known=f"{KNOWN}max_error = 1000").code == 0

@@ -48,21 +48,21 @@ def test_a_mode_that_regressed_is_told_from_the_reference(graphparity, blessed):
     assert "rerun: graphparity golden check small" in ran.out
 
 
-def raise_last_probe(step):
-    step["values"][-1] += 0.001
+def raise_last_probe(step, anchor):
+    anchor["probe_logprobs"][-1] += 0.001
 
 
-def lower_logprob(step):
+def lower_logprob(step, anchor):
     step["logprob"] -= 0.001
 
 
-def swap_token(step):
-    step["token"] = step["probes"][1]
+def swap_token(step, anchor):
+    step["token"] = step["top_ids"][1]
 
 
 @pytest.mark.parametrize("change", [raise_last_probe, lower_logprob, swap_token])
 def test_an_edited_step_is_caught(graphparity, blessed, change):
-    edit(lambda data: change(data["steps"][6]))
+    edit(lambda data: change(*(data["requests"][1][rows][2] for rows in ("steps", "anchor"))))
     ran = graphparity("golden", "check")
     assert (ran.code, ran.out.split()[0]) == (1, "REGRESSED")
     assert "request 1 (row 1 of a batch of 2), decode step 2" in ran.out
@@ -136,8 +136,9 @@ def test_a_damaged_file_costs_no_other_case_its_result(graphparity, blessed):
 
 
 def test_golden_answers_are_checked_at_each_replay(graphparity, blessed):
-    first = json.loads(blessed)["steps"][0]
-    right, wrong = first["text"], next(chr(token) for token in first["probes"][1:] if 32 < token < 127)
+    first = (data := json.loads(blessed))["requests"][0]["steps"][0]
+    right = data["texts"][str(first["token"])]
+    wrong = next(chr(token) for token in first["top_ids"][1:] if 32 < token < 127)
     one = {"prompts": ["one prompt"], "modes": ["graph(sizes=[1])"]}
     configure(case(name="right", golden_answers=[right], **one))
     assert graphparity("golden", "update").code == 0

@@ -11,7 +11,7 @@ from graphparity.store.baseline import read_golden
 
 def test_a_change_within_the_noise_leaves_the_bytes_alone(graphparity, blessed):
     data = json.loads(blessed)
-    data["steps"][0]["values"][3] += 2e-7
+    data["requests"][0]["anchor"][0]["probe_logprobs"][3] += 2e-7
     data["provenance"]["torch"] = "1.0"
     GOLDEN.write_text(nudged := json.dumps(data))
     Path("golden/orphan.json").write_bytes(blessed)
@@ -28,7 +28,9 @@ def test_an_update_says_how_far_the_numbers_moved_and_a_dry_run_writes_nothing(g
     ran = graphparity("golden", "update")
     assert dry.out.replace(" (a dry run: nothing was written)", "") == ran.out
     moved = float(ran.out.split("moved by up to ")[1].split()[0])
-    assert 0 < abs(read_golden(GOLDEN).steps[0].logprob - before.steps[0].logprob) <= moved < 0.1
+    assert (
+        0 < abs(read_golden(GOLDEN).trace.token_logprobs[0] - before.trace.token_logprobs[0]) <= moved < 0.1
+    )
     assert graphparity("golden", "check").code == 0
 
 
@@ -37,7 +39,7 @@ def test_a_stale_file_is_written_anew(graphparity, blessed):
     ran = graphparity("golden", "update")
     assert (ran.code, ran.out.split()[0]) == (0, "UPDATED")
     assert "steps was 4, and is 3" in ran.out
-    assert len(read_golden(GOLDEN).steps) == 6
+    assert len(read_golden(GOLDEN).trace.tokens) == 6
 
 
 def test_a_case_whose_mode_mismatches_is_blessed_only_by_force(graphparity, blessed_bytes):
@@ -56,7 +58,7 @@ def test_a_file_with_conflict_markers_is_replaced(graphparity, blessed):
 
 
 def test_a_newer_or_foreign_file_is_never_replaced(graphparity, blessed):
-    for content in (blessed.replace(b'"schema": 1', b'"schema": 2'), b'{"name": "my package"}'):
+    for content in (blessed.replace(b'"schema": 2', b'"schema": 3'), b'{"name": "my package"}'):
         GOLDEN.write_bytes(content)
         assert graphparity("golden", "update", "--force").code == 2
         assert GOLDEN.read_bytes() == content

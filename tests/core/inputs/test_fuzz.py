@@ -225,7 +225,7 @@ def test_damage_that_would_widen_a_limit_is_refused_and_a_formatter_is_not(name,
     if name == "reference.json":
         write_trace(path, read(SAMPLES / name))
     else:
-        write_fields(path, read_fields(SAMPLES / name), {"values": 2})
+        write_fields(path, read_fields(SAMPLES / name, 1), 2 if name == "golden.json" else 3)
     text = path.read_text()
     path.write_text(re.sub(r"\.0\b", "", json.dumps(json.loads(text), indent=4, sort_keys=True)))
     read(path)

@@ -152,7 +152,7 @@ def test_a_cases_name_cannot_write_outside_the_golden_folder(tmp_path, monkeypat
         ("op-golden.json", "0.8576311,", "1e308,", "too large for float32"),
         ("golden.json", '"steps":2,', '"steps":1000000000,', "over the limit of 100,000 steps"),
         ("golden.json", r"t.:\[7,8\]", 't":[7,-8]', "no token id"),
-        ("golden.json", '"vocab_nonfinite":0', f'"vocab_nonfinite":{2**70}', "impossible"),
+        ("golden.json", '"vocab_nonfinite":0', f'"vocab_nonfinite":{2**70}', "no token id"),
         ("result.json", r'"seconds": [\d.]+', f'"seconds": {10**400}', "too large for a float"),
     ],
     ids=lambda value: value[:24],

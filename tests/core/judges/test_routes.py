@@ -85,4 +85,4 @@ def test_a_golden_file_leaves_out_the_steps_after_a_near_tie_and_finds_any_other
     stored["routes"]["experts"][0] = stored["routes"]["experts"][1][:8]
     GOLDEN.write_text(json.dumps(stored))
     ran = graphparity("golden", "check")
-    assert ran.code == 2 and "routes do not unpack" in ran.out
+    assert ran.code == 2 and "experts do not unpack" in ran.out

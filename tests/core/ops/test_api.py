@@ -340,3 +340,15 @@ def test_sides_that_agree_on_nothing_at_all_do_not_pass(reference, candidate, wo
 def test_one_void_output_beside_a_real_one_gets_a_note():
     result = assert_op(lambda x: (-x, x / 0 * 0), lambda x: (0 - x, (x - 9).log()), (randn(3),))
     assert result.checks[0].notes == ("output[1] is all NaN on both sides",)
+
+
+def test_a_candidate_that_falls_back_from_a_missing_extension_is_unverified():
+    def candidate(x):
+        try:
+            import fused_extension
+        except ImportError:
+            return x + x
+        return fused_extension.double(x)
+
+    (found,) = check_op(lambda x: 2 * x, candidate, (torch.linspace(-1, 1, 8),)).checks
+    assert found.verdict == "unverified" and "No module named 'fused_extension'" in found.reasons[0]

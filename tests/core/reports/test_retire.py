@@ -99,7 +99,7 @@ def test_a_user_s_own_files_are_left_alone(run):
 @pytest.mark.parametrize("end", ["import os; os._exit(9)", "raise KeyboardInterrupt"])
 def test_a_pytest_run_that_is_cut_short_leaves_no_pass(run, end):
     Path("test_it.py").write_text(
-        "from graphparity.base.result import read_result\n"
+        "from graphparity.store.results import read_result\n"
         "def test_first(parity): parity.record(read_result('old.json'))\n"
         f"def test_second(): {end}"
     )

@@ -87,7 +87,7 @@ def test_running_together_changes_no_result_and_computes_one_reference(request):
     def run():
         messages = []
         result = check("tiny:llama", modes, progress=messages.append, **SMALL)
-        loads = [message.partition(":")[0] for message in messages if "loading" in message]
+        loads = [news.side for news in messages if "loading" in news.activity]
         assert (loads.count("the reference (eager)"), loads.count("the oracle")) == (1, 1)
         return [replace(each, seconds=0, output="") for each in result.checks]
 

@@ -3,11 +3,15 @@ from dataclasses import replace
 import pytest
 
 from graphparity import UsageError
+from graphparity.base.sampling import Sampling
+from graphparity.case import Case
 from graphparity.checks.api import make_case
 from graphparity.judges.coverage import measure_coverage
 from graphparity.runner import Facts
 from graphparity.workloads.build import build_workload
+from graphparity.workloads.draws import draw_workload
 from graphparity.workloads.prompts.file import read_prompts
+from graphparity.workloads.shapes import plan_shapes
 
 FACTS = Facts(vocabulary=256, context=2048, windows=(32,), landmarks=(300,), scores_prompts=True)
 
@@ -102,3 +106,22 @@ def test_prompt_positions_cost_three_rows_and_an_engine_is_not_asked_for_them():
     workload, coverage = build("generate(prefill_chunk_size=16)")
     assert not any(workload.scored)
     assert "the scores of prompt positions" in coverage.missed
+
+
+@pytest.mark.parametrize("weights", [1, 10**9])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_default_workload_has_each_edge_of_a_tile(seed, weights):
+    case = Case.build(model="any", modes=["graph"], seed=seed)
+    shapes = plan_shapes(case, case.modes[0].traits, Facts(1000, 4096, weight_count=weights))
+    lengths = [[row.length for row in shape.rows] for shape in shapes]
+    masked, unmasked = ({max(x) for x in lengths if (len(set(x)) > 1) == wanted} for wanted in (True, False))
+    assert masked | unmasked >= {1, 9, 17, 33, 65, 129} and masked & unmasked >= {129, 256}
+    assert 129 in {len(each) * max(each) for each in lengths}
+
+
+@pytest.mark.parametrize("size", [None, 1, 7])
+def test_a_sampled_workload_has_every_prompt(size):
+    prompts = [(5, number) for number in range(300)]
+    case = Case.build(model="any", modes=["graph"], prompts=prompts, effort="quick", batch_size=size)
+    workload = draw_workload(case, Sampling(), case.modes[0].traits, Facts(1000, 4096), lambda texts: [])
+    assert {request.prompt for request in workload.requests} == set(prompts)

@@ -1,5 +1,7 @@
 """Faults for `generate` to run into."""
 
+from graphparity_modes.models.tiny import build_tiny
+
 
 def skewing_backend(graph, inputs):
     """A compiler whose logits are 5% too large."""
@@ -43,4 +45,13 @@ def pages_badly():
         return keys, values * 1.05
 
     PagedAttentionCache.update = faulty
+    return build_tiny("tiny:llama")
+
+
+def loses_a_bit_plane():
+    """The quantized cache stores 8 bits, and drops the low four of them as it reads."""
+    from transformers.cache_utils import HQQQuantizedLayer
+
+    stock = HQQQuantizedLayer._dequantize
+    HQQQuantizedLayer._dequantize = lambda layer, held: stock(layer, (held[0] & 0xF0, held[1]))
     return build_tiny("tiny:llama")

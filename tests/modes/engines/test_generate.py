@@ -125,3 +125,14 @@ def test_a_compiled_static_cache_and_prompt_lookup_pass_on_a_pretrained_model():
     assert compiled.evidence["generate"]["compiled_passes"] == 11
     assert compiled.evidence["compile"]["backend"] == "inductor"
     assert lookup.evidence["generate"]["accepted"] > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "verdict"),
+    [("tiny:llama", "pass"), ("modes.engines.generate_faults:loses_a_bit_plane", "mismatch")],
+)
+def test_a_quantized_cache_is_held_to_the_rounding_of_its_bits(model, verdict):
+    config = {"backend": "hqq", "nbits": 8, "q_group_size": 16}
+    mode = f'generate(cache_implementation="quantized", cache_config={config})'
+    (found,) = check(model, mode, prompts=PROMPTS, steps=12).checks
+    assert found.verdict == verdict and "rounded plainly" in found.noise.source, found

@@ -81,7 +81,7 @@ def test_a_server_is_credited_only_with_the_rows_that_its_passes_prove(passes, r
 )
 def test_a_schedulers_feature_counts_once_it_was_used_on_one_side_alone(reference, candidate, waived, doubt):
     doubts = contrast(reference, candidate, Waiver(waived, "waive it")).doubts
-    assert [doubt in each for each in doubts] == [True] * bool(doubt)
+    assert [doubt in each.text for each in doubts] == [True] * bool(doubt)
 
 
 def test_a_cache_that_was_asked_for_and_never_hit_cannot_be_waived_against_another_engine():

@@ -13,7 +13,8 @@ def doubts(reference, candidate, used):
     ours, theirs = (
         Server(launch=f"serve net {flags}").compared_settings() for flags in (reference, candidate)
     )
-    return contrast(OFF, OFF | used, Waiver(False, "waive it"), changed_settings(ours, theirs)).doubts
+    said = contrast(OFF, OFF | used, Waiver(False, "waive it"), changed_settings(ours, theirs))
+    return tuple(doubt.text for doubt in said.doubts)
 
 
 @pytest.mark.parametrize(

@@ -101,8 +101,8 @@ def test_llamacpp_needs_its_file():
 
 
 def test_driving_an_engine_imports_neither_torch_nor_vllm():
-    modules = "compat.request_outputs", "cli.commands.compare", "cli.commands.record"
-    engines = "engines.servers.runner", "engines.vllm.runner", "compat.vllm", "engines.generate.part"
+    modules = "checks.hand_written", "cli.traces"
+    engines = "engines.servers.runner", "engines.vllm.runner", "compat", "engines.generate.part"
     names = [f"graphparity.{name}" for name in modules] + [f"graphparity_modes.{name}" for name in engines]
     program = f"import sys, {', '.join(names)}; print({{'torch', 'transformers', 'vllm'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

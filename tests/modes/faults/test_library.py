@@ -50,3 +50,17 @@ def test_the_built_workload_has_a_stop_inside_an_accepted_burst():
     assert outcomes("tiny:llama", mode, ["burst-passes-stop"], effort="quick") == {
         "burst-passes-stop": "caught"
     }
+
+
+def test_the_default_workload_shows_a_dropped_tail_at_each_tile_size():
+    names = [f"tail-of-tile-{tile}-dropped" for tile in (8, 16, 32, 64, 128)]
+    assert outcomes("tiny:llama,layers=1", "graph", names) == dict.fromkeys(names, "caught")
+
+
+def test_an_audit_in_which_no_fault_fired_does_not_pass():
+    case = make_case("tiny:llama,layers=1", "graph", prompts=PROMPTS, steps=2)
+    audit = run_audit(case, ["tail-of-tile-128-dropped", "split-matmul"])
+    assert ([trial.measured for trial in audit.trials], audit.verdict) == (
+        ["not applicable", "quiet"],
+        "unverified",
+    )

@@ -146,3 +146,25 @@ def test_a_named_kernel_does_not_hide_the_modules_that_fell_back():
 def test_a_triton_launch_proves_a_patch_that_changes_nothing_else(name, verdict, proof):
     (result,) = small_check(f'patch("triton_patches:{name}"{proof})', "tiny:llama,layers=1", steps=2).checks
     assert (result.verdict, result.notes) == (verdict, ())
+
+
+@pytest.mark.parametrize(
+    ("mode", "sign"),
+    [
+        (patch("own_code_for_a_missing_module"), "caught ModuleNotFoundError"),
+        (patch("own_code_for_a_missing_operator"), "caught AttributeError"),
+        (patch("own_code_for_a_missing_library"), "caught OSError"),
+        (patch("own_code_for_a_refusal"), "caught NotImplementedError: no kernel for this device"),
+        (patch("own_code_after_a_look"), "caught a failed search for fused_extension"),
+        ('patch("triton_patches:only_on_a_gpu")', "names copy, and launched no kernel"),
+    ],
+)
+def test_a_fallback_to_the_patch_s_own_right_code_is_unverified(mode, sign):
+    assert f"may have fallen back, since its code {sign}" in reasons(small_check(mode))
+
+
+def test_a_caught_failure_is_no_doubt_if_a_kernel_ran_all_the_same():
+    small_check(patch("copes_with_two_versions")).assert_ok()
+    small_check(patch("own_code_for_a_missing_module", "fallback_patches:kernel")).assert_ok()
+    (result,) = small_check(patch("own_code_for_one_refused_shape")).assert_ok().checks
+    assert "in some steps" in result.notes[0]

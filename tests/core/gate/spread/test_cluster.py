@@ -88,7 +88,7 @@ def test_a_worker_killed_mid_run_still_gives_the_serial_verdicts(run, gate, on_r
     ran = on_ray("--jobs", "1")
     rows = json.loads(Path("gate.json").read_text())["checks"]
     assert (ran.code, [row["status"] for row in rows]) == (1, ["pass", "mismatch", "pass", "pass", "pass"])
-    assert "its Ray worker failed with WorkerCrashedError" in rows[1]["notes"][-1]
+    assert "its Ray worker failed with WorkerCrashedError" in rows[1]["remark"]
     assert [line for line in ran.out.split("\n") if "second run" not in line] == serial.out.split("\n")
 
 

@@ -22,7 +22,7 @@ def gpus(monkeypatch):
     """Only the count is pretended. The jobs and their variables are real."""
 
     def pretend(count, visible=None):
-        monkeypatch.setattr(jobs, "count_gpus", lambda: count)
+        monkeypatch.setattr(jobs, "visible_gpus", lambda: count)
         for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
             monkeypatch.delenv(name, raising=False)
         if visible is not None:
@@ -110,7 +110,7 @@ def test_a_killed_job_costs_one_more_run_and_no_known_failure_excuses_a_lost_cas
     assert always["status"] == "unverified"
     assert "lost twice: its job was killed" in always["reasons"][0]
     assert once["reasons"][0].startswith("GPUs None")
-    assert "second run" in once["notes"][0]
+    assert "second run" in once["remark"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
