@@ -22,7 +22,8 @@ from architectures import ARCHITECTURES
 
 from graphparity import SHORT_PROMPTS, Verdict
 from graphparity.audit import with_change
-from graphparity.case import DTYPES, Case
+from graphparity.base.precisions import DTYPES
+from graphparity.case import Case
 from graphparity.checks.api import make_case
 from graphparity.checks.cases import run_case
 from graphparity.flow.memo import Memo

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from graphparity.checks.hand_written import compare_logprobs as compare_logprobs
     from graphparity.checks.hand_written import compare_outputs as compare_outputs
     from graphparity.checks.invariance import check_invariance as check_invariance
+    from graphparity.checks.port_trace import record_port as record_port
     from graphparity.checks.rollouts import score as score
     from graphparity.checks.scorers import compare_scorers as compare_scorers
     from graphparity.errors import ParityError as ParityError
@@ -42,6 +43,7 @@ _HOMES = {
     "compare_logprobs": "checks.hand_written",
     "compare_outputs": "checks.hand_written",
     "compare_scorers": "checks.scorers",
+    "record_port": "checks.port_trace",
     "score": "checks.rollouts",
 }
 __all__ = list(_HOMES)

@@ -7,9 +7,10 @@ from typing import Any
 
 from graphparity.base import registry
 from graphparity.base.judgement import Finding
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.schema import fields_to_data
 from graphparity.base.words import Progress, silent, within
-from graphparity.case import DEFAULTS, FULL_PRECISION, Case, Role, options_of
+from graphparity.case import DEFAULTS, Case, Role, options_of
 from graphparity.checks.cases import run_case
 from graphparity.checks.greedy import run_check
 from graphparity.checks.sampled import run_sampled

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Annotated, Any, Literal
 
+from graphparity.base.precisions import DTYPE_ALIASES, DTYPES, FULL_PRECISION
 from graphparity.base.prompt import Prompt, as_prompt, require_prompt_length
 from graphparity.base.sampling import Sampling
 from graphparity.base.schema import defaults_of, fields_to_data, from_data
@@ -17,16 +18,6 @@ from graphparity.errors import UsageError
 from graphparity.mode import Mode
 
 Effort = Literal["quick", "default", "thorough"]
-
-FULL_PRECISION = "float32"
-DTYPES = (FULL_PRECISION, "bfloat16", "float16")
-_DTYPE_ALIASES = {
-    "float": "float32",
-    "fp32": "float32",
-    "bf16": "bfloat16",
-    "half": "float16",
-    "fp16": "float16",
-}
 
 
 @dataclass(frozen=True)
@@ -281,7 +272,7 @@ def _validate_answers(prompts: Sequence[object], answers: Sequence[str] | None) 
 
 def canonical_dtype(given: str) -> str:
     name = given.lower().removeprefix("torch.")
-    name = _DTYPE_ALIASES.get(name, name)
+    name = DTYPE_ALIASES.get(name, name)
     if name not in DTYPES:
         raise UsageError(f"unknown dtype {given!r}; choose from {', '.join(DTYPES)}")
     return name

@@ -1,7 +1,7 @@
 """Converts engine output (a token and a map of log-probabilities for each step) to a trace."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphparity.errors import CouldNotRun
@@ -15,9 +15,10 @@ class Completion:
     tokens: Sequence[int]  # what the engine emitted, or would have emitted
     tops: Sequence[TopLogprobs]  # for each step, by token id: the top K and the emitted token
     paths: Sequence[Path] = ()  # how its first steps ran, as far as the engine showed
+    left_out: Container[int] = ()  # the steps whose answers could not be read
 
     def cut(self, steps: int) -> "Completion":
-        return Completion(self.tokens[:steps], self.tops[:steps], self.paths[:steps])
+        return Completion(self.tokens[:steps], self.tops[:steps], self.paths[:steps], self.left_out)
 
     def path_of(self, step: int, ran: tuple[str, ...] = ()) -> Path:
         return replace(self.paths[step] if step < len(self.paths) else Path(), ran=ran)
@@ -40,7 +41,10 @@ def trace_of(completions: Sequence[Completion], top_k: int, speculates: bool, pa
         return Trace.of(
             [
                 [
-                    _step(token, each.tops[at], top_k, each.path_of(at, path.ran))
+                    replace(
+                        listed_step(token, each.tops[at], top_k, each.path_of(at, path.ran)),
+                        left_out=at in each.left_out,
+                    )
                     for at, token in enumerate(each.tokens)
                 ]
                 for each in completions
@@ -80,7 +84,7 @@ def _lack(number: int, completion: Completion, top_k: int) -> str | None:
     return None
 
 
-def _step(token: int, top: TopLogprobs, top_k: int, path: Path) -> Step:
+def listed_step(token: int, top: TopLogprobs, top_k: int, path: Path) -> Step:
     ids = _ranked(top)[:top_k]
     return Step(token, top[token], ids, [top[id_] for id_ in ids], path=path)
 

@@ -51,9 +51,9 @@ class Engine(Part):
         require_valid_variables(self.env, f"{self.name}.env")
 
     @property
-    def family(self) -> str | None:
-        """The engine's kind; sides of one kind round alike. None if only the running engine can say."""
-        return self.name
+    def is_port(self) -> bool:
+        """Whether it is checked for being the same model, and so needs no proof of a fast path."""
+        return False
 
     @property
     def follows_dtype(self) -> bool:

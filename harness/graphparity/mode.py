@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 from graphparity.base import registry
 from graphparity.base.dotted import resolve
+from graphparity.base.precisions import canonical_precision
 from graphparity.base.schema import defaults_of, from_data
 from graphparity.base.serving import Serving
 from graphparity.base.sizes import require_shallow
@@ -69,6 +70,7 @@ class Part:
     stage: ClassVar[Stage]
     example: ClassVar[str] = ""
     repeats: ClassVar[bool] = False  # may stand more than once in a mode, in written order
+    joins: ClassVar[bool] = False  # an engine that takes in-process parts too
     _unnamed: ClassVar[str] = ""  # the argument that its canonical string gives without a name
     _always_written: ClassVar[tuple[str, ...]] = ()  # arguments that it gives even at their defaults
     runner: ClassVar[str | None] = None  # "package.module:Class", in place of the in-process runner
@@ -119,6 +121,12 @@ class Part:
         each = self.arguments().items()
         written = ", ".join(f"{key}=" * (key != self._unnamed) + literal(value) for key, value in each)
         return f"{self.name}({written})" if written else self.name
+
+
+def spell_precision(part: Part) -> None:
+    """Give a part's `precision` argument its one spelling, or refuse it."""
+    if (given := getattr(part, "precision", None)) is not None:
+        object.__setattr__(part, "precision", canonical_precision(given))
 
 
 def literal(value: Any) -> str:
@@ -239,7 +247,7 @@ class Mode:
                     f"{alone[0]} and {alone[1]} cannot be combined: both are "
                     f"{stage.name.lower()} parts; check them as two modes"
                 )
-        if (engines := self.at(Stage.ENGINE)) and len(self.parts) > 1:
+        if (engines := self.at(Stage.ENGINE)) and len(self.parts) > 1 and not engines[0].joins:
             raise UsageError(f"{engines[0].name} is an engine and stands alone; set its own options instead")
         for part in self.parts:
             part.refuse(self)
@@ -251,6 +259,11 @@ class Mode:
     def traits(self) -> Traits:
         engine = Traits(whole_requests=bool(self.at(Stage.ENGINE)))
         return Traits.merged([engine, *(part.traits for part in self.parts)])
+
+    @property
+    def precision(self) -> str | None:
+        """What one of its parts declares that it computes in."""
+        return next(filter(None, (getattr(part, "precision", None) for part in self.parts)), None)
 
     @property
     def processes(self) -> int:

@@ -24,6 +24,7 @@ class RunSpec:
     # Asked between batches, with the trace so far. A runner may stop once it says yes, and need not ask.
     until: Callable[[Trace], bool] | None = None
     twin: bool = False  # it repeats in float32 a check that has just run
+    precision: str | None = None  # for the oracle: measure the noise of this, and not of the case's dtype
 
     @property
     def name(self) -> str:
@@ -61,6 +62,10 @@ class Facts:
     forms_batches: bool = False  # its own scheduler decides what shares a step, so only paths show that
     remote: bool = False  # it was started elsewhere, so its model may be too large for an oracle here
     samples: bool = False  # it honours `Request.sampling`
+    computes_in: str | None = (
+        None  # a dtype or a scheme, if an engine shows it. It counts against other engines.
+    )
+    changed_weights: bool = False  # a reference's patches gave it other weights, as by quantizing them
     plain_rounding: str | None = (
         None  # if its options round more than its dtype: a runner that does so plainly
     )

@@ -15,6 +15,9 @@ Experts = NDArray[np.int16]  # [tokens, layers, experts a token], each token's i
 # In a model with indexers, each list is filled up with at least one of these, which tell its kind.
 END_OF_EXPERTS, END_OF_KEYS = 32766, 32767
 
+# Models rule a token out with the dtype's most negative number, which would swamp a mean.
+RULED_OUT = -10_000
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
@@ -30,6 +33,7 @@ _COLUMNS = {
     "vocab_mean": ("vocab_mean", np.float64),
     "vocab_nonfinite": ("vocab_nonfinite", np.int64),
     "logit_scale": ("logit_scale", np.float64),
+    "left_out": ("left_out", np.bool_),
     "jump": ("jump", np.float64),
     "noise": ("noise", np.float64),
     "effects": ("effects", np.float64),
@@ -101,6 +105,7 @@ class Step:
     noise: float | None = None
     effects: Sequence[Sequence[float]] | Floats | None = None
     path: Path = Path()
+    left_out: bool = False  # the side's answer could not be read, and made-up values hold its place
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +126,7 @@ class Trace:
     # An anchor has these where rounding is coarse.
     noise: Floats | None = None  # [steps] the rms of what rounding does to the probes
     effects: Floats | None = None  # [steps, `Noise.fits`, probes] what each likely error does to them
+    left_out: Bools | None = None  # [steps] those that are never compared
     forced: bool = False  # it was fed the guide's tokens
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each part did, by part name
     doubts: tuple[str, ...] = ()  # why the runner itself cannot vouch for its path

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
+from graphparity.base.judgement import Finding
 from graphparity.base.sampling import Sampling
 from graphparity.base.serving import CHUNKED_PREFILL, IDLE, PREFIX_CACHE, Event
 from graphparity.base.workload import Batch, Request, Workload
@@ -43,6 +44,7 @@ class Account:
     counts: dict[str, Any] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # faults that need no comparison of tokens
     # Its scheduler's settings, where it shows them:
     caches_prefixes: bool | None = None
     budget: int | None = None  # 0 if it cuts no prompt
@@ -97,6 +99,7 @@ def drive(
         features=account.features | _scheduling(account, workload, completions),
         counts={spec.mode.engine: account.counts},
         doubts=tuple(account.doubts),
+        findings=tuple(account.findings),
         notes=(*notes, *trace.notes, *account.notes),
         texts=_texts(engine, trace),
     )

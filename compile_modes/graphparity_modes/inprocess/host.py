@@ -100,6 +100,7 @@ class ModelHost(AbstractContextManager["ModelHost"]):
     def describe(self) -> Facts:
         """The model's facts, with its precision and kernels read again: a patch may have changed them."""
         current = _gpu_provenance(self.device) | kernel_provenance(self.model)
+        current |= {"attention": text_config(self.model)._attn_implementation}
         return replace(self.facts, provenance=self.facts.provenance | current)
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:

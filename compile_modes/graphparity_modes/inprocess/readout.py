@@ -5,10 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graphparity.trace import Ints, Path, Step
-
-# Models rule a token out with the dtype's most negative number, which would swamp a mean.
-_RULED_OUT = -1e4
+from graphparity.trace import RULED_OUT, Ints, Path, Step
 
 
 def sample(logits: Tensor) -> list[int]:
@@ -22,7 +19,7 @@ def read_steps(
     """Reduce logits [N, vocabulary] to a Step for each row, given its emitted token and probes [N, K]."""
     wide = logits.to(torch.float64 if logits.device.type in ("cpu", "cuda") else torch.float32)
     logprobs = wide.log_softmax(dim=-1)
-    logprobs = logprobs.masked_fill(logprobs < _RULED_OUT, -torch.inf)
+    logprobs = logprobs.masked_fill(logprobs < RULED_OUT, -torch.inf)
     finite = logprobs.isfinite()
     top = logprobs.topk(min(top_k, logprobs.shape[-1]))
     emitted = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()

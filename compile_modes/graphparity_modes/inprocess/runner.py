@@ -66,7 +66,14 @@ class ModelRunner(ModelHost):
             updated for updated, _ in groupby([False, *(batch.updated for batch in workload.batches)])
         )
         self._weights = {updated: self._fresh_weights(updated) for updated in sorted(set(list(switches)[1:]))}
-        for part in (*mode.at(Stage.MODEL), *mode.at(Stage.LAUNCH)):  # a patch sees whole weights
+        watched = self.spec.role == "reference" and mode.at(Stage.MODEL)
+        before = _stored_kinds(self.model) if watched else None
+        for part in mode.at(Stage.MODEL):  # a patch sees whole weights
+            self.model = part.apply(self.model, self.site)
+        self.facts = replace(
+            self.facts, changed_weights=bool(watched) and _stored_kinds(self.model) != before
+        )
+        for part in mode.at(Stage.LAUNCH):
             self.model = part.apply(self.model, self.site)
 
     def _fresh_weights(self, updated: bool) -> dict[str, Any]:
@@ -127,6 +134,11 @@ class ModelRunner(ModelHost):
             notes=tuple(log.notes),
             texts=self.texts(requests),
         )
+
+
+def _stored_kinds(model: Any) -> set[tuple[type, torch.dtype]]:
+    """A quantizer adds to these. A patch that only fuses or moves weights does not."""
+    return {(type(each), each.dtype) for each in model.state_dict().values() if getattr(each, "ndim", 0) > 1}
 
 
 def _so_far(routes: Sequence[Experts | None], workload: Workload) -> dict[str, Any]:

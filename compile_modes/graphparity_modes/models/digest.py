@@ -34,7 +34,7 @@ _INDEX = f"{_SINGLE}.index.json"
 def digest_weights(case: Case) -> Weights | None:
     if is_seeded(case.model) or is_factory(case.model):
         return _of_built_model(case)
-    files = _checkpoint_files(case.model)
+    files = checkpoint_files(case.model)
     if not files or not all(file.is_file() for file in files):
         return None
     return Weights(_combine(map(_of_file, files)))
@@ -57,11 +57,11 @@ def _of_built_model(case: Case) -> Weights:
     return Weights(_combine(digests), squares**0.5, drawn_on)
 
 
-def _checkpoint_files(model: str) -> list[Path]:
+def checkpoint_files(model: str) -> list[Path]:
     if Path(model).is_file():
         return [Path(model)]
     if base := base_of_adapter(model):
-        return [*files, Path(model, ADAPTER_WEIGHTS)] if (files := _checkpoint_files(base)) else []
+        return [*files, Path(model, ADAPTER_WEIGHTS)] if (files := checkpoint_files(base)) else []
     folder = Path(model) if Path(model).is_dir() else _cached_folder(model)
     if folder is None:
         return []

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from graphparity.base.dotted import is_reference, resolve, resolve_function
+from graphparity.case import Case
 from graphparity.errors import UsageError
 from graphparity_modes.models.checkpoint import (
     auto_class,
@@ -74,6 +75,15 @@ def load_skeleton(name: str, trust_remote_code: bool) -> Any | None:
     config = (mini_config if is_seeded(name) else load_config)(name, trust_remote_code)
     with reading(name), torch.device("meta"):
         return auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+
+
+def load_outline(case: Case) -> tuple[Any, Any]:
+    """The model and its tokenizer, for their sizes and ids. A checkpoint's weights are not read."""
+    if is_factory(case.model):
+        return read_model(case.model, case.dtype, case.trust_remote_code)
+    model: Any = load_skeleton(case.model, case.trust_remote_code)
+    tokenizer = None if is_seeded(case.model) else tokenizer_of(case.model, case.trust_remote_code)
+    return model, tokenizer or ByteTokenizer(text_config(model).vocab_size)
 
 
 def _cast_weights(model: Any, dtype: torch.dtype, kept: Container[str] = ()) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.workload import Workload
-from graphparity.case import FULL_PRECISION
 from graphparity.runner import RunSpec
 from graphparity.stats.modules import Outputs, near_ties
 from graphparity.trace import Bools, Floats

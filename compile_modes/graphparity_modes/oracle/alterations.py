@@ -18,7 +18,7 @@ from graphparity_modes.models.placement import change_while_running
 from graphparity_modes.quantization import dequantize
 
 _SCALES = ("scaling", "inv_norm_factor")
-_ACTIVATIONS = ("act_fn", "act", "activation_fn", "activation", "gelu_impl")
+ACTIVATIONS = ("act_fn", "act", "activation_fn", "activation", "gelu_impl")
 
 Edits = Iterator[AbstractContextManager[Any]]  # each is undone on leaving
 
@@ -103,26 +103,28 @@ def _attention_scale(model: Any, size: float, dtype: torch.dtype) -> Edits:
 
 def _activation_slope(model: Any, size: float, dtype: torch.dtype) -> Edits:
     for name, module in model.named_modules():
-        if name.rpartition(".")[2] in _ACTIVATIONS:
+        if name.rpartition(".")[2] in ACTIVATIONS:
             yield module.register_forward_pre_hook(lambda _, args: (args[0] * (1 + size), *args[1:]))
 
 
 def _rope_base(model: Any, size: float, dtype: torch.dtype) -> Edits:
-    return _rotary(model, lambda each: each / (1 + size) ** (torch.arange(len(each)).to(each) / len(each)))
+    return rotary_edits(
+        model, lambda each: each / (1 + size) ** (torch.arange(len(each)).to(each) / len(each))
+    )
 
 
 def _rotary_rounded(model: Any, size: float, dtype: torch.dtype) -> Edits:
-    return _rotary(model, lambda frequencies: frequencies.to(dtype).to(frequencies.dtype))
+    return rotary_edits(model, lambda frequencies: frequencies.to(dtype).to(frequencies.dtype))
 
 
-def _rotary(model: Any, change: Callable[[Tensor], Tensor]) -> Edits:
+def rotary_edits(model: Any, change: Callable[[Tensor], Tensor]) -> Edits:
     for name, frequencies in model.named_buffers():
         if name.endswith("inv_freq") and not torch.equal(changed := change(frequencies), frequencies):
-            yield _holding(frequencies, changed)
+            yield holding(frequencies, changed)
 
 
 @contextmanager
-def _holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
+def holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
     own, tensor.data = tensor.data, values
     try:
         yield

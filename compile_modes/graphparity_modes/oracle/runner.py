@@ -8,20 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphparity.base.precisions import DTYPES, FULL_PRECISION
 from graphparity.base.sampling import DRAW, Draws
 from graphparity.base.workload import Workload
-from graphparity.case import FULL_PRECISION, Case
+from graphparity.case import Case
 from graphparity.completions import bare_step
 from graphparity.runner import Facts, RunSpec
-from graphparity.stats.constants import JUMP_ALLOWANCE, LEAST_DRAW_NOISE, PRECISIONS, RERUNS
+from graphparity.stats.constants import DECLARED_RERUNS, JUMP_ALLOWANCE, LEAST_DRAW_NOISE, PRECISIONS, RERUNS
 from graphparity.stats.draws import place_draws
 from graphparity.trace import Floats, Guide, OracleTrace, Path, Step, Trace
 from graphparity_modes.inprocess.host import ModelHost, context_of
 from graphparity_modes.inprocess.loop import Sampler
+from graphparity_modes.inprocess.site import Site
 from graphparity_modes.models.experts import choosers
 from graphparity_modes.models.load import load_model
 from graphparity_modes.oracle.alterations import MAKERS, nudged, widen, with_error
 from graphparity_modes.oracle.passes import Passes, probing
+from graphparity_modes.oracle.rounding import rounded_to
 from graphparity_modes.oracle.routing import CannotFollow
 
 _DRAFT_TOKENS = 64  # the best ones stand for its whole distribution
@@ -35,12 +38,12 @@ class OracleRunner(ModelHost):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__(spec)
         torch.compiler.set_stance("force_eager")
-        self._precision = self.facts.precision or spec.case.dtype
+        self._precision = spec.precision or self.facts.precision or spec.case.dtype
         self._dtype = torch.float64 if self._precision == FULL_PRECISION else torch.float32
         if self._dtype is torch.float64 and self.device.type not in ("cpu", "cuda"):
             self.device = torch.device("cpu")  # few other devices have float64
             self.model.to(self.device)
-        self._widened = self._updated = False
+        self._widened = self._updated = self._patched = False
 
     def describe(self) -> Facts:
         dtype = str(self._dtype).removeprefix("torch.")
@@ -60,6 +63,12 @@ class OracleRunner(ModelHost):
             if updated != self._updated:
                 self.model = None  # so that the two are never held at once
                 self.model, self._updated, self._widened = self.load(updated)[0], updated, False
+                self._patched = False
+            for part in () if self._patched else self.spec.mode.parts:  # the reference's, which quantize it
+                self.model = part.unproved().apply(
+                    self.model, Site(self.device, self.spec, workload=workload)
+                )
+            self._patched = True
             numbers = [number for own, _ in stretch for number in own]
             traces.append(self._run(workload.only(set(numbers)), guide.only(numbers)))
         return reduce(_joined, traces)
@@ -73,13 +82,15 @@ class OracleRunner(ModelHost):
             self._widen()
         passes = Passes(self.model, self.device, workload, guide, probing(guide, case.top_k))
         reruns, altered = [], {}
-        for seed in range(RERUNS if coarse else 0):
-            with nudged(self.model, seed):
-                reruns.append(passes.run(f"nudged run {seed + 1} of {RERUNS}, "))
+        count = DECLARED_RERUNS if self.spec.precision else RERUNS
+        for seed in range(count if coarse else 0):
+            with rounded_to(self.model, self.spec.precision, seed), nudged(self.model, seed):
+                reruns.append(passes.run(f"nudged run {seed + 1} of {count}, "))
         self._widen()
         truth = passes.run("", PRECISIONS[self._precision].near_tie if measures else None)
+        half = self._precision if self.spec.precision in DTYPES else case.dtype
         for name in MAKERS if coarse else ():
-            with with_error(self.model, name, getattr(torch, case.dtype)) as applies:
+            with with_error(self.model, name, getattr(torch, half)) as applies:
                 if applies:
                     altered[name] = passes.run(f"the effect of the {name}, ")
         return OracleTrace(**vars(truth), reruns=tuple(reruns), altered=altered)

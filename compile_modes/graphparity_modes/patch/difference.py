@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from graphparity.base.dotted import is_installed
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.words import first_few, plural
 from graphparity.base.workload import Batch, Request, Workload
-from graphparity.case import FULL_PRECISION
 from graphparity.judges.casts import HALF_CASTS
 from graphparity.mode import Mode, Part, Stage
 from graphparity.stats.constants import FINEST_WARM_UP_BIT, WARM_UP_ROUNDINGS

@@ -4,7 +4,7 @@ from typing import Any
 
 from graphparity.base.dotted import is_reference, resolve, resolve_function
 from graphparity.errors import UsageError
-from graphparity.mode import Mode, Part, Stage
+from graphparity.mode import Mode, Part, Stage, spell_precision
 from graphparity.runner import RunSpec
 from graphparity_modes.inprocess.site import Site
 
@@ -25,8 +25,10 @@ class Patch(Part):
     # Neither changes what runs, so neither can make a side differ from its own reference.
     proof: str | None = field(default=None, compare=False)  # a callable that must run in compared steps
     waive_evidence: bool = field(default=False, compare=False)
+    precision: str | None = None  # if it quantizes, or computes in a coarser dtype than the check's
 
     def __post_init__(self) -> None:
+        spell_precision(self)
         if not is_reference(self.target):
             raise UsageError(f'patch takes a function as "package.module:name", not {self.target!r}')
         if self.proof is not None and not is_reference(self.proof):

@@ -56,6 +56,7 @@ class Noise:
     levels: dict[str, Level]  # by statistic
     runs: int = 1  # of the reference; with more than one, each step has a noise of its own
     fits: dict[str, Fit] = field(default_factory=dict)  # by likely error
+    cost: dict[str, float] = field(default_factory=dict)  # of plain quantization: `kl` and `top_1`
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ PARTS = {
     "draft": "graphparity_modes.speculation.part:Draft",
     "tp": "graphparity_modes.parallel.part:TensorParallel",
     SCHEDULER: "graphparity_modes.serve.part:Serve",
+    "attention": "graphparity_modes.attention:Attention",
+    "port": "graphparity_modes.port.part:Port",
     "generate_batch": "graphparity_modes.engines.generate_batch.part:GenerateBatch",
     "generate": "graphparity_modes.engines.generate.part:Generate",
     "vllm": "graphparity_modes.engines.vllm.part:Vllm",
@@ -38,6 +40,8 @@ SCORER_RUNNER = "graphparity_modes.speculation.scorer_runner:ScorerRunner"
 # Each is given its type where it is used.
 ORACLE_RUNNER = Named("graphparity_modes.oracle.runner:OracleRunner")
 ROLLOUT_SCORER = Named("graphparity_modes.oracle.rollouts:RolloutScorer")
+SLIP_SEARCH = Named("graphparity_modes.oracle.naming:nearest_slip")
+PORT_LAYERS = Named("graphparity_modes.port.layers:layer_departures")
 FAULT_CATALOGUE = Named("graphparity_modes.faults.library:catalogue")
 MODULE_RECORDER = Named("graphparity_modes.watch.crossings:record_modules")
 MODULE_EXAMINER = Named("graphparity_modes.modules.examine:examine_modules")
@@ -84,6 +88,12 @@ PRELOAD = (
     "graphparity_modes.compile.function",
     "graphparity_modes.patch.difference",
     "graphparity_modes.modules.examine",
+    "graphparity_modes.preflight",
+    "graphparity_modes.patch.named_kernel",
+    "graphparity_modes.watch.crossings",
+    "graphparity_modes.models.digest",
+    "transformers.models.llama.modeling_llama",  # the first model of any kind costs most of this
+    "transformers.tokenization_python",
     "transformers.modeling_utils",
     "transformers.modeling_layers",
     "transformers.models.auto.modeling_auto",

@@ -101,7 +101,7 @@ class _CaseRun:
         early: Callable[[OpenCheck], None] | None = None,
         twin: bool = False,
     ) -> list[_Ran]:
-        """OpenCheck the modes: references first, then oracles and candidates, which may run in parallel.
+        """Check the modes: references first, then oracles and candidates, which may run in parallel.
 
         `early` gets each check as it ends. One that compared anything is returned with its model's facts.
         """
@@ -129,11 +129,12 @@ class _CaseRun:
         distinct = list(dict.fromkeys(baselines))
         references = filter(None, [self._ahead(partial(getattr, each, "reference")) for each in distinct])
         at_once = min((sides_at_once(case, side.facts, side.workload) for side in references), default=1)
+        plain = dict.fromkeys(each for each, mode in zip(baselines, modes, strict=True) if not mode.precision)
         jobs: list[Callable[[], Any]] = [
-            *(partial(self._ahead, partial(getattr, each, "tolerance")) for each in distinct),
+            *(partial(self._ahead, partial(getattr, each, "tolerance")) for each in plain),
             *(partial(checked, mode, partial(against, mode, baselines[at])) for at, mode in enumerate(modes)),
         ]
-        ran = side_by_side(jobs, at_once)[len(distinct) :]
+        ran = side_by_side(jobs, at_once)[len(plain) :]
         shared = max(
             0.0, time.monotonic() - started - sum(check.judgement.seconds for check, _ in ran)
         ) / len(ran)

@@ -50,7 +50,13 @@ def run_check(
         reference = baseline.reference
         check = replace(check, workload=reference.workload, workload_digest=reference.workload.digest)
         role: Any = "reference" if mode == case.reference else "candidate"
-        spec = RunSpec(case, mode, role=role, until=finds_fault(baseline) if fail_fast else None, twin=twin)
+        spec = RunSpec(
+            case,
+            mode,
+            role=role,
+            until=finds_fault(baseline) if fail_fast and not mode.precision else None,
+            twin=twin,
+        )
         plan = following(reference, admit=partial(require_comparable, spec, reference.facts))
         candidate = run_side(spec, amend(plan), progress)
         held = held_to_its_rounding(baseline, spec, candidate, progress)

@@ -107,6 +107,9 @@ class _Renamed:
     def following(self, candidate: Trace) -> Tolerance:
         return self.own or self.baseline.following(candidate)
 
+    def at(self, precision: str, progress: Progress) -> "_Renamed":
+        return replace(self, baseline=self.baseline.at(precision, progress))
+
 
 class OwnNoise:
     """Each step is sent as a prefill of its own: alone, and beside its request's others.

@@ -2,17 +2,20 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from graphparity.base import registry
 from graphparity.base.judgement import Judgement
+from graphparity.base.precisions import DTYPES, canonical_precision
 from graphparity.base.words import Progress
-from graphparity.case import DTYPES, Case
+from graphparity.case import Case
 from graphparity.checks.greedy import compared, judged
 from graphparity.engine import engine_of
 from graphparity.errors import UsageError
 from graphparity.flow.baseline import LiveBaseline, StoredBaseline, aimed_at
+from graphparity.flow.measuring import is_coarser
 from graphparity.flow.preflight import require_one_vocabulary, require_same_prompts
 from graphparity.flow.side import following, run_side
 from graphparity.flow.twin import without_twin
@@ -30,9 +33,11 @@ from graphparity.trace import Features, Trace
 _HOW_TO_WAIVE = "if you know that it did, add --waive-evidence"
 
 
-def record_free(case: Case, traits: Traits, progress: Progress) -> Recording:
-    """Record a side that decodes freely, with its noise unless the case has a fixed tolerance."""
+def record_free(case: Case, traits: Traits, progress: Progress, precision: str | None = None) -> Recording:
+    """Record a side that decodes freely, with its noise, or that of a coarser `precision`."""
     baseline = LiveBaseline(case, aimed_at(case, traits), progress)
+    if precision and is_coarser(precision, case.dtype):
+        baseline = baseline.at(precision, progress)
     return _recording(case, baseline.reference, baseline.tolerance)
 
 
@@ -55,12 +60,20 @@ def _recording(case: Case, side: Side, tolerance: Tolerance | None = None) -> Re
     facts, trace, engine = side.facts, side.trace, engine_of(side.mode)
     said = weigh_evidence(side.mode, trace, np.arange(len(trace.tokens)))
     features: Features = trace.features if engine else {str(part): True for part in side.mode.parts}
+    if engine and engine.is_port:
+        features = features | {str(engine): True}
     if "hardware" in facts.provenance:
         features = features | {"hardware": str(facts.provenance["hardware"])}
     trace = replace(
         trace, features=features, counts=said.evidence, doubts=tuple(each.text for each in said.doubts)
     )
-    header = {"model": case.model, "mode": str(side.mode), "dtype": side.dtype_under(case), "seed": case.seed}
+    header: dict[str, Any] = {
+        "model": case.model,
+        "mode": str(side.mode),
+        "dtype": side.dtype_under(case),
+        "seed": case.seed,
+    }
+    header["precision"] = side.mode.precision or facts.computes_in or ""
     waived = bool(engine and engine.waive_evidence)
     return Recording.of(replace(side, trace=trace), tolerance, **header, waive_evidence=waived)
 
@@ -68,7 +81,7 @@ def _recording(case: Case, side: Side, tolerance: Tolerance | None = None) -> Re
 def compare_recordings(reference: Recording, candidate: Recording, options: Case) -> Result:
     """Judge two recordings. `options` gives the fixed tolerance, if any, and `strict_prefill`."""
     if not fixed_tolerance(options):
-        _require_same_rounding(reference, candidate)
+        _require_fitting_noise(reference, candidate)
     ours, theirs = reference.side("the reference"), candidate.side("the candidate")
     require_one_vocabulary(ours.facts, theirs.facts)
     require_same_prompts(ours.workload, theirs.workload)
@@ -85,20 +98,37 @@ def compare_recordings(reference: Recording, candidate: Recording, options: Case
         other = f"the traces name different models: {reference.model} and {candidate.model}"
         trace = replace(trace, notes=(other, *trace.notes))
     theirs = replace(theirs, trace=trace, waiver=Waiver(candidate.waive_evidence, _HOW_TO_WAIVE))
-    check = OpenCheck(candidate.model, candidate.mode, candidate.dtype, engine=candidate.engine)
+    check = OpenCheck(
+        candidate.model or reference.model, candidate.mode, candidate.dtype, engine=candidate.engine
+    )
     check = judged(check, compared(None, StoredBaseline(ours, reference.measured, options), theirs))
     if reference.dtype in DTYPES[1:] and check.compared_steps and not options.exact:
         check = check.headed_by(without_twin("record both sides in float32 too"))
     return Result(((check + Judgement(provenance={"reference": reference.provenance})).close(),))
 
 
-def _require_same_rounding(reference: Recording, candidate: Recording) -> None:
-    for what in ("engine", "dtype"):
-        if (ours := getattr(reference, what)) != (theirs := getattr(candidate, what)):
-            raise UsageError(
-                f"the traces differ in {what} ({ours or 'unknown'} and {theirs or 'unknown'}), "
-                "so the tolerance is yours to choose; give --atol"
-            )
+def _require_fitting_noise(reference: Recording, candidate: Recording) -> None:
+    """Noise holds for any engine, if an oracle measured it at the candidate's precision."""
+    if not (measured := reference.measured):
+        return
+    ours, theirs = ((each.engine, each.dtype, each.precision) for each in (reference, candidate))
+    if ours == theirs:
+        return
+    if not (given := candidate.precision or candidate.dtype):
+        raise UsageError(
+            "the candidate's trace does not say what it computes in; give --precision, such as bfloat16"
+        )
+    if not measured.oracle_provenance:
+        raise UsageError(
+            f"no oracle had the weights of the reference ({reference.engine}), so it can judge only "
+            "its own kind; record the checkpoint with --mode eager"
+        )
+    precision, known = canonical_precision(given), measured.noise.precision
+    if is_coarser(precision, known):
+        raise UsageError(
+            f"the candidate computes in {precision}, and the reference holds the noise of {known}; "
+            f"record the reference again with --precision {precision}"
+        )
 
 
 def _require_fed_by(reference: Recording, candidate: Recording) -> None:

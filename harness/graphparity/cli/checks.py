@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from graphparity.audit import run_audit
-from graphparity.case import DTYPES
+from graphparity.base.precisions import DTYPES
 from graphparity.checks.cases import run_case
 from graphparity.checks.invariance import check_invariance
 from graphparity.checks.relations import RELATIONS
@@ -211,7 +211,7 @@ def run_explain_command(arguments: argparse.Namespace) -> int:
     try:
         with show_progress(arguments.quiet) as progress:
             explain(found, reproduction, arguments.budget, progress)
-        code = 0 if found.failures else Verdict.UNVERIFIED.exit_code
+        code = 0 if found.failures or found.slip else Verdict.UNVERIFIED.exit_code
     except KeyboardInterrupt:
         found.stopped, code = "it was interrupted", 128 + signal.SIGINT
     print(render_explanation(found), flush=True)

@@ -15,8 +15,9 @@ from graphparity.gate.split import changes_since, read_stored
 from graphparity.reports.junit import render_junit
 from graphparity.reports.markdown import MAX_BYTES, render_markdown
 from graphparity.reports.page import Page, gate_page, result_page, write_page
-from graphparity.reports.retire import retire, retire_trace
+from graphparity.reports.retire import retire
 from graphparity.results.result import Result, write_json
+from graphparity.store.baseline import retire_trace
 
 _REPORT_FLAGS = ("json", "html", "junit", "markdown")
 _OF_A_MODEL = ("config.", "generation_config.", "adapter_", "tokenizer", "model.", "model-", "vocab.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from graphparity.base.precisions import canonical_precision
 from graphparity.base.words import News, plural, printable
 from graphparity.case import Case, Role, options_of
 from graphparity.checks.api import read_case
@@ -31,6 +32,12 @@ def _record_flags(parser: argparse.ArgumentParser) -> None:
     flag("-o", "--out", required=True, metavar="FILE", help="where to write the trace")
     flag("--guide", metavar="FILE", help="run this trace's workload, forced by its tokens")
     flag("--aim", metavar="SPEC", help="build the workload for this mode, which will be recorded later")
+    flag(
+        "--precision",
+        type=canonical_precision,
+        metavar="P",
+        help="measure the noise for a candidate of this precision, such as int8",
+    )
     flag("--no-noise", action="store_true", help="measure no noise; compare will then need --atol")
     add_quiet(parser)
 
@@ -40,7 +47,7 @@ def run_record_command(arguments: argparse.Namespace) -> int:
     """Write one side's trace to a file, for `graphparity compare`."""
     case = case_of(arguments)
     side = case.reference
-    traits = parse_mode(arguments.aim or side).traits
+    aim = parse_mode(arguments.aim or side)
     guide = _read_guide(arguments) if arguments.guide else None
     if guide and guide.workload.updates_weights:
         case = replace(case, seed=_seed_of(guide, arguments))
@@ -48,7 +55,11 @@ def run_record_command(arguments: argparse.Namespace) -> int:
     require_runnable(case, side)
     with show_progress(arguments.quiet) as progress:
         try:
-            recording = record_guided(case, guide, progress) if guide else record_free(case, traits, progress)
+            recording = (
+                record_guided(case, guide, progress)
+                if guide
+                else record_free(case, aim.traits, progress, arguments.precision or aim.precision)
+            )
         except CouldNotRun as failure:
             for line in failure.output.splitlines():
                 progress(News(f"| {line}"))
@@ -76,7 +87,7 @@ def _side(arguments: argparse.Namespace) -> Mode:
 
 
 def _read_guide(arguments: argparse.Namespace) -> Recording:
-    for name in (*options_of(Role.WORKLOAD), "prompt_json", "aim"):
+    for name in (*options_of(Role.WORKLOAD), "prompt_json", "aim", "precision"):
         if getattr(arguments, name, None) is not None:
             raise UsageError(f"--guide brings its own workload; remove --{name.replace('_', '-')}")
     if Path(arguments.guide).resolve() == Path(arguments.out).resolve():
@@ -104,6 +115,12 @@ def _compare_flags(parser: argparse.ArgumentParser) -> None:
     flag("reference", metavar="REFERENCE", help="the trace to trust")
     flag("candidate", metavar="CANDIDATE", help="the trace of the fast path")
     add_options(parser, _OF_COMPARE)
+    flag(
+        "--precision",
+        type=canonical_precision,
+        metavar="P",
+        help="what the candidate computes in, if its trace does not say",
+    )
     flag("--waive-evidence", action="store_true", help="pass without proof that the fast path ran")
     add_outputs(parser, html=False)
 
@@ -120,5 +137,6 @@ def run_compare_command(arguments: argparse.Namespace) -> int:
     reference, candidate = read_trace(arguments.reference), read_trace(arguments.candidate)
     if arguments.waive_evidence:
         candidate = replace(candidate, waive_evidence=True)
+    candidate = replace(candidate, precision=arguments.precision or candidate.precision)
     result = compare_recordings(reference, candidate, options)
     return show_result(arguments, result)

@@ -41,6 +41,7 @@ class Explanation:
     flaky: bool = False
     workload: Workload | None = None  # the smallest known to fail
     shrunk: Check | None = None  # its failure
+    slip: str = ""  # the change to the model that gives the candidate's numbers
     trigger: str = ""
     needed: str = ""  # the parts of the mode that the fault needs
     ingredients: tuple[str, ...] = ()

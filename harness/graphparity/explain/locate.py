@@ -10,6 +10,7 @@ from graphparity.base import registry
 from graphparity.base.judgement import Finding
 from graphparity.base.workload import Workload
 from graphparity.checks.greedy import finds_fault
+from graphparity.engine import engine_of
 from graphparity.errors import CouldNotRun
 from graphparity.explain.departure import (
     Observation,
@@ -29,8 +30,10 @@ from graphparity.mode import Mode, Stage
 from graphparity.runner import Runner, RunSpec
 from graphparity.stats.constants import PRECISIONS
 from graphparity.trace import Trace
+from graphparity.workers.worker import worker_for
 
 _observing_runner: Callable[[str | None, bool, RunSpec], Runner] = registry.OBSERVING_RUNNER
+_port_layers: Callable[[RunSpec, list[int]], tuple[Departure, ...]] = registry.PORT_LAYERS
 _partly_compiled_runner: Callable[[Sequence[str], RunSpec], Runner] = registry.PARTLY_COMPILED_RUNNER
 
 
@@ -42,6 +45,8 @@ class Location:
 
 
 def locate(rerunner: Rerunner, workload: Workload, mode: Mode) -> Location:
+    if (engine := engine_of(mode)) and engine.is_port:
+        return _in_port(rerunner, workload, mode)
     if any(side.at(Stage.ENGINE) or side.at(Stage.LAUNCH) for side in (mode, rerunner.case.reference)):
         return _unknown("the model runs in other processes, where it cannot be watched")
     try:
@@ -52,6 +57,24 @@ def locate(rerunner: Rerunner, workload: Workload, mode: Mode) -> Location:
     except CouldNotRun as failure:
         rerunner.require_time()
         return _unknown(failure.reason)
+
+
+def _in_port(rerunner: Rerunner, workload: Workload, mode: Mode) -> Location:
+    try:
+        guide = rerunner.baseline(workload).reference.guide()
+        number = max(range(len(workload.requests)), key=lambda at: workload.requests[at].positions)
+        tokens = [*workload.requests[number].prompt, *guide.tokens_of(number)[:-1]]
+        with worker_for(rerunner.case, "the port's layers", rerunner.progress, mode) as worker:
+            layers = worker.call(_port_layers, RunSpec(rerunner.case, mode), tokens)
+    except CouldNotRun as failure:
+        rerunner.require_time()
+        return _unknown(failure.reason)
+    if first := next((each for each in layers if each.error > each.limit), None):
+        sizes = f"relative error {first.error:.2g}, noise {first.noise:.2g}"
+        return Location(
+            f"the output of {first.name} is the first to leave the noise ({sizes})", first.name, layers
+        )
+    return _unknown("every layer's output stays within the noise; look at the last norm and the head", layers)
 
 
 def _wrong_module(rerunner: Rerunner, workload: Workload, mode: Mode) -> Finding | None:

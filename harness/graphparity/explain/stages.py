@@ -1,21 +1,26 @@
 """Runs `explain`'s stages in order: rerun, settings, shrink, parts, locate, reproduce, the compiler."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
 
 from graphparity.base.files import write_text
 from graphparity.base.judgement import Finding
+from graphparity.base.precisions import DTYPES
 from graphparity.base.words import News, Progress, plural
 from graphparity.base.workload import Workload
+from graphparity.case import Case
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.explain.explanation import Explanation, fails_when_run, reproduction_source
 from graphparity.explain.ingredient import SettingSearch, drop_parts, try_compiler_stages
 from graphparity.explain.locate import locate
 from graphparity.explain.rerunner import Rerunner
 from graphparity.explain.shrink import Shrinker, trigger_in_words
+from graphparity.explain.slip import name_slip
 from graphparity.judges.casts import half_casts
+from graphparity.mode import Mode, Stage
 from graphparity.results.check import Check
 from graphparity.results.result import Result
 from graphparity.results.text import cause_lines
@@ -37,7 +42,11 @@ def choose_check(result: Result, number: int | None = None) -> Check:
     ]
     if not failed:
         raise UsageError("there is no mismatch to explain; give the JSON of a check that exited 1")
-    usable = [c for c in failed if c.case and c.case.modes and c.workload and c.numbers_differ]
+    usable = [
+        c
+        for c in failed
+        if c.workload and c.numbers_differ and (c.case.modes if c.case else _is_of_traces(c))
+    ]
     if not usable:
         raise UsageError(
             "only a mismatch between two modes of a model can be explained; this result has none"
@@ -48,6 +57,11 @@ def choose_check(result: Result, number: int | None = None) -> Check:
         raise CouldNotRun(f"cannot explain this regression: {obstacles[0]}")
     same_mode = [check for check in usable if (check.model, check.mode) == (usable[0].model, usable[0].mode)]
     return max(same_mode, key=lambda check: check.twin_of is not None)
+
+
+def _is_of_traces(check: Check) -> bool:
+    """`compare` runs neither side, and so leaves no command to run them again."""
+    return bool(check.model and check.steps and not check.rerun)
 
 
 def _golden_obstacle(check: Check, result: Result) -> str | None:
@@ -69,7 +83,13 @@ def _golden_obstacle(check: Check, result: Result) -> str | None:
 
 def explain(found: Explanation, reproduction: Path, budget: float, progress: Progress) -> None:
     """Run every stage, filling `found` as it goes, so that an interrupted caller keeps what was learnt."""
-    assert found.check.case and found.check.workload, "choose_check picks only checks that can run again"
+    assert found.check.workload, "choose_check picks only checks that have one"
+    if found.check.case is None:
+        dtype = found.check.dtype if found.check.dtype in DTYPES else None
+        found.slip = name_slip(
+            found.check, Case.build(model=found.check.model, modes=[], dtype=dtype), progress
+        )
+        return
     case = asked = replace(found.check.case, golden_answers=None)
     if any(finding.module is None for finding in found.check.findings if finding.kind != "golden-answer"):
         case = replace(case, modules=False)  # the logits show it, so each of many reruns can be spared that
@@ -82,6 +102,10 @@ def explain(found: Explanation, reproduction: Path, budget: float, progress: Pro
     if found.shrunk is None:
         _keep(found, found.check.workload, found.check)
     assert found.workload and found.shrunk
+    if _may_be_a_slip(found.check, rerunner.mode):
+        # No oracle may have this model, as with a GGUF.
+        with rerunner.stage("naming a slip", 0.5, cut_short), suppress(CouldNotRun, UsageError):
+            found.slip = name_slip(found.check, rerunner.case, rerunner.progress)
     if search := SettingSearch.between(case, rerunner, found.workload):
         with rerunner.stage("searching the settings", 0.8, cut_short):
             _narrow_settings(found, search)
@@ -106,6 +130,12 @@ def explain(found: Explanation, reproduction: Path, budget: float, progress: Pro
             found.ingredients += (lesson,)
     if cut_short:
         found.stopped = f"the budget of {budget:g} s cut short: {', '.join(cut_short)}"
+
+
+def _may_be_a_slip(check: Check, mode: Mode) -> bool:
+    """A wrong constant shows at most steps, or in a fit. Any fault of another implementation may be one."""
+    is_pooled = any(finding.request is None for finding in check.findings) and not check.tally.differing
+    return bool(mode.at(Stage.ENGINE)) or is_pooled or 2 * check.tally.differing > check.tally.steps
 
 
 def _steadiness(found: Explanation, rerunner: Rerunner, workload: Workload) -> None:

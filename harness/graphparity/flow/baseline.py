@@ -1,5 +1,6 @@
 """A baseline is what a candidate is judged against: the reference's side, and a tolerance."""
 
+import copy
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from graphparity.base.workload import Workload
 from graphparity.case import Case
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.flow.keeping import Keeper
-from graphparity.flow.measuring import follow_routes, measure_tolerance
+from graphparity.flow.measuring import follow_routes, measure_declared, measure_tolerance
 from graphparity.flow.memo import Memo, model_stamps, reference_key
 from graphparity.flow.side import Plan
 from graphparity.judges.comparison import unfit_reference
@@ -44,6 +45,9 @@ class Baseline(Protocol):
     def following(self, candidate: Trace) -> Tolerance:
         """The tolerance, with an oracle that has followed this candidate's routes if one is at hand."""
 
+    def at(self, precision: str, progress: Progress) -> "Baseline":
+        """The same reference, with the limits for a candidate of a coarser precision."""
+
 
 @dataclass(frozen=True, eq=False)
 class StoredBaseline:
@@ -66,6 +70,9 @@ class StoredBaseline:
     def following(self, candidate: Trace) -> Tolerance:
         return self.tolerance
 
+    def at(self, precision: str, progress: Progress) -> Baseline:
+        return replace(self, measured=measure_declared(self.case, self.reference, precision, progress))
+
 
 class LiveBaseline:
     """A baseline computed on first use. A candidate can run while the noise is measured."""
@@ -86,6 +93,7 @@ class LiveBaseline:
         self._keeper = Keeper(replace(case, cache=False) if plan_key is None else case, progress)
         self._locks = {"reference": threading.Lock(), "tolerance": threading.Lock()}
         self._failure: Exception | None = None
+        self._precision: str | None = None
 
     @property
     def reference(self) -> Side:
@@ -94,6 +102,11 @@ class LiveBaseline:
     @property
     def tolerance(self) -> Tolerance:
         return fixed_tolerance(self._case) or self._once("tolerance", self._measure)
+
+    def at(self, precision: str, progress: Progress) -> "LiveBaseline":
+        coarser = copy.copy(self)
+        coarser._precision, coarser._progress, coarser._failure = precision, progress, None
+        return coarser
 
     def following(self, candidate: Trace) -> Tolerance:
         if isinstance(tolerance := self.tolerance, Measured) and not malformed(candidate):
@@ -108,6 +121,8 @@ class LiveBaseline:
 
     def _measure(self) -> Measured:
         reference = self.reference
+        if self._precision:
+            return measure_declared(self._case, reference, self._precision, self._progress)
         return self._keeper.tolerance(
             reference, partial(measure_tolerance, self._case, reference, self._progress)
         )
@@ -118,7 +133,7 @@ class LiveBaseline:
             try:
                 if self._failure:
                     raise self._failure
-                return self._memo.once([stage, self._key], compute)
+                return self._memo.once([stage, self._key, stage == "tolerance" and self._precision], compute)
             except Exception as failure:
                 self._failure = failure
                 raise

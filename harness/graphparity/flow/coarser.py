@@ -1,53 +1,48 @@
 """Limits for a candidate that rightly rounds more coarsely than its reference.
 
-The candidate chooses only the precision. The noise is that of plain code which rounds so.
+The candidate chooses only the precision. The noise is that of the plain model when it is rounded so.
 """
 
 from dataclasses import replace
 
-import numpy as np
-
 from graphparity.base.dotted import Named
 from graphparity.base.words import Progress
-from graphparity.case import Case
 from graphparity.errors import CouldNotRun
 from graphparity.flow.baseline import Baseline, StoredBaseline
-from graphparity.flow.measuring import by_samples
+from graphparity.flow.measuring import by_samples, is_coarser
+from graphparity.flow.preflight import precision_of
 from graphparity.flow.side import following, run_side
 from graphparity.judges.casts import half_casts
 from graphparity.judges.run import Side
 from graphparity.runner import RunSpec
-from graphparity.stats.noise import Measured, RouteNoise
+from graphparity.stats.noise import Measured, fixed_tolerance
 
 
 def held_to_its_rounding(baseline: Baseline, spec: RunSpec, candidate: Side, progress: Progress) -> Baseline:
-    """A twin that casts to half precision is held to that, and a quantized cache to its number of bits."""
-    case, reference, runner = spec.case, baseline.reference, candidate.facts.plain_rounding
-    if not isinstance(baseline.tolerance, Measured):
+    """That is the precision that it declares or shows, a twin's casts, or a quantized cache's bits."""
+    case, reference, facts = spec.case, baseline.reference, candidate.facts
+    if fixed_tolerance(case) or spec.role != "candidate":
         return baseline
-    if runner and not reference.facts.plain_rounding:
-        plain = RunSpec(case, spec.mode, "its cache rounded plainly", role="reference")
-        precision = candidate.facts.precision or case.dtype
-    elif spec.twin and (casts := half_casts(candidate.trace.counts)):
-        precision, runner = min(casts.values()), None  # bfloat16 is the coarser
-        plain = RunSpec(
-            replace(case, dtype=precision), case.reference, f"{precision} rounding", role="reference"
-        )
-    else:
-        return baseline
-    sample = run_side(plain, following(reference), progress, Named(runner) if runner else None)
-    return StoredBaseline(reference, _measured(case, reference, sample, plain.name, precision), case)
+    if facts.plain_rounding and not reference.facts.plain_rounding:
+        return StoredBaseline(reference, _by_plain_rounding(spec, reference, candidate, progress), case)
+    casts = half_casts(candidate.trace.counts) if spec.twin else {}
+    precision = precision_of(spec, reference.facts, facts) or min(
+        casts.values(), default=None
+    )  # bfloat16 first
+    if precision and is_coarser(
+        precision, reference.facts.precision or reference.dtype_under(case) or case.dtype
+    ):
+        return baseline.at(precision, progress)
+    return baseline
 
 
-def _measured(case: Case, reference: Side, sample: Side, source: str, precision: str) -> Measured:
-    reference = replace(reference, facts=replace(reference.facts, precision=precision))
+def _by_plain_rounding(spec: RunSpec, reference: Side, candidate: Side, progress: Progress) -> Measured:
+    plain = RunSpec(spec.case, spec.mode, "its cache rounded plainly", role="reference")
+    sample = run_side(plain, following(reference), progress, Named(candidate.facts.plain_rounding or ""))
+    reference = replace(reference, facts=replace(reference.facts, precision=candidate.facts.precision))
     try:
-        measured = by_samples(case, reference, [sample.trace], source)
+        return by_samples(spec.case, reference, [sample.trace], plain.name)
     except CouldNotRun:
         raise CouldNotRun(
-            f"{source} is so far from the reference that it would hide any fault; check with more bits"
+            "its cache has so few bits that their rounding would hide any fault; use more"
         ) from None
-    if (routes := reference.trace.routes) is None:
-        return measured
-    # No oracle has scored the routes at this precision, so any may be a near tie.
-    return replace(measured, routing=RouteNoise(np.ones(routes.experts.shape[:2], dtype=bool)))

@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from graphparity.base import registry
+from graphparity.base.precisions import DTYPES, FULL_PRECISION, QUANTIZED
 from graphparity.base.words import Progress
-from graphparity.case import DTYPES, FULL_PRECISION, Case
+from graphparity.case import Case
 from graphparity.engine import engine_of
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.flow.preflight import vocabulary_clash
@@ -16,9 +17,9 @@ from graphparity.flow.side import Plan, RunnerFactory, following, run_side
 from graphparity.judges.pairs import align
 from graphparity.judges.routes import can_follow, routes_taken, with_followed
 from graphparity.judges.run import Side
-from graphparity.mode import Mode
+from graphparity.mode import Mode, Stage
 from graphparity.runner import Facts, RunSpec
-from graphparity.stats.constants import USUAL_LOGIT
+from graphparity.stats.constants import PRECISIONS, USUAL_LOGIT
 from graphparity.stats.measure import measure_rounding
 from graphparity.stats.noise import Measured, implausible, measure_noise
 from graphparity.trace import Trace
@@ -29,7 +30,7 @@ _oracle_runner: RunnerFactory = registry.ORACLE_RUNNER
 def measure_tolerance(case: Case, reference: Side, progress: Progress) -> Measured:
     facts = reference.facts
     if facts.unmeasurable:
-        raise UsageError(f"{facts.unmeasurable}, so the tolerance is yours to choose; give --atol")
+        raise UsageError(f"{facts.unmeasurable}, so give the checkpoint as MODEL, with --reference eager")
     if facts.variants:
         return _by_variants(case, reference, facts.variants, progress)
     try:
@@ -47,6 +48,25 @@ def measure_tolerance(case: Case, reference: Side, progress: Progress) -> Measur
     return _plausible(
         replace(measured, strict_prefill=case.strict_prefill, oracle_provenance=oracle.facts.provenance)
     )
+
+
+def measure_declared(case: Case, reference: Side, precision: str, progress: Progress) -> Measured:
+    """The limits for a candidate of this precision, from the plain model when it is rounded so."""
+    plan = following(reference, partial(_admit, case, reference.facts))
+    oracle = run_oracle(case, reference, progress, plan, precision=precision)
+    source = f"the plain model in {precision} against a {oracle.facts.provenance['dtype']} oracle"
+    measured = measure_rounding(reference.workload, reference.trace, oracle.trace, precision, source, True)
+    if implausible(measured.noise):
+        raise CouldNotRun(
+            f"{precision} rounds {case.model} so coarsely that it would hide any fault; use more bits"
+        )
+    return replace(measured, strict_prefill=case.strict_prefill, oracle_provenance=oracle.facts.provenance)
+
+
+def is_coarser(precision: str, than: str) -> bool:
+    if precision in QUANTIZED or than in QUANTIZED:
+        return precision != than and precision in QUANTIZED
+    return PRECISIONS[precision].fraction_bits < PRECISIONS[than].fraction_bits
 
 
 def follow_routes(
@@ -71,11 +91,18 @@ def _admit(case: Case, reference: Facts, oracle: Facts) -> None:
 
 
 def run_oracle(
-    case: Case, reference: Side, progress: Progress, plan: Plan, variant: str | None = None
+    case: Case,
+    reference: Side,
+    progress: Progress,
+    plan: Plan,
+    variant: str | None = None,
+    precision: str | None = None,
 ) -> Side:
     if engine_of(reference.mode) and (dtype := reference.facts.provenance.get("dtype")) in DTYPES:
         case = replace(case, dtype=dtype)  # the weights as the engine rounded them
-    return run_side(RunSpec(case, Mode(), variant, role="oracle"), plan, progress, _oracle_runner)
+    patches = Mode(reference.mode.at(Stage.MODEL) if reference.facts.changed_weights else ())
+    spec = RunSpec(case, patches, variant, role="oracle", precision=precision)
+    return run_side(spec, plan, progress, _oracle_runner)
 
 
 def _by_variants(case: Case, reference: Side, variants: tuple[str, ...], progress: Progress) -> Measured:

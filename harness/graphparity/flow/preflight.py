@@ -19,10 +19,11 @@ _preflight: Callable[[RunSpec], None] = registry.PREFLIGHT
 
 def require_runnable(case: Case, mode: Mode, memo: Memo | None = None) -> None:
     """Raise UsageError or Unavailable if a side cannot run. With a `memo`, no side is asked twice."""
-    if not case.sampling:
-        require_tolerance(case, family_of(case.reference), family_of(mode))
     memo = memo or Memo()
-    for side in (mode,) if case.sampling else (mode, case.reference):
+    is_covered = not (
+        case.reference.parts or engine_of(mode)
+    )  # plain eager needs nothing that the mode does not
+    for side in (mode,) if case.sampling or is_covered else (mode, case.reference):
         memo.once(str(side), partial(_ask, RunSpec(case, side)))
 
 
@@ -53,8 +54,9 @@ def require_one_vocabulary(ours: Facts, theirs: Facts) -> None:
 def require_comparable(spec: RunSpec, reference: Facts, facts: Facts) -> None:
     """Refuse an incomparable candidate. Only a running engine can report its kind and vocabulary."""
     if spec.role == "candidate" and (facts.engine != reference.engine or engine_of(spec.mode)):
-        require_tolerance(spec.case, reference.engine, facts.engine)
         require_one_vocabulary(reference, facts)
+        if not fixed_tolerance(spec.case):
+            precision_of(spec, reference, facts)
 
 
 def require_same_prompts(reference: Workload, candidate: Workload) -> None:
@@ -67,18 +69,21 @@ def require_same_prompts(reference: Workload, candidate: Workload) -> None:
             raise UsageError(f"request {number} has another prompt on each side; give both the same prompts")
 
 
-def family_of(mode: Mode) -> str | None:
-    engine = engine_of(mode)
-    return engine.family if engine else registry.IN_PROCESS_ENGINE
-
-
-def require_tolerance(case: Case, reference: str | None, candidate: str | None) -> None:
-    """Require a fixed tolerance between two engines: one's noise says nothing of how the other rounds."""
-    if registry.IN_PROCESS_ENGINE in (reference, candidate):  # which no engine of unknown family is
-        unnamed = next((f"{m.engine}(...)" for m in (case.reference, *case.modes) if not family_of(m)), None)
-        reference, candidate = reference or unnamed, candidate or unnamed
-    if reference and candidate and reference != candidate and not fixed_tolerance(case):
+def precision_of(spec: RunSpec, reference: Facts, facts: Facts) -> str | None:
+    """The precision that a candidate declares or shows. None if it rounds as its reference does."""
+    case, engine = spec.case, engine_of(spec.mode)
+    declared = spec.mode.precision or case.reference.precision
+    if facts.engine == reference.engine and (reference.variants or not declared):
+        return None
+    if reference.variants:
         raise UsageError(
-            f"{reference} and {candidate} are different engines, so the tolerance is yours to choose; "
-            f"give --atol, or a --reference that is {candidate} too"
+            f"no oracle has the weights of the reference ({reference.engine}), so it can judge only "
+            "its own kind; give the checkpoint as MODEL, with --reference eager"
         )
+    follows = engine is None or (engine.follows_dtype and not facts.variants)
+    if known := declared or facts.computes_in or (follows and case.dtype):
+        return known
+    raise UsageError(
+        f"{facts.engine} does not show what it computes in; "
+        f'add precision="bfloat16" or the like to {spec.mode.engine}(...)'
+    )

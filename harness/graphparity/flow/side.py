@@ -35,7 +35,8 @@ def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFacto
         workload, guide = plan(facts, runner.encode)
         trace = runner.run(workload, guide)
         if spec.mode.at(Stage.MODEL):  # these parts apply as the run begins, and may change the precision
-            facts = replace(facts, provenance=runner.describe().provenance)
+            now = runner.describe()
+            facts = replace(facts, provenance=now.provenance, changed_weights=now.changed_weights)
         has_answers = is_reference and case.golden_answers and not unfit_reference(workload, trace)
         wrong_turns = find_wrong_turns(case, workload, trace, guide, runner) if has_answers else ()
         prompts = _prompt_texts(workload, runner) if is_reference else ()
@@ -57,7 +58,7 @@ def following(reference: Side, admit: Callable[[Facts], None] = lambda facts: No
 
 
 def _waiver(spec: RunSpec) -> Waiver | None:
-    if spec.role != "candidate" or not (engine := engine_of(spec.mode)):
+    if spec.role != "candidate" or not (engine := engine_of(spec.mode)) or engine.is_port:
         return None
     return Waiver(
         engine.waive_evidence, f"if you know that it did, add waive_evidence=True to {engine.name}(...)"

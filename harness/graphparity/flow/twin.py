@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import cast
 
 from graphparity.base.judgement import Code, Doubt, Judgement, doubting
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.words import Progress, within
-from graphparity.case import FULL_PRECISION, Case
+from graphparity.case import Case
 from graphparity.engine import engine_of
 from graphparity.judges.casts import half_casts
 from graphparity.results.check import Check, OpenCheck, Verdict
@@ -30,6 +31,8 @@ def with_twin(
     case, code = cast(Case, check.case), Code.UNSEEN
     if not case.twin:
         obstacle = "it was turned off"
+    elif declared := next(filter(None, (mode.precision for mode in (*case.modes, case.reference))), None):
+        obstacle = f"it always computes in {declared}"
     elif any(engine and not engine.follows_dtype for engine in map(engine_of, (*case.modes, case.reference))):
         obstacle = "the engine's own options set its dtype"
     elif facts.free_memory is not None and facts.free_memory < _TWIN_BYTES_PER_WEIGHT * facts.weight_count:

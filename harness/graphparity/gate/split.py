@@ -14,9 +14,9 @@ from typing import Any
 
 from graphparity.base import __version__
 from graphparity.base.dotted import git, is_installed, project_sources, read_source, sources_under
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.schema import from_data, to_data
 from graphparity.base.words import first_few, printable
-from graphparity.case import FULL_PRECISION
 from graphparity.config.project import OpEntry, Project
 from graphparity.errors import UsageError
 from graphparity.gate.rows import GateResult, GateRow, Origin, Shard, Status

@@ -96,6 +96,10 @@ def has_finding(workload: Workload, reference: Trace, tolerance: Tolerance, cand
 def unfit_reference(workload: Workload, reference: Trace) -> str | None:
     if problem := malformed(reference) or incomplete(workload, reference):
         return f"the reference's trace is unusable: {problem}"
+    if reference.left_out is not None and reference.left_out.any():
+        return (
+            "some of the reference's tokens could not be read; make it the candidate, with --reference eager"
+        )
     if reference.tokens_only:
         return "the reference gives false log-probabilities under speculation; turn its speculation off"
     if (broken := clauses.not_numbers(reference)).any():

@@ -8,9 +8,10 @@ import numpy as np
 
 from graphparity.base import registry
 from graphparity.base.judgement import Code, Doubt, Judgement
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.serving import IDLE, MIXED, PAGED, WINDOW_EDGES, Event
 from graphparity.base.workload import Batch, Workload
-from graphparity.case import FULL_PRECISION, Case
+from graphparity.case import Case
 from graphparity.engine import engine_of
 from graphparity.judges.comparison import compared_top_k
 from graphparity.judges.run import Run, Side

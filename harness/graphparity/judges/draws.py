@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphparity.base.judgement import Code, Finding, Judgement, Tally, doubting
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.sampling import Draws, Sampling
 from graphparity.base.workload import Workload
-from graphparity.case import FULL_PRECISION
 from graphparity.judges.clauses import not_numbers
 from graphparity.judges.pairs import incomplete, with_place
 from graphparity.judges.run import Run, Side

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from graphparity.base.judgement import Code, Finding, Judgement, Tally, doubting
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.words import first_few, plural
-from graphparity.case import FULL_PRECISION, Case
+from graphparity.case import Case
 from graphparity.engine import engine_of
 from graphparity.errors import CouldNotRun
 from graphparity.judges.run import Run
@@ -20,6 +21,8 @@ _UNSEEN = "small errors inside one module"
 def why_not_modules(case: Case, mode: Mode) -> str | None:
     if engine_of(mode):
         return "an engine's modules cannot be watched"
+    if mode.precision:
+        return f"it computes in {mode.precision}, and the plain modules do not"
     if not mode.at(Stage.MODEL):
         return f"{mode.short_name} has no part that changes the model's modules"
     if mode.at(Stage.MODEL) == case.reference.at(Stage.MODEL):

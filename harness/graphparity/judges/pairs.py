@@ -77,7 +77,8 @@ def align(reference: Trace, candidate: Trace, scored: Sequence[bool] = ()) -> Pa
     steps = np.arange(len(requests)) - np.cumsum([0, *counts])[requests]
     rows = reference.offsets[requests] + steps, candidate.offsets[requests] + steps
     prefill = (steps == 0) & ~np.isin(requests, np.flatnonzero(scored))
-    return Pairs(requests, steps, *rows, prefill, tuple(findings))
+    pairs = Pairs(requests, steps, *rows, prefill, tuple(findings))
+    return pairs if candidate.left_out is None else pairs.only(~candidate.left_out[rows[1]])
 
 
 def with_place(finding: Finding, workload: Workload, candidate: Trace) -> Finding:

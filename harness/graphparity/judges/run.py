@@ -114,6 +114,8 @@ def _of_the_sides(run: Run) -> Judgement:
         "oracle_precision": oracle,
     }
     provenance |= {name: side["precision"] for name, side in sides.items() if "precision" in side}
+    if reference and (attention := reference.facts.provenance.get("attention")):
+        provenance["reference_attention"] = attention
     findings = candidate.trace.findings + (reference.trace.findings if reference else ())
     notes = candidate.trace.notes + (REUSED,) * bool(reference and reference.reused)
     return Judgement(findings, notes=notes, provenance=provenance)

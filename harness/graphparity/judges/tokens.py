@@ -5,12 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from graphparity.base.judgement import Judgement, StepTable, StepTokens, Top
+from graphparity.base.judgement import Code, Judgement, StepTable, StepTokens, Top, doubting
 from graphparity.base.words import shown_ratio
 from graphparity.judges.comparison import Comparison, compare
 from graphparity.judges.pairs import Pairs
 from graphparity.judges.routes import are_renumbered
 from graphparity.judges.run import Run, Side
+from graphparity.stats.measure import cost_of
 from graphparity.stats.noise import Measured, Tolerance
 from graphparity.trace import Floats, Trace
 
@@ -46,7 +47,29 @@ def judge_tokens(run: Run) -> Judgement:
         else tabulate(reference.trace, trace, pairs, ratios, reference.prompts)
     )
     noise = run.tolerance.noise if isinstance(run.tolerance, Measured) else None
-    return run.comparison + Judgement(notes=(TOKENS_ONLY,) * trace.tokens_only, noise=noise, steps=steps)
+    said = Judgement(notes=(TOKENS_ONLY,) * trace.tokens_only, noise=noise, steps=steps)
+    return run.comparison + said + _cost(run)
+
+
+def _cost(run: Run) -> Judgement:
+    """What a quantized candidate loses, beside what plain rounding to its scheme loses."""
+    measured, pairs, trace = run.tolerance, run.pairs, run.candidate.trace
+    if (
+        not (isinstance(measured, Measured) and measured.noise.cost and run.reference and pairs)
+        or trace.tokens_only
+    ):
+        return Judgement()
+    rows, plain = pairs.reference_rows, measured.noise.cost
+    own = cost_of(measured.anchor, rows, trace, pairs.candidate_rows, run.reference.trace.top_ids[rows])
+    note = (
+        f"its {measured.noise.precision} costs a KL divergence of {own['kl']:.2g}, and keeps "
+        f"{own['top_1']:.1%} of the best tokens; plain rounding gives {plain['kl']:.2g} "
+        f"and {plain['top_1']:.1%}"
+    )
+    unseen = doubting(
+        Code.COARSE_ROUNDING, "small errors under its coarse rounding (check it unquantized too)"
+    )
+    return Judgement(notes=(note,), unseen=unseen, figures={"quantization": own, "plain_rounding": plain})
 
 
 def tabulate(

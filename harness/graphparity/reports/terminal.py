@@ -88,7 +88,8 @@ def answers(found: Explanation) -> list[tuple[str, str]]:
     rows = [
         ("likely cause", found.check.likely_cause),
         ("baseline", "today's reference, which still matched the golden file" * found.check.golden),
-        ("steady?", _steadiness(found)),
+        ("slip", found.slip),
+        ("steady?", _steadiness(found) * bool(found.check.case)),
         ("trigger", found.trigger),
     ]
     if found.shrunk:

@@ -62,7 +62,9 @@ def _details(check: Check) -> Iterator[str]:
         known = {key: check.provenance[key] for key in (check.engine, "torch") if key in check.provenance}
         versions = ", ".join(f"{name} {version}" for name, version in known.items())
         device = f" on {check.provenance['device']}" if "device" in check.provenance else ""
-        yield f"engine: {versions if check.engine in known else check.engine}{device}"
+        attention = check.provenance.get("reference_attention")
+        theirs = f"; the reference ran {attention} attention" * bool(attention)
+        yield f"engine: {versions if check.engine in known else check.engine}{device}{theirs}"
     if check.ok and check.coverage.unseen:
         yield f"cannot see: {'; '.join(check.coverage.unseen)}"
     if check.rerun and not check.ok:

@@ -5,6 +5,7 @@ One that is marked as an allowance departs from the plain rule, for the reason t
 
 from dataclasses import dataclass
 
+from graphparity.base.precisions import QUANTIZED
 from graphparity.stats.limit import Multiple
 
 # ---- Log-probabilities
@@ -26,6 +27,7 @@ PRECISIONS = {
     "float32": Precision(23, 10, 10, ceiling=0.001, near_tie=1e-4, module_unit=2.0**-19, module_slack=4),
     "bfloat16": Precision(7, 2, 3, ceiling=0.5, near_tie=0.15, module_unit=2.0**-7),
     "float16": Precision(10, 2, 3, ceiling=0.5, near_tie=0.02, module_unit=2.0**-10),
+    **dict.fromkeys(QUANTIZED, Precision(10, 2, 3, ceiling=1.0, near_tie=0.3, module_unit=2.0**-7)),
 }
 DEFAULT_ATOL = 0.0689  # what engine teams allow today at prefill; decode gets twice as much
 HAND_WRITTEN_STEPS = 3  # the tokens that their tests compare for each prompt
@@ -38,6 +40,7 @@ USUAL_LOGIT = 16.0  # for an engine, which gives no logits; SmolLM2's largest is
 # Noise from under 64 steps is itself uncertain, so limits grow as the root of the shortfall, up to the cap.
 FEW_STEPS, MOST_FOR_FEW_STEPS = Multiple(0.0, 8.0), 3.0
 RERUNS = 3  # of the reference with other rounding, where that is coarse
+DECLARED_RERUNS = 5  # of the plain model at a precision that a candidate declares, which has no reference run
 NUDGED_ONE_IN = 8  # such a run moves the last bit of one embedding value in so many
 ENGINE_NUDGE = 1 + 2**-11  # the same for an engine's RoPE; a millionth was too little to move a short prompt
 STEP_MULTIPLE = 8.0  # of a step's own noise, which is the rms of those runs' distances from the oracle
@@ -53,6 +56,9 @@ SAME_NORM = 1e-6  # of weights drawn on another CPU: last bits move it far less,
 # A known mismatch with no size of its own covers errors up to this, which is a factor of 50 in a probability.
 MOST_KNOWN_ERROR = 4.0
 KNOWN_GROWTH = 4.0  # since an earlier result, a known mismatch has become another if it grew so many times
+# A converted tensor may be so many of its type's steps off, in rms. Any type may have come through bfloat16.
+STORED_STEPS, FINEST_STORED_BITS = 2.5, 10
+HEADER_ROUNDING = 1e-6  # a GGUF's header holds float32
 
 # ---- Fits along likely errors
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphparity.base.judgement import Finding, Fit
+from graphparity.base.precisions import QUANTIZED
 from graphparity.stats import constants, noise
 from graphparity.stats.noise import Measured
 from graphparity.trace import Bools, Floats, Ints, Trace
@@ -56,14 +57,15 @@ def with_fits(
     # As a file keeps them, so that a stored baseline gives the same verdict.
     anchor = replace(anchor, effects=stacked.clip(-1e4, 1e4).astype(np.float16).astype(float))
     errors = [noise.probe_errors(anchor, rows, run, rows, probes) for run in runs]
+    is_quantized = measured.noise.precision in QUANTIZED
     fits = {
-        name: _of_rounding([_terms(anchor, rows, effect, *each) for each in errors], starts)
+        name: _of_rounding([_terms(anchor, rows, effect, *each) for each in errors], starts, is_quantized)
         for name, effect in _effects(anchor, names, rows).items()
     }
     return replace(measured, anchor=anchor, noise=replace(measured.noise, fits=fits))
 
 
-def _of_rounding(runs: Sequence[tuple[Floats, Floats]], starts: Ints) -> Fit:
+def _of_rounding(runs: Sequence[tuple[Floats, Floats]], starts: Ints, is_quantized: bool) -> Fit:
     products = np.array([np.add.reduceat((x * z).sum(axis=1), starts) for x, z in runs])  # [runs, stretches]
     weights = np.add.reduceat(np.square(runs[0][0]).sum(axis=1), starts) + _TINY
     # Rounding has a small bias of its own, and a kernel that rounds less has less of it.
@@ -71,7 +73,12 @@ def _of_rounding(runs: Sequence[tuple[Floats, Floats]], starts: Ints) -> Fit:
     scatter = float(np.sqrt(np.square(products).sum(axis=1).mean() / weights.sum()))
     # An error that only far positions feel rests on a few requests, however many there are.
     samples = len(runs) / np.square(weights / weights.sum()).sum()
-    return Fit(min(bias, 0.0), max(bias, 0.0), known_from(samples, max(1.0, scatter)))
+    scatter = known_from(samples, max(1.0, scatter))
+    if is_quantized:  # every request meets the same rounded weights, so only whole runs are independent
+        scatter = max(
+            scatter, known_from(len(runs), float(products.sum(axis=1).std(ddof=1) / weights.sum() ** 0.5))
+        )
+    return Fit(min(bias, 0.0), max(bias, 0.0), scatter)
 
 
 def known_from(samples: float, scatter: float) -> float:

@@ -6,22 +6,30 @@ from dataclasses import fields, replace
 import numpy as np
 
 from graphparity.base.judgement import Level
+from graphparity.base.precisions import QUANTIZED
 from graphparity.base.workload import Workload
 from graphparity.stats import noise
 from graphparity.stats.constants import PRECISIONS, ROUNDING_ULPS, ROUTE_MULTIPLE
 from graphparity.stats.fit import with_fits
 from graphparity.stats.limit import gap, rms
 from graphparity.stats.noise import Measured, RouteNoise, implausible, measure_noise
-from graphparity.trace import OracleTrace, Routes, Trace
+from graphparity.trace import Ints, OracleTrace, Routes, Trace
 
 
 def measure_rounding(
-    workload: Workload, reference: Trace, oracle: Trace, precision: str, source: str
+    workload: Workload, reference: Trace, oracle: Trace, precision: str, source: str, declared: bool = False
 ) -> Measured:
+    """For a `declared` precision, the oracle's first rerun takes the place of the reference's own run."""
     reruns, altered = (oracle.reruns, oracle.altered) if isinstance(oracle, OracleTrace) else ((), {})
+    if declared:
+        reference, reruns = replace(reruns[0], top_ids=reference.top_ids), reruns[1:]
     plain = Trace(**{field.name: getattr(oracle, field.name) for field in fields(Trace)})
     anchor = replace(plain, jump=None) if plain.routes else plain
     measured = Measured(anchor, measure_noise(anchor, [reference], reference.top_ids, precision, source))
+    if precision in QUANTIZED:
+        rows = np.arange(len(anchor.tokens))
+        cost = cost_of(anchor, rows, reference, rows, reference.top_ids)
+        measured = replace(measured, noise=replace(measured.noise, cost=cost))
     if anchor.routes:
         followed = [rerun.routes for rerun in reruns if rerun.routes]
         measured = replace(measured, routing=measure_routing(anchor.routes, followed))
@@ -35,6 +43,19 @@ def measure_rounding(
         measured = with_step_noise(measured, reference, reruns)
         measured = with_fits(measured, (reference, *reruns), altered, anchor.offsets[np.array(firsts)])
     return replace(measured, anchor=replace(measured.anchor, jump=plain.jump))
+
+
+def cost_of(anchor: Trace, anchor_rows: Ints, side: Trace, rows: Ints, probes: Ints) -> dict[str, float]:
+    """A side's top-1 agreement with the oracle, and KL divergence with all but the probes as one token."""
+    truth = noise.probe_values(anchor, anchor_rows, probes)[0]
+    values, seen = noise.probe_values(side, rows, probes)
+    ours, theirs = (np.where(seen, np.exp(each), 0.0) for each in (truth, values))
+    ours, theirs = (
+        np.c_[each, 1 - each.sum(axis=1)].clip(np.finfo(np.float32).eps) for each in (ours, theirs)
+    )
+    best = probes[np.arange(len(probes)), truth.argmax(axis=1)]
+    divergence = (ours * np.log(ours / theirs)).sum(axis=1).mean()
+    return {"kl": float(max(divergence, 0)), "top_1": float((side.tokens[rows] == best).mean())}
 
 
 def with_step_noise(measured: Measured, reference: Trace, reruns: Sequence[Trace]) -> Measured:

@@ -5,8 +5,11 @@ A baseline that is kept between runs is one too.
 
 import dataclasses
 import gzip
+import json
 import math
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -14,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from graphparity.base.files import write_text
 from graphparity.base.schema import from_data, to_data
 from graphparity.base.workload import BATCH_SWITCHES, Batch, Request, Workload
 from graphparity.completions import bare_step
@@ -55,6 +59,7 @@ from graphparity.store.migrate import Vintage
 from graphparity.trace import Ints, Routes, Step, Trace
 from graphparity.trace import Path as StepPath
 
+_STALE = "a later recording was to replace this trace, and has not finished; record it again"
 _DEPTH = 4  # each step gets a line
 _SAME_NAME = ("top_ids", "top_logprobs", "probe_logprobs", "vocab_mean", "vocab_nonfinite", "logit_scale")
 _OF_THE_RUN = ("tokens_only", "features", "findings", "doubts", "notes")
@@ -97,6 +102,18 @@ class Recording(Header):
 
 def write_trace(path: str | Path, recording: Recording, decimals: int | None = None) -> None:
     write_fields(path, stored_fields(recording, decimals), _DEPTH)
+
+
+def retire_trace(path: str | Path) -> None:
+    """Give a trace that is about to be replaced a doubt. It stays whole, and `compare` cannot pass on it."""
+    with suppress(
+        OSError, ValueError, RuntimeError, TypeError, UsageError
+    ):  # a bad path is refused later, with its cause
+        if Path(path).is_file() and os.access(path, os.W_OK):
+            fields = read_fields(path, TRACE_SCHEMA)
+            doubts = fields.get("doubts", [])
+            if fields.get("format") == FORMAT and "kind" not in fields and _STALE not in doubts:
+                write_text(path, json.dumps(fields | {"doubts": [_STALE, *doubts]}) + "\n")
 
 
 def kept_bytes(recording: Recording) -> bytes:
@@ -160,6 +177,8 @@ def stored_fields(recording: Recording, decimals: int | None = None, whole: bool
     if not trace.tokens_only:
         columns |= {"logprob": trace.token_logprobs, **{name: getattr(trace, name) for name in _SAME_NAME}}
         columns["probe_ids"] = None if trace.probe_logprobs is None else recording.probe_ids
+    if trace.left_out is not None and trace.left_out.any():
+        columns["left_out"] = trace.left_out
     steps = _rows(columns, decimals)
     for step, path in zip(steps, trace.paths, strict=True):
         step |= {name: size for name in ("rows", "padded_to") if (size := getattr(path, name))}
@@ -196,7 +215,9 @@ def stored_fields(recording: Recording, decimals: int | None = None, whole: bool
 
 def _rows(columns: dict[str, Any], decimals: int | None) -> list[dict[str, Any]]:
     kept = {
-        name: x if decimals is None else x.round(decimals) for name, x in columns.items() if x is not None
+        name: x if decimals is None or x.dtype.kind != "f" else x.round(decimals)
+        for name, x in columns.items()
+        if x is not None
     }
     return [
         dict(zip(kept, row, strict=True)) for row in zip(*(x.tolist() for x in kept.values()), strict=True)
@@ -277,7 +298,13 @@ def _step(step: StoredStep, stored: StoredTrace) -> Step:
         order = np.argsort(np.negative(step.top_logprobs), kind="stable")
         columns |= {name: np.array(columns[name])[order] for name in ("top_ids", "top_logprobs")}
     logprob = math.nan if step.logprob is None else step.logprob
-    return Step(step.token, logprob, **columns, path=StepPath(rows=step.rows, padded_to=step.padded_to))
+    return Step(
+        step.token,
+        logprob,
+        **columns,
+        left_out=step.left_out,
+        path=StepPath(rows=step.rows, padded_to=step.padded_to),
+    )
 
 
 def _anchor(stored: StoredTrace, reference: Trace) -> Trace:

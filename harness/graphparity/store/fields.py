@@ -34,6 +34,7 @@ class StoredStep:
     logit_scale: float | None = None
     rows: int | None = None
     padded_to: int | None = None
+    left_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ class Header:
     model: str = ""
     mode: str = ""
     dtype: str = ""
+    precision: str = ""  # if it is not the dtype, as for a quantized side
     vocabulary: int | None = None
     context: int = 0
     windows: tuple[int, ...] = ()

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphparity.case import FULL_PRECISION, Case
+from graphparity.base.precisions import FULL_PRECISION
+from graphparity.case import Case
 from graphparity.errors import UsageError
 from graphparity.mode import parse_mode
 from graphparity.store.envelope import CHECKSUM, DATA_CHECKSUM, Damaged, Unreadable

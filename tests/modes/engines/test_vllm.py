@@ -21,12 +21,14 @@ class CompilationMode(enum.IntEnum):
 
 
 @pytest.fixture
-def starts(monkeypatch, tmp_path):
+def starts(monkeypatch, tmp_path, request):
     """Puts the stand-in on the path. Returns what each engine was started with."""
     journal = tmp_path / "journal"
     journal.touch()
     monkeypatch.syspath_prepend(Path(__file__).parent / "vllm_double")
     monkeypatch.setenv("TOY_JOURNAL", str(journal))
+    # A bare worker imports torch anew, which costs seconds. One test keeps it.
+    monkeypatch.setattr(Vllm, "preloads", "reach_vllm_untouched" not in request.node.name)
     return lambda: [json.loads(line) for line in journal.read_text().splitlines()]
 
 

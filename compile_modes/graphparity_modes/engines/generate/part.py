@@ -1,7 +1,6 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from graphparity.base import registry
 from graphparity.base.sampling import Sampling
 from graphparity.base.schema import from_data
 from graphparity.engine import Engine
@@ -58,10 +57,6 @@ class Generate(Engine):
                 f"generate would ignore {next(iter(self.assistant_options))}; add assistant_model"
             )
         self.compiler()
-
-    @property
-    def family(self) -> str:
-        return registry.IN_PROCESS_ENGINE
 
     @property
     def compiles(self) -> bool:

@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.workload import Request, Workload
-from graphparity.case import FULL_PRECISION
 from graphparity.engine import engine_of
 from graphparity.errors import UsageError
 from graphparity.runner import Facts, RunSpec

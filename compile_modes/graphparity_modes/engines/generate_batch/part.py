@@ -1,7 +1,6 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from graphparity.base import registry
 from graphparity.base.serving import Serving
 from graphparity.engine import Engine
 from graphparity.errors import Unavailable, UsageError
@@ -37,10 +36,6 @@ class GenerateBatch(Engine):
         for name, value in vars(self).items():
             if type(value) is int and value < 1:
                 raise UsageError(f"generate_batch.{name} must be 1 or more, not {value}")
-
-    @property
-    def family(self) -> str:
-        return registry.IN_PROCESS_ENGINE
 
     @property
     def serving(self) -> Serving:

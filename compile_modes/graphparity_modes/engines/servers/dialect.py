@@ -13,6 +13,7 @@ from itertools import count
 from typing import Any, ClassVar
 
 from graphparity.base.serving import Event
+from graphparity.base.sizes import MAX_TOP_K
 from graphparity.completions import Completion
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.runner import UNKNOWN_VOCABULARY, Facts, RunSpec
@@ -90,6 +91,8 @@ class Dialect(ABC):
     # For each figure that `witnessed` reads: the counters, with a label or none, whose sum it is.
     counters: ClassVar[dict[str, tuple[tuple[str, str], ...]]] = {}
     budget: int | None = None  # tokens in a step, where it shows that; 0 if it cuts no prompt
+    most_logprobs = MAX_TOP_K
+    samples = True
 
     def __init__(self, served: Served) -> None:
         self.served, self.client = served, served.client
@@ -169,6 +172,7 @@ class Dialect(ABC):
             variants=() if oracle else (PREFILLED,),
             fallback_variants=(PREFILLED,),
             precision=dtype if plain else None,
+            computes_in=dtype if plain else None,
             scores_prompts=True,
             provenance={"version": str(version), **({"dtype": dtype} if dtype else {})},
         )

@@ -4,21 +4,29 @@ A batch first runs by itself, through the engine's own sampler. A request that t
 tokens, met an end token or split a character goes on token by token, from its slot's cache.
 """
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from graphparity.base.dotted import is_reference
 from graphparity.completions import Completion, TopLogprobs, best_of
-from graphparity.errors import CouldNotRun
+from graphparity.engine import engine_of
+from graphparity.errors import CouldNotRun, Unavailable
 from graphparity.runner import Facts
 from graphparity.stats.constants import ENGINE_NUDGE, MOST_LOST_ANSWERS
+from graphparity.stats.noise import fixed_tolerance
 from graphparity.trace import Features
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.engines.driving import ALONE, Account, Ask, sampling_options
 from graphparity_modes.engines.servers.client import Refused
 from graphparity_modes.engines.servers.dialect import Answer, Dialect, Served, logprob
+
+if TYPE_CHECKING:  # it imports torch
+    from graphparity_modes.engines.servers.conversion import Conversion
 
 IN_PIECES = "the prompt fed in pieces"
 # With Q8_0 weights, the other two changes moved nothing at all, yet flash attention moved values by 0.3.
@@ -70,9 +78,32 @@ class LlamaCppDialect(Dialect):
             variants=(ALONE, *(nudged or [IN_PIECES])),  # nothing shows that a GGUF holds an oracle's weights
             unmeasurable=_NO_NUDGE if self._quantized and not nudged else None,
             precision="float16",  # of its cache and its flash attention, whatever the weights
+            computes_in=self._computes_in(),
             largest_batch=self._properties.get("total_slots"),
             provenance={"version": str(self._properties.get("build_info", ""))},
         )
+
+    def _computes_in(self) -> str | None:
+        if not set(str(self._logged_features().get("KV cache", "f16")).split("/")) <= {"f16", "f32"}:
+            return None
+        return self._conversion.precision if self._conversion else None if self._quantized else "float16"
+
+    @cached_property
+    def _conversion(self) -> "Conversion | None":
+        """Its file, if that is on this machine and the reference runs the checkpoint that it came from."""
+        spec, path = self.served.spec, str(self._properties.get("model_path", ""))
+        is_here = self.served.command and os.access(path, os.R_OK)
+        if spec.role != "candidate" or engine_of(spec.case.reference) or not is_here:
+            return None
+        if is_reference(spec.case.model) or spec.case.sampling or spec.case.model.lower().endswith(".gguf"):
+            return None
+        if not find_spec("gguf"):
+            if fixed_tolerance(spec.case):
+                return None
+            raise Unavailable("comparing a GGUF with its checkpoint needs gguf; install graphparity[gguf]")
+        from graphparity_modes.engines.servers.conversion import Conversion
+
+        return Conversion(path)
 
     def tokenize(self, text: str) -> list[int]:
         return list(self.client.json("/tokenize", {"content": text, "add_special": True})["tokens"])
@@ -104,8 +135,13 @@ class LlamaCppDialect(Dialect):
         account.speculation(self._speculative, drafted, accepted)
         if self._prefilled > self._decoded + self._fed_singly:
             account.doubts.append(f"{self._prefilled} decode steps ran as prefills: its cache kept no prompt")
-        if self._quantized:
-            account.notes.append("a quantized GGUF's noise can hide a fault in logic; check an f16 one too")
+        if self._conversion:
+            account.findings += self._conversion.differences(self.served.spec.case)
+            account.notes += self._conversion.notes
+        elif self._quantized:
+            account.notes.append(
+                "a quantized GGUF's noise can hide a fault in logic; check it against its checkpoint too"
+            )
         asked = re.findall(r"(?:^| )(?:-fa|--flash[-_]attn) (\w+)", " ".join(self.served.command))
         if asked[-1:] == ["on"] and account.features.get("flash attention") is False:
             account.doubts.append("flash attention was asked for, but its log says that it is off")

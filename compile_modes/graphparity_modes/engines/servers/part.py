@@ -16,7 +16,7 @@ from graphparity.base.serving import UNCUT, WHOLE, Serving
 from graphparity.case import Case
 from graphparity.engine import Engine, Settings, split_variables, variable_switches
 from graphparity.errors import Unavailable, UsageError
-from graphparity.mode import Mode, Traits
+from graphparity.mode import Mode, Traits, spell_precision
 from graphparity.runner import RunSpec
 from graphparity_modes.engines.settings import (
     command_settings,
@@ -84,9 +84,11 @@ class BehindHttp(Engine):
     # Whether the run's requests may share prefixes. By default they do, except in llama.cpp.
     prefix_cache: bool | None = None
     serving: bool = field(default=False, compare=False)  # aim the workload at its scheduler
+    precision: str | None = field(default=None, compare=False)  # where the server does not show it
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        spell_precision(self)
         if self.startup is not None and not self.startup > 0:
             raise UsageError(f"{self.name}.startup must be a number of seconds above 0")
         if self.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
@@ -103,10 +105,6 @@ class BehindHttp(Engine):
     def words(self) -> tuple[str, ...]:
         """The command line as written. Empty for a server that is running."""
         raise NotImplementedError
-
-    @property
-    def family(self) -> str | None:
-        return "llama.cpp" if self.dialect == "llamacpp" else self.dialect
 
     @property
     def follows_dtype(self) -> bool:
@@ -206,14 +204,14 @@ class BehindHttp(Engine):
 
 @dataclass(frozen=True)
 class Server(BehindHttp):
-    """A vLLM, SGLang or llama.cpp server: one that is running, or one to launch."""
+    """A vLLM, SGLang, llama.cpp or OpenAI-compatible server: one that is running, or one to launch."""
 
     name = "server"
     example = 'server(url="http://127.0.0.1:8000") or server(launch="vllm serve {model}", env={...})'
 
     url: str | None = None
     launch: Words | None = None
-    dialect: Literal["vllm", "sglang", "llamacpp"] | None = field(default=None, compare=False)
+    dialect: Literal["vllm", "sglang", "llamacpp", "openai"] | None = field(default=None, compare=False)
     served_name: str | None = None  # which of the server's models
 
     def __post_init__(self) -> None:

@@ -19,6 +19,7 @@ from graphparity_modes.engines.driving import drive, exact_float32
 from graphparity_modes.engines.servers.client import Client, read_key
 from graphparity_modes.engines.servers.dialect import Dialect, Served
 from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect, variant_flags
+from graphparity_modes.engines.servers.openai import OpenAIDialect
 from graphparity_modes.engines.servers.part import BehindHttp
 from graphparity_modes.engines.servers.process import Process
 from graphparity_modes.engines.servers.sglang import SglangDialect
@@ -29,6 +30,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "vllm": VllmDialect,
     "sglang": SglangDialect,
     "llamacpp": LlamaCppDialect,
+    "openai": OpenAIDialect,
 }
 
 _POLL_SECONDS = 0.1
@@ -59,7 +61,7 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
             served = Served(
                 spec, self._client, card, command, lambda: process.log if process else "", part.prefix_cache
             )
-            self._dialect = DIALECTS[part.dialect or card["owned_by"]](served)
+            self._dialect = DIALECTS.get(part.dialect or card.get("owned_by", ""), OpenAIDialect)(served)
             self._facts = self._dialect.describe()
 
     def __exit__(self, *exception: object) -> None:
@@ -72,7 +74,11 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
         if self._process:
             provenance["log"] = str(self._process.log_path)
         return replace(
-            self._facts, provenance=provenance, forms_batches=True, samples=True, remote=not self._process
+            self._facts,
+            provenance=provenance,
+            forms_batches=True,
+            samples=self._dialect.samples,
+            remote=not self._process,
         )
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:
@@ -84,7 +90,7 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
             return self._dialect.decode(sequences)
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
-        top_k = min(self._spec.case.top_k, self._facts.vocabulary)
+        top_k = min(self._spec.case.top_k, self._facts.vocabulary, self._dialect.most_logprobs)
         with self._blamed():
             trace = drive(self._dialect, self._spec, workload, guide, top_k, self._facts.scores_prompts)
         kept = (f"its log: {self._process.log_path}",) if self._process else ()
@@ -125,9 +131,6 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
         model = self._spec.case.model
         listed = [card for card in cards.values() if lists(card, model, command)]
         card = cards.get(name or model) or next(iter(listed or cards.values()))
-        if not self._part.dialect and card.get("owned_by") not in DIALECTS:
-            choices = ", ".join(DIALECTS)
-            raise UsageError(f"the server does not say which engine it is; set dialect to one of {choices}")
         return card, bool(name) or card in listed or was_launched_on(card, model, command)
 
     @contextmanager

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from graphparity.case import DTYPES
+from graphparity.base.precisions import DTYPES
 from graphparity.completions import Completion
 from graphparity.errors import CouldNotRun
 from graphparity.runner import Facts

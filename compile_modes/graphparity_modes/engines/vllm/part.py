@@ -12,7 +12,7 @@ from graphparity.base.serving import UNCUT, WHOLE, Serving
 from graphparity.engine import Engine, Settings, require_valid_variables, split_variables, variable_switches
 from graphparity.environment import Variables
 from graphparity.errors import Unavailable, UsageError, unknown
-from graphparity.mode import Mode, Part, Traits
+from graphparity.mode import Mode, Part, Traits, spell_precision
 from graphparity.runner import RunSpec
 from graphparity_modes.engines.settings import engine_variables, option_settings
 
@@ -44,6 +44,7 @@ class Vllm(Engine):
     runner = "graphparity_modes.engines.vllm.runner:VllmRunner"
 
     options: dict[str, Any] = field(default_factory=dict, metadata={"rest": True})
+    precision: str | None = field(default=None, compare=False)  # of quantized weights, against another engine
     force: bool = field(default=True, kw_only=True, compare=False)
     reference_env: Variables = field(
         default_factory=dict, kw_only=True, compare=False, metadata={"variables": True}
@@ -61,6 +62,7 @@ class Vllm(Engine):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        spell_precision(self)
         require_valid_variables(self.reference_env, "vllm.reference_env")
         if "model" in self.options:
             raise UsageError("vllm runs the case's model; give it as MODEL, not as vllm(model=...)")

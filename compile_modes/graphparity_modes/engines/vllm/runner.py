@@ -13,8 +13,9 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
+from graphparity.base.precisions import DTYPES
 from graphparity.base.workload import Workload
-from graphparity.case import DTYPES, Case
+from graphparity.case import Case
 from graphparity.checks.hand_written import read_output
 from graphparity.completions import Completion, best_of
 from graphparity.engine import engine_of
@@ -88,6 +89,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
             engine="vllm",
             variants=() if oracle else variants,
             fallback_variants=variants,
+            computes_in=dtype if plain else None,
             precision=dtype if plain else "bfloat16" if dtype == "bfloat16" else "float16",
             largest_batch=self._config.scheduler_config.max_num_seqs,
             forms_batches=True,

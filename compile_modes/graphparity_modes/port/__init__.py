@@ -1,0 +1,1 @@
+"""Any other implementation of a model: a function, a decoder or an engine."""
