@@ -1,5 +1,7 @@
 """Patches that break, or leave alone, a quantized model."""
 
+import torch
+
 from graphparity_modes.quantization import quantized_layers
 
 
@@ -20,3 +22,27 @@ def reorder_the_norm(model):
             module.forward = lambda x, m=module: (
                 x * m.weight / (x.square().mean(-1, keepdim=True) + m.variance_epsilon).sqrt()
             )
+
+
+class _Coded(torch.nn.Module):
+    def __init__(self, linear, gain):
+        super().__init__()
+        scales = linear.weight.abs().amax(1, keepdim=True) / 7
+        self.register_buffer("codes", (linear.weight / scales).round().to(torch.int8))
+        self.register_buffer("scales", scales * gain)
+
+    def forward(self, x):
+        return x @ (self.codes * self.scales).T
+
+
+def as_int4(model, gain=1.0):
+    for layer in model.model.layers:
+        layer.mlp.up_proj = _Coded(layer.mlp.up_proj, gain)
+
+
+def as_int4_again(model):
+    as_int4(model)
+
+
+def as_int4_with_a_wrong_scale(model):
+    as_int4(model, 1.002)

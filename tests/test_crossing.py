@@ -30,6 +30,7 @@ PARTS = {
     name: part_class(name).example for name in registry.PARTS if part_class(name).stage is not Stage.ENGINE
 }
 PARTS |= {
+    "attention": 'attention("eager")',
     "compile": 'compile(backend="eager")',
     "draft": f'draft(model="{MODEL}")',
     "inject": 'inject("split-matmul")',

@@ -91,3 +91,12 @@ def test_importing_torchao_prints_nothing():
 def test_compiled_int8_agrees_with_eager_int8():
     result = check("tiny:llama,layers=1", "compile", quantization="int8", prompts=PROMPTS, steps=6)
     assert result.ok, result
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("as_int4_again", "pass"), ("as_int4_with_a_wrong_scale", "mismatch")]
+)
+def test_a_quantization_in_the_reference_reaches_the_oracle(name, verdict):
+    mode, reference = (f'patch("quantization_doubles:{each}")' for each in (name, "as_int4"))
+    result = check("tiny:llama,layers=1", mode, reference=reference, prompts=PROMPTS, steps=4)
+    assert result.verdict == verdict, result

@@ -77,7 +77,7 @@ def test_speculation_is_compared_by_its_tokens(against_plain):
     assert any("only tokens were compared" in note for note in found.notes)
 
 
-def test_a_quantized_gguf_raises_no_false_alarm_and_needs_a_tolerance_once_it_is_running(gguf, tmp_path):
+def test_a_quantized_gguf_raises_no_false_alarm_and_needs_its_checkpoint_once_it_is_running(gguf, tmp_path):
     """Its rounding jumps, yet no change to a request's shape moves it at all."""
     small, options = str(tmp_path / "q8.gguf"), {"prompts": ["Seven times eight is"], "steps": 16}
     subprocess.run(["llama-quantize", gguf, small, "Q8_0", "1"], check=True, capture_output=True)
@@ -85,7 +85,7 @@ def test_a_quantized_gguf_raises_no_false_alarm_and_needs_a_tolerance_once_it_is
     check(small, on, reference=off, **options).assert_ok()
     process = Process(["llama-server", "--model", small, *SMALL.split()], str(tmp_path / "log"), "")
     try:
-        with pytest.raises(UsageError, match=r"quantized GGUF.*--atol"):
+        with pytest.raises(UsageError, match=r"quantized GGUF.*give the checkpoint as MODEL"):
             check(small, on, reference=f'server("{process.url}", startup=120)', **options)
     finally:
         process.stop()
@@ -96,10 +96,13 @@ def test_a_running_server_agrees_with_transformers_and_survives_emoji_and_end_to
     process = Process(["llama-server", "--model", gguf, *SMALL.split()], str(tmp_path / "log"), "")
     try:
         mode = f'server("{process.url}", startup=120)'
-        result = check(MODEL, mode, prompts=[*SHORT_PROMPTS[:5], *awkward], steps=8, atol=0.02)
+        result = check(MODEL, mode, prompts=[*SHORT_PROMPTS[:5], *awkward], steps=8)
         print(repr(result))
         assert result.ok
         assert result.checks[0].evidence["server"]["fed_singly"] >= 7
+        plainly = f'server("{process.url}", dialect="openai", precision="float16")'
+        (found,) = check(MODEL, plainly, prompts=SHORT_PROMPTS[:3], steps=6).assert_ok().checks
+        assert (found.tally.top_k, found.tally.steps) == (5, 18)
         assert Client(process.url, "", 60).json("/health") == {"status": "ok"}
     finally:
         process.stop()
@@ -143,3 +146,32 @@ def test_a_sampler_that_starts_every_request_from_one_seed_is_caught(gguf):
     (found,) = check(gguf, mode, sampling="temperature=0.7, top_p=0.9", effort="quick").checks
     assert found.verdict == Verdict.MISMATCH
     assert "sampling-dependence" in {finding.kind for finding in found.findings}
+
+
+def test_a_quantized_gguf_is_held_to_its_checkpoint_and_a_slip_in_it_is_named(gguf, tmp_path):
+    from gguf import GGUFReader
+
+    memo, small = Memo(), str(tmp_path / "q8.gguf")
+    subprocess.run(["llama-quantize", gguf, small, "Q8_0", "1"], check=True, capture_output=True)
+
+    def against_the_checkpoint(flags=""):
+        mode = f'llamacpp("{small}", args="{SMALL} {flags}", waive_evidence={bool(flags)})'
+        found = run_case(Case.build(model=MODEL, modes=[mode], prompts=LONG, steps=8), memo=memo).checks[0]
+        print(found.findings, found.notes, found.tally.margin)
+        return found
+
+    healthy = against_the_checkpoint()
+    assert (
+        healthy.ok
+        and healthy.noise.precision == "int8-blocks"
+        and healthy.figures["quantization"]["kl"] < 0.01
+    )
+    assert against_the_checkpoint("--rope-freq-base 10000").verdict == "mismatch"
+    file = GGUFReader(small, "r+")
+    epsilon = file.get_field("llama.attention.layer_norm_rms_epsilon")
+    epsilon.parts[epsilon.data[0]][0] = 1e-6
+    next(tensor for tensor in file.tensors if tensor.name == "blk.7.ffn_norm.weight").data[:] *= 1.01
+    file.data.flush()
+    said = {finding.kind: finding.message for finding in against_the_checkpoint().findings}
+    assert "is 1e-06, and the checkpoint's rms_norm_eps is 1e-05" in said["header"]
+    assert said["weights"].endswith("blk.7.ffn_norm.weight")

@@ -166,17 +166,15 @@ def test_the_api_key_is_sent_and_reaches_no_report(toy, monkeypatch):
     assert "very-secret" not in json.dumps(to_data(found))
 
 
-def test_two_engines_need_a_tolerance_and_one_vocabulary(toy):
-    with pytest.raises(UsageError, match="vllm and sglang are different engines"):
+def test_two_engines_need_an_oracle_or_a_tolerance_and_one_vocabulary(toy):
+    with pytest.raises(UsageError, match="no oracle has the weights of the reference"):
         judge(toy("vllm"), toy("sglang", "graphs"), atol=None)
     with pytest.raises(UsageError, match="the same vocabulary"):
         judge(toy("vllm"), toy("sglang", "graphs", "other-tokenizer"))
     assert judge(toy("vllm"), toy("sglang", "graphs")).ok
 
 
-def test_a_server_that_hides_its_engine_needs_a_dialect(toy):
-    with pytest.raises(UsageError, match="set dialect"):
-        judge(toy("vllm"), toy("a-gateway"))
+def test_a_server_that_hides_its_engine_can_be_given_its_dialect(toy):
     assert judge(toy("vllm"), toy("a-gateway"), 'dialect="vllm", waive_evidence=True').ok
 
 

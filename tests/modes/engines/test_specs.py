@@ -88,13 +88,6 @@ def test_vllms_reference_is_its_own_eager_mode_unless_another_is_named():
         make_case("m", [fast, "vllm"])
 
 
-def test_two_engines_are_refused_before_either_starts():
-    with pytest.raises(UsageError, match=r"transformers and llama\.cpp are different engines.*--atol"):
-        check("tiny:llama", "llamacpp")
-    with pytest.raises(UsageError, match="different engines"):
-        check("tiny:llama", 'server(launch="no-such-server")')
-
-
 def test_llamacpp_needs_its_file():
     with pytest.raises(UsageError, match=r"no GGUF file 'absent\.gguf'"):
         check("absent.gguf", "llamacpp", atol=0.1)
