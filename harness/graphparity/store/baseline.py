@@ -249,7 +249,7 @@ def _stored_routes(recording: Recording, whole: bool) -> dict[str, Any] | None:
             }
     spans = [routes.span(request) for request in range(recording.trace.request_count)]
     packed = {name: [pack(array[span], kind) for span in spans] for name, (array, kind) in arrays.items()}
-    return {"layers": routes.experts.shape[1], "per_token": routes.experts.shape[2], **packed}
+    return {"layers": routes.experts.shape[1], "per_token": routes.experts.shape[2], "near_ties": []} | packed
 
 
 def _recording(stored: StoredTrace, vintage: Vintage) -> Recording:
