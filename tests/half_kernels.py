@@ -21,3 +21,8 @@ def norm_in_bfloat16_and_a_wrong_epsilon(model):
 def norm_in_bfloat16_and_wrong_in_float32(model):
     stock = model.model.norm.forward
     model.model.norm.forward = lambda x: stock(x.bfloat16()).to(x.dtype) * (1.5 if x.itemsize == 4 else 1)
+
+
+def mlps_in_float16(model):
+    for mlp in (layer.mlp for layer in model.model.layers):
+        mlp.forward = lambda x, stock=mlp.forward: stock(x.float().half().to(x.dtype))

@@ -17,7 +17,7 @@ CORE, MODES = ROOT / "harness" / "graphparity", ROOT / "compile_modes" / "graphp
 HEAVY = {"torch", "transformers", "triton", "vllm"}
 
 # They take what users bring from an engine, in that engine's own words.
-ADAPTERS = {"base/registry.py", "checks/hand_written.py", "cli/flags.py", "store/migrate.py"}
+ADAPTERS = {"base/registry.py", "checks/hand_written.py", "cli/flags.py", "outside.py", "store/migrate.py"}
 
 
 @cache
@@ -73,7 +73,9 @@ def test_each_dotted_string_in_the_source_names_something():
 def test_no_function_or_class_is_dead():
     """One with a decorator that registers it, and a hook, are called by another name."""
     source = trees(CORE, MODES)
-    uses = Counter(word for path in source for word in re.findall(r"\w+", path.read_text()))
+    uses = Counter(
+        word for path in (*source, *ROOT.glob("docs/*.md")) for word in re.findall(r"\w+", path.read_text())
+    )
     dead = [
         f"{module_name(path)}:{node.name}"
         for path, tree in source.items()
@@ -81,7 +83,7 @@ def test_no_function_or_class_is_dead():
         if isinstance(node, ast.FunctionDef | ast.ClassDef)
         and uses[node.name] == 1
         and not node.name.startswith("pytest_")
-        and not re.search(r"fault|harmless|register", " ".join(map(ast.unparse, node.decorator_list)))
+        and not re.search(r"fault|harmless|register|command", " ".join(map(ast.unparse, node.decorator_list)))
     ]
     assert dead == []
 
@@ -167,7 +169,6 @@ def test_no_code_that_judges_has_a_tuned_number_of_its_own():
         "_RATES",
         "_QUANTILES",
         "_TEMPERATURES",
-        "_CUTS",
         "_LARGEST_EXPONENT",
         "_SCALE_STEP",
         "_SPECIAL_SHARE",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Annotated, Any, Literal
 
+from graphparity.base import registry
 from graphparity.base.precisions import DTYPE_ALIASES, DTYPES, FULL_PRECISION
 from graphparity.base.prompt import Prompt, as_prompt, require_prompt_length
 from graphparity.base.sampling import Sampling
@@ -68,7 +69,7 @@ class Case:
     reference: Annotated[
         Mode,
         Option(
-            "the mode to trust (default: eager)", "SPEC", _RULE | Role.STORED, tried=("graph(sizes=[3])",)
+            "the mode to trust (default: eager)", "SPEC", _RULE | Role.STORED, tried=(registry.CHEAP_MODE,)
         ),
     ] = field(default_factory=Mode)
     dtype: Annotated[str, Option(", ".join(DTYPES), "D", Role.STORED, tried=DTYPES[1:])] = FULL_PRECISION

@@ -4,19 +4,11 @@ import os
 import re
 from collections.abc import Mapping
 
+from graphparity.outside import SETTING_PREFIXES
+
 Variables = dict[str, str | None]  # None unsets a variable
 
 HIDDEN = "GRAPHPARITY_HIDDEN"  # tells a worker the names of those that its messages must not show
-
-# These caches are keyed on a graph and on torch's own code, and hide an edit of any other compiler code.
-UNCACHED_COMPILERS = {
-    "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
-    "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
-    "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
-    "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
-    "TRITON_ALWAYS_COMPILE": "1",
-    "VLLM_DISABLE_COMPILE_CACHE": "1",
-}
 
 _SECRET_NAME = re.compile(
     r"(^|_)(SECRETS?|PASSPHRASE|CREDENTIALS?|APIKEY|ACCESS_KEY)(_|$)|PASSW(OR)?D|(^|_)(TOKEN|KEY|PAT|AUTH)$",
@@ -30,8 +22,7 @@ _NAMES_A_PLACE = re.compile(
     r"(^|_)(FILE|PATH|DIR|HOME|ROOT)$|^(PYTHONPATH|LD_PRELOAD|TMPDIR)$", re.IGNORECASE
 )
 _NAMES_A_SETTING = re.compile(
-    r"^(VLLM|SGLANG|SGL|TORCH[A-Z]*|PYTORCH|TRITON|CUDA|CUBLAS|CUDNN|NCCL|HIP|ROCM|OMP|KMP|MKL|ONEDNN|DNNL|ATEN|GGML)_"
-    r"|(^|_)(BACKEND|MODE|IMPL|KERNELS?|VARIANT|LEVEL|DTYPE|DEVICES?|ARCH|PLUGINS)$|^(CC|CXX|C(XX)?FLAGS)$"
+    r"(^|_)(BACKEND|MODE|IMPL|KERNELS?|VARIANT|LEVEL|DTYPE|DEVICES?|ARCH|PLUGINS)$|^(CC|CXX|C(XX)?FLAGS)$"
 )
 _SWITCH = re.compile(r"\d{1,4}|true|false|on|off|yes|no", re.IGNORECASE)  # as in QUANTIZE_PER_TOKEN=1
 _SHORTEST_SEARCHED = 8  # a shorter value, such as "test", would be found in other words
@@ -55,7 +46,9 @@ def is_hidden(name: str, value: str | None) -> bool:
     """A value is shown only if it is known to be harmless."""
     if not value or _is_suspect(name, value):
         return bool(value)
-    is_named = _NAMES_A_PLACE.search(name) or _NAMES_A_SETTING.search(name)
+    is_named = (
+        _NAMES_A_PLACE.search(name) or _NAMES_A_SETTING.search(name) or name.startswith(SETTING_PREFIXES)
+    )
     return not (_PLAIN_VALUE.fullmatch(value) or (is_named and "://" not in value))
 
 

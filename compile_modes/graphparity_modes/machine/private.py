@@ -14,7 +14,7 @@ import torch
 import torch._dynamo
 from torch.utils import _python_dispatch, _pytree
 
-from graphparity.environment import UNCACHED_COMPILERS
+from graphparity.outside import UNCACHED_COMPILERS
 
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten

@@ -169,7 +169,7 @@ def _norm_offset(model: Any, offset: int) -> Edits:
 def _activation(model: Any, name: str) -> Edits:
     for path, module in model.named_modules():
         if path.rpartition(".")[2] in ACTIVATIONS:
-            yield mock.patch.object(module, "forward", ACT2FN[name])
+            yield mock.patch.object(module, "forward", ACT2FN[name].forward)
 
 
 def _tiled_heads(model: Any) -> Edits:

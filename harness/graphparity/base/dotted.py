@@ -18,10 +18,10 @@ from traceback import extract_tb
 from typing import Any
 
 from graphparity.errors import CouldNotRun, Unavailable, UsageError, first_line
+from graphparity.outside import USUAL_PACKAGES
 
 _NATIVE = (".pyx", ".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".rs")
 _SUFFIXES = (".py", ".h", ".hpp", ".cuh", ".sh", *_NATIVE)
-_USUAL_PACKAGES = ("triton", "torchao", "flash_attn", "flashinfer", "xformers", "vllm", "sglang", "peft")
 _INSTALLED = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # How the folders of tools and compilers begin.
@@ -128,7 +128,7 @@ def _is_another_package(missing: str) -> bool:
 
 def _is_dependency(module: str) -> bool:
     """Whether the project's pyproject.toml or requirements name it, or it is one of the usual ones."""
-    root, names = Path((git("rev-parse", "--show-toplevel") or ".").strip()), list(_USUAL_PACKAGES)
+    root, names = Path((git("rev-parse", "--show-toplevel") or ".").strip()), list(USUAL_PACKAGES)
     with suppress(OSError, ValueError, AttributeError, TypeError):
         for file in (*root.glob("requirements*.txt"), *root.glob("requirements*/*.txt")):
             names += file.read_text(encoding="utf-8-sig").splitlines()

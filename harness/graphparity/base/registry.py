@@ -9,8 +9,10 @@ ENTRY_POINT_GROUP = "graphparity.modes"
 
 PLAIN = "eager"  # the mode with no parts
 DEFAULT_MODE = "compile"
+CHEAP_MODE = "graph(sizes=[3])"  # for tests that need any mode as a reference
 IN_PROCESS_ENGINE = "transformers"
 INJECT = "inject"  # the part through which an audit makes its changes
+ATTENTION, PORT = "attention", "port"  # the first is a key of a provenance too
 SCHEDULER = "serve"  # the part that runs requests as a server does
 
 PARTS = {
@@ -23,8 +25,8 @@ PARTS = {
     "draft": "graphparity_modes.speculation.part:Draft",
     "tp": "graphparity_modes.parallel.part:TensorParallel",
     SCHEDULER: "graphparity_modes.serve.part:Serve",
-    "attention": "graphparity_modes.attention:Attention",
-    "port": "graphparity_modes.port.part:Port",
+    ATTENTION: "graphparity_modes.attention:Attention",
+    PORT: "graphparity_modes.port.part:Port",
     "generate_batch": "graphparity_modes.engines.generate_batch.part:GenerateBatch",
     "generate": "graphparity_modes.engines.generate.part:Generate",
     "vllm": "graphparity_modes.engines.vllm.part:Vllm",

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graphparity.base import registry
 from graphparity.base.precisions import canonical_precision
 from graphparity.errors import UsageError
 from graphparity.store.baseline import Recording, read_trace, retire_trace, write_trace
@@ -17,7 +18,7 @@ def record_port(
     guide: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    engine: str = "port",
+    engine: str = registry.PORT,
     precision: str | None = None,
 ) -> None:
     """Run the workload of the trace file `guide`, and write the trace that `graphparity compare` takes.

@@ -10,12 +10,12 @@ from graphparity.base import registry
 from graphparity.base.dotted import is_installed, is_reference, loaded_files
 from graphparity.case import Case
 from graphparity.mode import Mode
+from graphparity.outside import PACKAGES
 from graphparity.workers.launch import import_path
 
 _SEEDED = ("tiny:", "mini:")
 _QUOTED = re.compile(r'"([^"]*)"')
 _OTHER_BACKEND = re.compile(r'backend"?[=:] ?"(?!inductor")')
-_PACKAGES = ("graphparity", "graphparity_modes")
 
 
 def names_own_code(case: Case, mode: Mode) -> bool:
@@ -35,7 +35,7 @@ def names_own_code(case: Case, mode: Mode) -> bool:
 
 def has_loaded_own_code() -> bool:
     """Whether this worker has imported a file that is neither installed nor ours, such as a sitecustomize."""
-    ours = tuple(f"{Path(sys.modules[name].__path__[0])}/" for name in _PACKAGES)
+    ours = tuple(f"{Path(sys.modules[name].__path__[0])}/" for name in PACKAGES)
     files = (file for file in loaded_files() if os.path.isabs(file))  # noqa: PTH117 - thousands are asked
     return any(not (is_installed(file) or file.startswith(ours)) for file in files)
 

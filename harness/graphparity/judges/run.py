@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from graphparity.base import __version__
+from graphparity.base import __version__, registry
 from graphparity.base.judgement import Finding, Judgement
 from graphparity.base.sampling import Draws
 from graphparity.base.workload import Workload
@@ -114,7 +114,7 @@ def _of_the_sides(run: Run) -> Judgement:
         "oracle_precision": oracle,
     }
     provenance |= {name: side["precision"] for name, side in sides.items() if "precision" in side}
-    if reference and (attention := reference.facts.provenance.get("attention")):
+    if reference and (attention := reference.facts.provenance.get(registry.ATTENTION)):
         provenance["reference_attention"] = attention
     findings = candidate.trace.findings + (reference.trace.findings if reference else ())
     notes = candidate.trace.notes + (REUSED,) * bool(reference and reference.reused)

@@ -18,6 +18,7 @@ from typing import Any
 from graphparity.base import registry
 from graphparity.base.files import stamp_of
 from graphparity.environment import Variables
+from graphparity.outside import PACKAGES
 
 _MOST_SERVERS = 4
 _VOLATILE = ("PYTEST_CURRENT_TEST", "PWD", "OLDPWD", "_")
@@ -43,7 +44,7 @@ def import_path(env: Mapping[str, str | None] | None = None) -> list[str]:
         _absolute(filter(None, (each.get("PYTHONPATH") or "").split(os.pathsep)))
         for each in (env, os.environ)
     )
-    specs = filter(None, map(find_spec, ("graphparity", "graphparity_modes")))
+    specs = filter(None, map(find_spec, PACKAGES))
     own = [str(Path(folder).parent) for spec in specs for folder in spec.submodule_search_locations or ()]
     return [*theirs, *(entry for entry in import_path() if entry not in ours or entry in own)]
 

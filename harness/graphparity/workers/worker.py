@@ -21,9 +21,10 @@ from graphparity.base import registry
 from graphparity.base.words import Progress, silent
 from graphparity.case import Case
 from graphparity.engine import engine_of
-from graphparity.environment import HIDDEN, UNCACHED_COMPILERS, is_hidden, redacted
+from graphparity.environment import HIDDEN, is_hidden, redacted
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.mode import Mode
+from graphparity.outside import UNCACHED_COMPILERS
 from graphparity.workers.launch import fork_worker, import_path
 
 P = ParamSpec("P")

@@ -112,7 +112,7 @@ def test_a_speculating_servers_tokens_survive_the_file(run, toy, tmp_path):
     code, printed = run("compare", tmp_path / "a", tmp_path / "b")
     assert code == 0
     assert "only tokens were compared" in printed
-    assert "the same vocabulary" in run("compare", "eager", tmp_path / "b")[1]
+    assert "give --precision" in run("compare", "eager", tmp_path / "b")[1]
 
 
 def by_hand(*quirks, **header):

@@ -65,8 +65,7 @@ def test_a_guide_brings_the_seed_of_its_updated_weights_and_compare_names_the_mi
 
 
 def test_explain_replaces_only_a_reproduction_that_no_one_has_edited(run):
-    one_step = ("--prompt-json", "[[5]]", "--steps", "1")
-    assert run("check", MODEL, "--mode", patch("skewed"), *one_step, "--json", "r.json").code == 1
+    assert run("check", MODEL, "--mode", patch("skewed"), *SHORT, "--json", "r.json").code == 1
     hurried, file = ("explain", "r.json", "--budget", "0.001"), Path("test_r_reproduction.py")
     assert "less may be enough" in run(*hurried).out
     run(*hurried)

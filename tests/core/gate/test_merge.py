@@ -123,6 +123,7 @@ def test_shards_that_stop_at_a_broken_config_do_not_merge_to_their_last_pass(run
     checks = load("1.json")["checks"]
     Path("graphparity.toml").write_text("[[case")
     assert shards(2) == [2, 2]
+    by_name("good1", "good2")
     assert run("merge", "1.json", "2.json").code == 3
     assert load("1.json")["checks"] == checks
 

@@ -53,11 +53,12 @@ def raise_last_probe(step, anchor):
 
 
 def lower_logprob(step, anchor):
-    step["logprob"] -= 0.001
+    step["logprob"] = step["top_logprobs"][0] = step["logprob"] - 0.001
 
 
 def swap_token(step, anchor):
-    step["token"] = step["top_ids"][1]
+    step["top_ids"][:2] = step["top_ids"][1::-1]
+    step["token"] = step["top_ids"][0]
 
 
 @pytest.mark.parametrize("change", [raise_last_probe, lower_logprob, swap_token])

@@ -17,7 +17,7 @@ import pytest
 from graphparity import LLMTestCase, Result, check
 
 MODEL = "adoption_faults:model"
-SMALL = {"prompts": ["one prompt", "and another"], "steps": 3}
+SMALL = {"prompts": ["one prompt", "and another"], "steps": 3, "cache": True}
 HARMLESS, SKEWED, CRASHING, COUNTED = (
     f'patch("adoption_faults:{name}")' for name in ("harmless", "skewed", "crashing", "counted")
 )
@@ -246,3 +246,10 @@ def test_an_older_pytest_still_runs_and_is_told_what_the_fixture_needs(tmp_path)
 
     assert (plain := run("test_plain.py")).returncode == 0, plain.stderr
     assert "need pytest 7 or later, and this is 6.2.5" in run("test_ours.py").stdout
+
+
+def test_a_factory_s_reference_is_run_again_for_each_check_unless_it_is_vouched_for(project):
+    calls = "parity.check(MODEL, HARMLESS, reference=COUNTED, **SMALL | {'cache': None})"
+    write(project, f"def test_it(parity):\n    {calls}\n    {calls}")
+    project.runpytest().assert_outcomes(passed=1)
+    assert Path("references.log").read_text() == "computed\n" * 2

@@ -203,8 +203,10 @@ class ForwardOnly(torch.autograd.Function):
         ForwardOnly.apply,
     ],
 )
-def test_a_candidate_with_no_backward_passes_with_a_note_unless_one_is_demanded(candidate):
-    assert "the candidate has no backward" in str(assert_op(torch.exp, candidate, trained(4), opcheck=False))
+def test_a_candidate_with_no_backward_is_unverified_unless_one_is_demanded_or_waived(candidate):
+    (cut,) = check_op(torch.exp, candidate, trained(4), opcheck=False).checks
+    assert cut.verdict == "unverified" and "the candidate has no backward" in cut.reasons[0]
+    assert_op(torch.exp, candidate, trained(4), opcheck=False, gradients=False)
     assert found(check_op(torch.exp, candidate, trained(4), opcheck=False, gradients=True)) == [
         ("gradient", None)
     ]
@@ -277,10 +279,3 @@ def test_a_compiler_s_backward_is_compared_and_replayed():
     assert result.checks[0].evidence["gradients"]["of"] == ["x", "w"]
     wrong = check_op(function, f'compile(backend="{__name__}:halving_backend")', inputs)
     assert found(wrong) == [("value", "gradient of x"), ("value", "gradient of w")]
-
-
-def test_a_kernel_that_cuts_the_graph_of_an_input_does_not_pass_unless_it_is_never_trained():
-    sides = (lambda x: x * x, lambda x: (x * x).detach(), (torch.linspace(-1, 1, 8).requires_grad_(),))
-    (cut,) = check_op(*sides).checks
-    assert cut.verdict == "unverified" and "pass gradients=False" in cut.reasons[0]
-    check_op(*sides, gradients=False).assert_ok()

@@ -6,8 +6,11 @@ from checking import small_check
 @pytest.mark.parametrize(
     ("mode", "cast"),
     [
-        ('patch("half_kernels:norm_in_bfloat16")', "to bfloat16 in model.norm (half_kernels.py:8)"),
-        ('patch("half_kernels:mlps_under_autocast", waive_evidence=True)', "to float16 in model.layers.0"),
+        (
+            'patch("half_kernels:norm_in_bfloat16", waive_evidence=True)',
+            "to bfloat16 in model.norm (half_kernels.py:8)",
+        ),
+        ('patch("half_kernels:mlps_in_float16")', "to float16 in model.layers.0"),
         ('patch("triton_patches:copies_through_bfloat16")', "to bfloat16 in model.norm (a Triton kernel)"),
     ],
 )
@@ -24,7 +27,7 @@ def test_such_a_twin_still_holds_its_other_modules_to_float32():
 
 
 def test_such_a_twin_still_fails_on_an_error_beyond_that_rounding():
-    mode = 'patch("half_kernels:norm_in_bfloat16_and_wrong_in_float32")'
+    mode = 'patch("half_kernels:norm_in_bfloat16_and_wrong_in_float32", waive_evidence=True)'
     half, twin = small_check(mode, "tiny:llama,layers=1", dtype="bfloat16").checks
     assert (half.verdict, twin.verdict) == ("pass", "mismatch")
 
