@@ -15,9 +15,12 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _SUSPECT_NAME = re.compile(
-    r"SECRET|AUTHORI[SZ]ATION|WEBHOOK|(^|_)(TOKEN|KEY|PAT|AUTH|PASS|PW|PIN|COOKIE|BEARER|DSN)\d*(_|$)",
+    r"SECRET|PASSW|CRED|AUTHORI[SZ]ATION|WEBHOOK|HEADER|_PWD|KEYS?\d*(_|$)|TOKEN\d*(_|$)"
+    r"|(^|_)(PAT|AUTH|PASS|PW|PIN|COOKIE|BEARER|DSN)\d*(_|$)",
     re.IGNORECASE,
 )
+_NAMES_A_FILE = re.compile(r"_(FILE|PATH|DIR)$", re.IGNORECASE)  # which holds the secret, and is none
+_WORD = re.compile(r"[A-Za-z]{0,16}\d{0,4}[a-z]?")  # as in FLASH_ATTN or sm90a. A key has longer runs.
 _NAMES_A_PLACE = re.compile(
     r"(^|_)(FILE|PATH|DIR|HOME|ROOT)$|^(PYTHONPATH|LD_PRELOAD|TMPDIR)$", re.IGNORECASE
 )
@@ -38,7 +41,7 @@ def is_secret(name: str, value: str | None) -> bool:
     if not value or _SWITCH.fullmatch(value):
         return False
     return bool(
-        _URL_WITH_LOGIN.search(value) or (_SECRET_NAME.search(name) and not _NAMES_A_PLACE.search(name))
+        _URL_WITH_LOGIN.search(value) or (_SECRET_NAME.search(name) and not _NAMES_A_FILE.search(name))
     )
 
 
@@ -46,14 +49,14 @@ def is_hidden(name: str, value: str | None) -> bool:
     """A value is shown only if it is known to be harmless."""
     if not value or _is_suspect(name, value):
         return bool(value)
-    is_named = (
-        _NAMES_A_PLACE.search(name) or _NAMES_A_SETTING.search(name) or name.startswith(SETTING_PREFIXES)
-    )
-    return not (_PLAIN_VALUE.fullmatch(value) or (is_named and "://" not in value))
+    if _PLAIN_VALUE.fullmatch(value) or (_NAMES_A_PLACE.search(name) and "://" not in value):
+        return False
+    is_setting = _NAMES_A_SETTING.search(name) or name.startswith(SETTING_PREFIXES)
+    return not (is_setting and all(map(_WORD.fullmatch, re.split(r"[\W_]+", value))))
 
 
 def _is_suspect(name: str, value: str) -> bool:
-    is_named = _SUSPECT_NAME.search(name) and not (_NAMES_A_PLACE.search(name) or _SWITCH.fullmatch(value))
+    is_named = _SUSPECT_NAME.search(name) and not (_NAMES_A_FILE.search(name) or _SWITCH.fullmatch(value))
     return bool(is_named) or is_secret(name, value)
 
 

@@ -152,7 +152,7 @@ class OpTrial:
         refused = NothingCompared(f"both sides raised, so nothing was compared: {expected.error}")
         fallbacks = Fallbacks()
         try:
-            with fallbacks.watching():
+            with fallbacks.watching(names=True):
                 first = side.run(baseline.arguments, FIRST, options.seed)
         except CouldNotRun as failure:
             raise (refused if expected.error else failure) from None

@@ -162,9 +162,7 @@ class EngineRunner(_Outside):
         self._scheduling = Scheduling(made, str(self._port), self._facts.vocabulary, spec.case.top_k)
 
     def describe(self) -> Facts:
-        limits = getattr(self._made, "limits", None) or {}
-        context = min(self._facts.context, limits.get("context", self._facts.context))
-        return replace(self._facts, context=context, forms_batches=True)
+        return replace(self._facts, forms_batches=True)
 
     @property
     def _forces(self) -> bool:

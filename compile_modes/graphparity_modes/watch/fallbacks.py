@@ -21,6 +21,7 @@ import graphparity
 import graphparity_modes
 from graphparity.base.dotted import is_installed
 from graphparity.errors import first_line
+from graphparity_modes.watch.imports import failed_imports
 
 _OURS = tuple(f"{package.__path__[0]}/" for package in (graphparity, graphparity_modes))
 # Code that tries two names in one of these is coping with their versions, and has lost no kernel.
@@ -120,6 +121,11 @@ class Fallbacks:
     def _read_names(self, code: CodeType, scope: dict[str, Any], enclosed: list[Any]) -> None:
         """Find the kernels that this code could reach, through the user's functions too."""
         self._read.add(code)
+        for name, line, signs in failed_imports(code.co_filename, scope.get("__package__")):
+            if not (_is_plain(name) or signs.isdisjoint(code.co_names)):
+                self._caught[
+                    Caught(f"a failed import of {name}", code.co_filename, line, is_missing=True)
+                ] = None
         values: list[Any] = [*enclosed, *(scope.get(name) for name in code.co_names)]
         owners = [
             vars(each) for each in values if isinstance(each, ModuleType) and not _is_plain(each.__name__)

@@ -103,9 +103,7 @@ def replace_file(target: Path, data: bytes) -> None:
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:
-            with suppress(
-                FileNotFoundError, PermissionError
-            ):  # first, so that a private file is never readable
+            with suppress(OSError):  # first, so that a private file is never readable
                 shutil.copymode(target, draft)
                 os.chown(draft, -1, target.stat().st_gid)
             file.write(data)

@@ -15,7 +15,7 @@ from graphparity.checks.greedy import compared, judged
 from graphparity.engine import engine_of
 from graphparity.errors import UsageError
 from graphparity.flow.baseline import LiveBaseline, StoredBaseline, aimed_at
-from graphparity.flow.measuring import is_coarser
+from graphparity.flow.measuring import DECLARED, is_coarser
 from graphparity.flow.preflight import require_one_vocabulary, require_same_prompts
 from graphparity.flow.side import following, run_side
 from graphparity.flow.twin import without_twin
@@ -111,10 +111,11 @@ def _require_fitting_noise(reference: Recording, candidate: Recording) -> None:
     """Noise holds for any engine, if an oracle measured it at the candidate's precision."""
     if not (measured := reference.measured):
         return
-    ours, theirs = ((each.engine, each.dtype, each.precision) for each in (reference, candidate))
-    if ours == theirs:
+    given, declared = candidate.precision or candidate.dtype, measured.oracle_provenance.get(DECLARED)
+    is_alike = (reference.engine, reference.dtype) == (candidate.engine, candidate.dtype) and not declared
+    if is_alike and (candidate.precision in ("", reference.precision) or not measured.oracle_provenance):
         return
-    if not (given := candidate.precision or candidate.dtype):
+    if not given:
         raise UsageError(
             "the candidate's trace does not say what it computes in; give --precision, such as bfloat16"
         )
@@ -124,10 +125,15 @@ def _require_fitting_noise(reference: Recording, candidate: Recording) -> None:
             "its own kind; record the checkpoint with --mode eager"
         )
     precision, known = canonical_precision(given), measured.noise.precision
-    if is_coarser(precision, known):
+    if is_coarser(precision, known) or declared not in (None, precision):  # too narrow, or too wide
+        flag = (
+            f"with --precision {precision}"
+            if is_coarser(precision, reference.dtype or known)
+            else "without --precision"
+        )
         raise UsageError(
             f"the candidate computes in {precision}, and the reference holds the noise of {known}; "
-            f"record the reference again with --precision {precision}"
+            f"record the reference again {flag}"
         )
 
 

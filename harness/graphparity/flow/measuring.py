@@ -24,6 +24,7 @@ from graphparity.stats.measure import measure_rounding
 from graphparity.stats.noise import Measured, implausible, measure_noise
 from graphparity.trace import Trace
 
+DECLARED = "rounded_to"  # in the oracle's provenance, if the noise is that of a declared precision
 _oracle_runner: RunnerFactory = registry.ORACLE_RUNNER
 
 
@@ -60,7 +61,8 @@ def measure_declared(case: Case, reference: Side, precision: str, progress: Prog
         raise CouldNotRun(
             f"{precision} rounds {case.model} so coarsely that it would hide any fault; use more bits"
         )
-    return replace(measured, strict_prefill=case.strict_prefill, oracle_provenance=oracle.facts.provenance)
+    provenance = oracle.facts.provenance | {DECLARED: precision}
+    return replace(measured, strict_prefill=case.strict_prefill, oracle_provenance=provenance)
 
 
 def is_coarser(precision: str, than: str) -> bool:

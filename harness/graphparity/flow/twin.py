@@ -14,7 +14,7 @@ from graphparity.results.check import Check, OpenCheck, Verdict
 from graphparity.runner import Facts
 
 TWIN = f"the {FULL_PRECISION} twin"
-_UNDER_CASTS = "small errors in the modules that cast to half precision, since they are held to that"
+_UNDER_CASTS = "small errors in the cache, the batching and the modules that cast to half precision"
 # The twin's weights, and as much again for its cache, its activations and its oracle's layer.
 _TWIN_BYTES_PER_WEIGHT = 8
 

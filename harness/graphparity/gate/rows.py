@@ -75,6 +75,7 @@ class GateRow:
     status: Status
     golden: bool = False  # compared with a golden file, not with a live reference
     remark: str = ""
+    known_excess: float = 0.0  # of a known mismatch with no `max_error`: its `largest_excess` before it grew
 
     @property
     def exit_code(self) -> int:
@@ -118,7 +119,13 @@ class GateRow:
 
     def to_data(self) -> dict[str, Any]:
         """The check's fields and the row's, flat, so that any reader of a result can read the gate's."""
-        added = {"name": self.name, "status": self.status.value, "golden": self.golden, "remark": self.remark}
+        added: dict[str, Any] = {
+            "name": self.name,
+            "status": self.status.value,
+            "golden": self.golden,
+            "remark": self.remark,
+        }
+        added |= {"known_excess": self.known_excess} if self.known_excess else {}
         return {**added, **to_data(self.check), "golden": self.golden}
 
 
@@ -187,6 +194,8 @@ def gate_rows(name: str, checks: Sequence[Check], known: KnownFailure | None = N
     if deviation := known.deviation(checks):
         status, remark = Status.DEVIANT, f"not the known failure ({known.reason}): {deviation}"
     return [
-        GateRow(name, check, Status.PASS) if check.ok else GateRow(name, check, status, remark=remark)
+        GateRow(name, check, Status.PASS)
+        if check.ok
+        else GateRow(name, check, status, False, remark, 0 if known.max_error else check.largest_excess)
         for check in checks
     ]

@@ -189,17 +189,23 @@ def read_stored(path: str | Path) -> tuple[dict[str, Any], list[GateRow]]:
 def _row(check: Check, fields: dict[str, Any]) -> GateRow:
     status = Status(fields["status"] if fields.get("status") in list(Status) else check.verdict.value)
     name = str(fields.get("name", "")) if "status" in fields else ""
-    return GateRow(name, check, status, fields.get("golden") is True, str(fields.get("remark", "")))
+    excess = given if isinstance(given := fields.get("known_excess"), int | float) else 0
+    return GateRow(name, check, status, fields.get("golden") is True, str(fields.get("remark", "")), excess)
 
 
 def held_to_earlier(earlier: Sequence[GateRow], row: GateRow) -> GateRow:
     """A known mismatch whose error has grown far is another failure."""
-    same = (was for was in earlier if (was.name, was.title) == (row.name, row.title))
-    if row.status is Status.KNOWN and (was := next(same, None)):
-        old, new = was.check.largest_error, row.check.largest_error
-        if was.status is Status.KNOWN and 0 < KNOWN_GROWTH * old < new:
-            remark = f"not the known failure ({row.remark}): its error grew from {old:.3g} to {new:.3g}"
-            return replace(row, status=Status.DEVIANT, remark=remark)
+    was = next((was for was in earlier if (was.name, was.title) == (row.name, row.title)), None)
+    if row.status is not Status.KNOWN or was is None or was.status not in (Status.KNOWN, Status.DEVIANT):
+        return row
+    if 0 < KNOWN_GROWTH * (old := was.known_excess or was.check.largest_excess) < row.known_excess:
+        fix = f"if that is known, give it a max_error above {row.check.largest_error:.3g}"
+        remark = (
+            f"not the known failure ({row.remark}): its error grew {row.known_excess / old:.3g} times; {fix}"
+        )
+        return replace(
+            row, status=Status.DEVIANT, remark=remark, known_excess=old
+        )  # so that a retry fails too
     return row
 
 

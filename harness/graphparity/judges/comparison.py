@@ -166,6 +166,11 @@ def _clause_ratios(clause: Clause) -> Floats:
 def _too_little(reference: Trace, candidate: Trace, pairs: Pairs) -> tuple[str, ...]:
     if candidate.stopped_early:
         return (f"it stopped after {candidate.request_count} of {reference.request_count} requests",)
+    if candidate.left_out is not None and 1 - candidate.left_out.mean() < MIN_FREE_RUN_SHARE:
+        unread = f"{candidate.left_out.sum()} of its {len(candidate.tokens)} steps could not be read"
+        return (
+            f"{unread}; make sure that it has MODEL's tokenizer, and lists as many tokens as were asked for",
+        )
     compared, possible = int((pairs.steps > 0).sum()), len(reference.tokens) - reference.request_count
     if candidate.forced or compared >= MIN_FREE_RUN_SHARE * possible:
         return ()

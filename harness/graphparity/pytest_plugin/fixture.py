@@ -19,13 +19,14 @@ from graphparity.base.schema import to_data
 from graphparity.case import Case
 from graphparity.checks.api import Model, make_case
 from graphparity.checks.cases import run_case
+from graphparity.engine import engine_of
 from graphparity.errors import ParityError, UsageError
 from graphparity.flow.memo import Memo
 from graphparity.flow.own_code import may_keep_reference
 from graphparity.golden.actions import check_golden, update_golden
 from graphparity.golden.model import ModelTarget
 from graphparity.golden.target import GoldenReport, GoldenState, GoldenTarget, file_name
-from graphparity.mode import parse_mode
+from graphparity.mode import Mode, parse_mode
 from graphparity.ops.api import OpCase, check_op
 from graphparity.ops.golden import OpTarget
 from graphparity.pytest_plugin import options
@@ -131,7 +132,7 @@ class Parity:
         """Fail the test unless the reference and every mode match this test's golden file."""
         __tracebackhide__ = True
         case = self._case(model, mode, given)
-        place = self._place(name, f" against {case.reference}" * bool(case.reference.parts))
+        place = self._place(name, case.reference)
         siblings = [mode for mode in map(parse_mode, self.cell.siblings) if mode != case.reference]
         shared = replace(case, modes=(*siblings, *case.modes))
         target = ModelTarget(*place, shared, case.modes, upgrade_flag="--parity-upgrade")
@@ -187,14 +188,16 @@ class Parity:
     def _on_device(self, given: dict[str, Any]) -> dict[str, Any]:
         return {"device": self._options.device, **given} if self._options.device else given
 
-    def _place(self, name: str | None, suffix: str = "") -> tuple[str, Path, str, str]:
+    def _place(self, name: str | None, reference: Mode | None = None) -> tuple[str, Path, str, str]:
         """A golden file's name and path, and the commands that check it and update it."""
         item, cell, config = self._item, self.cell, self._item.config
         if name is None:
             self._goldens += 1
             test = item.name.replace(cell.id(), cell.id(with_mode=False), 1).removesuffix("[]")
             name = f"{item.parent.nodeid}::{test}" + (f" {self._goldens}" if self._goldens > 1 else "")
-            names = migrate.golden_names(name + suffix)
+            name += f" against {reference}" if reference and reference.parts else ""
+            engine = engine_of(reference) if reference else None
+            names = migrate.golden_names(name, engine.env if engine else {})
             name = next((n for n in names if (self._options.golden_dir / file_name(n)).exists()), names[0])
         path = self._options.golden_dir / file_name(name)
         words = ["pytest", config.cwd_relative_nodeid(f"{item.parent.nodeid}::{item.name}")]

@@ -88,9 +88,17 @@ class Check(Subject):
 
     @property
     def largest_error(self) -> float:
-        return max(
-            (each.error for each in self.findings if each.error and math.isfinite(each.error)), default=0.0
+        """In nats, or in an op's own unit. Other findings measure in noises or in shares."""
+        own = (
+            x for x in self.findings if x.tensor or x.kind.endswith(("logprob", "distribution", "vocabulary"))
         )
+        return max((each.error for each in own if each.error and math.isfinite(each.error)), default=0.0)
+
+    @property
+    def largest_excess(self) -> float:
+        """The most times that a finding's error is its limit."""
+        ratios = (each.error / each.limit for each in self.findings if each.error and each.limit)
+        return max(filter(math.isfinite, ratios), default=0.0)
 
     @property
     def numbers_differ(self) -> bool:

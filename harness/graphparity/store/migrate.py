@@ -9,8 +9,9 @@ from typing import Any
 
 from graphparity.base.precisions import FULL_PRECISION
 from graphparity.case import Case
+from graphparity.environment import Variables, is_secret
 from graphparity.errors import UsageError
-from graphparity.mode import parse_mode
+from graphparity.mode import literal, parse_mode
 from graphparity.store.envelope import CHECKSUM, DATA_CHECKSUM, Damaged, Unreadable
 
 RULE = 2  # of a file that is written today
@@ -94,10 +95,15 @@ def todays_result(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def golden_names(name: str) -> list[str]:
-    """A pytest golden file's name, which may hold its reference, and then the one that it may have had."""
+def golden_names(name: str, variables: Variables) -> list[str]:
+    """A pytest golden file's name, which may hold its reference, and then those that it may have had."""
     test, against, reference = name.partition(" against ")
-    return [name, test + against + re.sub(rf"(?<![^+]){_GRAPH}(?![^+])", _LONG_GRAPH, reference)]
+    shown = reference
+    for variable, value in variables.items():
+        if not is_secret(variable, value):  # the others were not hidden
+            shown = shown.replace(literal(f"${variable}"), literal(value))
+    older = (shown, re.sub(rf"(?<![^+]){_GRAPH}(?![^+])", _LONG_GRAPH, reference))
+    return [name, *(test + against + each for each in older)]
 
 
 def _respelt(spec: str) -> str:

@@ -90,7 +90,17 @@ def test_modes_that_differ_only_in_a_secret_are_refused_and_never_taken_for_one(
 
 @pytest.mark.parametrize(
     "name",
-    ["HF_TOKEN_READ", "VLLM_API_KEY_2", "AUTHORIZATION", "AUTH_HEADER", "DB_PASS", "NO_ONE_LISTED_THIS"],
+    [
+        "HF_TOKEN_READ",
+        "VLLM_API_KEY_2",
+        "AUTHORIZATION",
+        "AUTH_HEADER",
+        "DB_PASS",
+        "VLLM_API_KEYS",
+        "TRITON_REDIS_PWD",
+        "DB_PASSWORD_ROOT",
+        "NO_ONE_LISTED_THIS",
+    ],
 )
 def test_a_value_is_hidden_unless_it_is_known_to_be_harmless(name):
     harmless = {

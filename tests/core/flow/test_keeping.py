@@ -107,7 +107,7 @@ def test_an_edit_to_an_installed_file_does_not_reuse_it(tmp_path, monkeypatch):
     (tmp_path / "site-packages").mkdir()
     (source := tmp_path / "site-packages" / "attention.py").write_text("scale = 1\n")
     monkeypatch.setitem(sys.modules, "attention", SimpleNamespace(__file__=str(source)))
-    case = make_case("tiny:llama,layers=1", GRAPH)
+    case = make_case("tiny:llama,layers=1", GRAPH, cache=True)
     before = fingerprint(case)
     source.write_text("scale = 2\n")
     assert fingerprint(case) != before
@@ -116,7 +116,7 @@ def test_an_edit_to_an_installed_file_does_not_reuse_it(tmp_path, monkeypatch):
 def test_another_processor_does_not_reuse_it(monkeypatch):
     from graphparity_modes.models import digest as fingerprint
 
-    case = make_case("tiny:llama,layers=1", GRAPH)
+    case = make_case("tiny:llama,layers=1", GRAPH, cache=True)
     before = fingerprint.fingerprint(case)["processor"]
     monkeypatch.setattr(fingerprint, "read_source", lambda path: b"model name : an abacus")
     assert fingerprint.fingerprint(case)["processor"] != before

@@ -162,7 +162,8 @@ def test_a_known_mismatch_that_grows_is_another_failure(gate, run):
     Path("own_scale.py").write_text(f"def f(m): {hook}")
     assert gate_with(1.001).code == 0
     Path("gate.json").rename("before.json")
-    grown, flipped = gate_with(1.02, "--compare", "before.json"), gate_with(-1)
-    assert (grown.code, "its error grew from" in grown.out) == (1, True)
+    grown, retried = (gate_with(1.02, "--compare", name) for name in ("before.json", "gate.json"))
+    assert (grown.code, retried.code, "its error grew" in grown.out) == (1, 1, True)
+    flipped = gate_with(-1)
     assert (flipped.code, "give it max_error = " in flipped.out) == (1, True)
     assert gate_with(-1, known=f"{KNOWN}max_error = 1000").code == 0

@@ -352,3 +352,13 @@ def test_a_candidate_that_falls_back_from_a_missing_extension_is_unverified():
 
     (found,) = check_op(lambda x: 2 * x, candidate, (torch.linspace(-1, 1, 8),)).checks
     assert found.verdict == "unverified" and "No module named 'fused_extension'" in found.reasons[0]
+
+
+def test_an_import_that_failed_before_the_check_counts_against_the_code_that_asks_about_it():
+    import guarded_kernel
+
+    double, unrelated = (
+        check_op(lambda x: 2 * x, candidate, (torch.linspace(-1, 1, 8),)).checks[0]
+        for candidate in (guarded_kernel.double, guarded_kernel.unrelated)
+    )
+    assert unrelated.ok and "a failed import of fused_extension at guarded_kernel.py:4" in double.reasons[0]

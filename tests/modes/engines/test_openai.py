@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from checking import small_check
+from checking import reasons, small_check
 from engine_toy import Toy, serving
 from graphparity import SHORT_PROMPTS, UsageError
 
 FEW = {"prompts": SHORT_PROMPTS[:4], "steps": 12}
-END = ord("e")
+END = ord("e")  # often written, so that answers end early
 
 
 def ascii_llama(folder):
@@ -19,15 +19,17 @@ def ascii_llama(folder):
     model = build_tiny("tiny:llama,layers=1")
     model.lm_head.weight.data[132:] = 0
     model.save_pretrained(folder)
-    (tokenizer := as_transformers(model.config.vocab_size)).save_pretrained(folder)
+    tokenizer = as_transformers(model.config.vocab_size)
+    tokenizer.eos_token = chr(END)
+    tokenizer.save_pretrained(folder)
     return model, tokenizer
 
 
 class PlainServer(Toy):
-    def __init__(self, folder, decode_gain):
+    def __init__(self, folder, decode_gain, most=100):
         super().__init__("someone")
         (self.model, self.tokenizer), self.gain = ascii_llama(folder), decode_gain
-        self.card = {"id": str(folder), "owned_by": "someone"}
+        self.most, self.card = most, {"id": str(folder), "owned_by": "someone"}
 
     def _generation(self, body):
         if (
@@ -36,7 +38,7 @@ class PlainServer(Toy):
         ):
             return 400, {"error": {"message": "that is not in the API"}}
         tokens, texts, tops = list(body["prompt"]), [], []
-        while len(texts) < body["max_tokens"] and not (texts and tokens[-1] == END):
+        while len(texts) < min(body["max_tokens"], self.most) and not (texts and tokens[-1] == END):
             with torch.no_grad():
                 logits = self.model(torch.tensor([tokens])).logits[0, -1] * (self.gain if texts else 1)
             top = logits.log_softmax(-1).topk(body["logprobs"])
@@ -63,3 +65,9 @@ def test_a_server_that_does_not_show_its_precision_is_asked_for_that_and_not_for
         pytest.raises(UsageError, match='add precision="bfloat16"'),
     ):
         small_check(f'server("{server.url}")', str(tmp_path), **FEW)
+
+
+def test_a_server_that_ends_its_answers_for_no_reason_does_not_pass(tmp_path):
+    with serving(PlainServer(tmp_path, 1, most=3)) as server:
+        result = small_check(f'server("{server.url}", precision="float32")', str(tmp_path), **FEW)
+    assert "where no end of text is likely" in reasons(result)

@@ -111,6 +111,7 @@ def test_a_trace_of_any_engine_is_judged_with_no_tolerance_and_its_slip_is_named
     assert "record the reference again with --precision int8" in compare("int8", "int8").err
     assert run(*record, "--precision", "int8").code == 0
     assert [compare(name, "int8").code for name in ("int8", "int8_with_a_wrong_base")] == [0, 1]
+    assert "record the reference again without --precision" in compare("wrong_base").err
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from graphparity.base.words import first_few, plural
 from graphparity.case import Case
 from graphparity.stats.constants import FINEST_STORED_BITS, HEADER_ROUNDING, STORED_STEPS
 from graphparity.workers.serve import heartbeat
-from graphparity_modes.models.checkpoint import tokenizer_of
+from graphparity_modes.models.checkpoint import base_of_adapter, tokenizer_of
 from graphparity_modes.models.digest import checkpoint_files
 from graphparity_modes.models.layers import text_config
 from graphparity_modes.models.load import load_skeleton
@@ -38,6 +38,7 @@ _PLAINLY_CONVERTED = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
 }
+_SUFFIXES, _HEAD = (".weight", ".bias"), "output.weight"
 _SHOWN = 3
 
 
@@ -64,8 +65,14 @@ class Conversion:
 
     def _header(self, config: Any) -> Iterator[Finding]:
         settings = config.to_dict() | (getattr(config, "rope_parameters", None) or {})
+        if "kv_lora_rank" in settings:  # latent attention is converted to one key-value head
+            settings.pop("num_key_value_heads", None)
         for key, name in _HEADER.items():
             theirs, ours = self._value(key := f"{self._architecture}.{key}"), settings.get(name)
+            if (
+                name == "factor" and self._architecture in _PLAINLY_CONVERTED
+            ):  # other kinds are stored as tensors
+                theirs, ours = theirs or 1, ours if settings.get("rope_type") in ("linear", "yarn") else 1
             are_numbers = isinstance(theirs, int | float) and isinstance(ours, int | float)
             # Some converters count the layers for multi-token prediction too.
             if are_numbers and name == "num_hidden_layers":
@@ -90,7 +97,12 @@ class Conversion:
 
     def _tensors(self, case: Case, config: Any) -> Iterator[Finding]:
         files, architecture = checkpoint_files(case.model), _PLAINLY_CONVERTED.get(self._architecture)
-        if architecture is None or not files or hasattr(config, "quantization_config"):
+        if (
+            architecture is None
+            or not files
+            or hasattr(config, "quantization_config")
+            or base_of_adapter(case.model)
+        ):
             self.notes.append("its header was compared with the checkpoint, and its tensors could not be")
             return
         names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
@@ -99,7 +111,18 @@ class Conversion:
         for file in files:
             with safe_open(file, "pt") as checkpoint:
                 for name in checkpoint.keys():  # noqa: SIM118 - it is no dict
-                    if tensor := stored.get(names.get_name(name, try_suffixes=(".weight", ".bias")) or ""):
+                    theirs = (
+                        names.get_name(name, try_suffixes=_SUFFIXES) if name.endswith(_SUFFIXES) else None
+                    )
+                    if (
+                        theirs
+                        and theirs not in stored
+                        and not (theirs == _HEAD and config.tie_word_embeddings)
+                    ):
+                        yield Finding(
+                            "weights", f"it lacks the checkpoint's {name}", place="the GGUF's tensors"
+                        )
+                    if tensor := stored.get(theirs or ""):
                         heartbeat()
                         ours = checkpoint.get_tensor(name).float().numpy()
                         if self._architecture == "llama" and (count := heads.get(tensor.name.split(".")[-2])):

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from graphparity.base.words import plural
 from graphparity.completions import Completion, TopLogprobs, best_of
 from graphparity.errors import CouldNotRun
 from graphparity.runner import Facts
-from graphparity.stats.constants import MIN_FREE_RUN_SHARE
 from graphparity_modes.engines.driving import Account, Ask
 from graphparity_modes.engines.servers.dialect import Answer, Dialect, Served, logprob
 
@@ -27,7 +27,7 @@ class OpenAIDialect(Dialect):
     def __init__(self, served: Served) -> None:
         super().__init__(served)
         self._steps: list[str] = []  # how each went: "prefilled", "decoded" or "left_out"
-        self._keeps_spaces = False
+        self._keeps_spaces, self._unexplained_ends = False, 0
 
     def describe(self) -> Facts:
         facts = self.facts("openai", "", None, None, plain=False)
@@ -43,14 +43,16 @@ class OpenAIDialect(Dialect):
     def answer(self, ask: Ask, top_k: int) -> Answer:
         tokens: list[int] = []
         tops: list[TopLogprobs] = []
-        left_out = set()
+        left_out, has_ended, ends = set(), False, set(self._tokenizer.all_special_ids)
         while (first := len(tokens)) < ask.steps:
             listings = self._post([*ask.prompt, *(ask.forced or tokens)[:first]], ask.steps - first, top_k)
             # A server may send nothing for the end of text.
             for step, (emitted, listed) in enumerate(listings[: ask.steps - first] or [(None, [])], first):
                 token, top = self._id_of(emitted), {self._id_of(name): value for name, value in listed}
+                # It ended in place of this step, so decode chose an end token there.
+                self._unexplained_ends += has_ended and emitted is not None and ends.isdisjoint(top)
                 # Tokens of one text collapse into one entry, so a short list hides some too.
-                if token is None or None in top or token not in top or len(top) < top_k:
+                if has_ended or token is None or None in top or token not in top or len(top) < top_k:
                     left_out.add(step)
                     top = {number: -top_k - number for number in range(top_k)}
                 tops.append(own := {id_: value for id_, value in top.items() if id_ is not None})
@@ -58,20 +60,22 @@ class OpenAIDialect(Dialect):
                 self._steps.append(
                     "left_out" if step in left_out else "decoded" if step > first else "prefilled"
                 )
+                has_ended = False
                 if token is None or (ask.forced and token != ask.forced[step]):
                     break
+            else:
+                has_ended = token not in ends
         return Answer(Completion(tokens, tops, left_out=left_out))
 
     def account(self) -> Account:
         counts = {name: self._steps.count(name) for name in ("prefilled", "decoded", "left_out")}
         account = Account(forced=True, features={"its decode path": counts["decoded"] > 0}, counts=counts)
-        unread = (
-            f"{counts['left_out']} of {len(self._steps)} steps list a text that is not one token of MODEL's"
-        )
-        if counts["left_out"] > (1 - MIN_FREE_RUN_SHARE) * len(self._steps):
-            account.doubts.append(f"{unread}, or too few tokens; name the model that it serves")
-        elif counts["left_out"]:
-            account.notes.append(f"{unread}, and were left out")
+        if count := counts["left_out"]:
+            account.notes.append(
+                f"{plural(count, 'step')} were left out, since their tokens could not be read"
+            )
+        if count := self._unexplained_ends:
+            account.doubts.append(f"it ended {plural(count, 'answer')} early, where no end of text is likely")
         return account
 
     def _post(self, prompt: list[int], steps: int, top_k: int) -> list[Listing]:
