@@ -100,8 +100,11 @@ Judge = Callable[[Run], Judgement]
 
 
 def judge(run: Run, judges: Iterable[Judge]) -> Judgement:
+    """Each judge's first finding comes ahead of any second one, since a report shows only a few."""
     first, *others = (each(run) for each in judges)
-    return sum(others, first + _of_the_sides(run))
+    said = [first, _of_the_sides(run), *others]
+    heads, tails = ([x for each in said for x in each.findings[part]] for part in (slice(1), slice(1, None)))
+    return replace(sum(said[1:], first), findings=(*heads, *tails))
 
 
 def _of_the_sides(run: Run) -> Judgement:
