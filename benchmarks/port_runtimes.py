@@ -47,6 +47,7 @@ def litgpt(model, dtype, device):
         norm_class_name="RMSNorm",
         norm_eps=theirs.rms_norm_eps,
         mlp_class_name="LLaMAMLP" if theirs.hidden_act == "silu" else "GemmaMLP",
+        gelu_approximate="tanh",
         rope_base=theirs.rope_parameters["rope_theta"],
         rope_condense_ratio=theirs.rope_parameters.get("factor", 1),
         sliding_window_size=getattr(theirs, "sliding_window", None),

@@ -115,7 +115,8 @@ def saved(folder, architecture, seed, edit=None, size=None):
     if edit:
         edit(model, size)
     model.save_pretrained(folder)
-    as_transformers(model.config.vocab_size).save_pretrained(folder)
+    # Qwen2's tokenizer class adds an end of text as it loads.
+    as_transformers(model.config.vocab_size - (architecture == "qwen2")).save_pretrained(folder)
     return str(folder)
 
 
@@ -135,12 +136,8 @@ def slips(folder, arguments):
         if not (found := checked(runtime, model, ported)).findings:
             is_seeded = checked(
                 runtime, ported, ported
-            ).ok  # or else the runtime's converter drops the setting
-            return (
-                f"{'missed' if found.ok else 'unverified'}"
-                if is_seeded
-                else "the runtime has no such setting"
-            )
+            ).ok  # or else the runtime's converter drops the setting, or fails
+            return f"{'missed' if found.ok else 'unverified'}" if is_seeded else "it could not be seeded"
         return "named" if words in (said := name_slip(found, found.case, silent)) else f"caught, and {said}"
 
     return {(runtime, name): trial for runtime in list(RUNTIMES)[:3] for name in SLIPS}

@@ -1,12 +1,16 @@
 """CTranslate2 as a function: graphparity check MODEL --mode 'port("ctranslate2_port:load")'"""
 
 import json
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import ctranslate2
 import numpy as np
+
+# On an AMD CPU with AVX2 alone, its default int8 matmul is 20 times further off than MKL's, and is a mismatch.
+os.environ.setdefault("CT2_USE_MKL", "1")
 
 
 def load(model, dtype, device, quantization=None):
