@@ -9,7 +9,7 @@ from pathlib import Path
 import ctranslate2
 import numpy as np
 
-# On an AMD CPU with AVX2 alone, its default int8 matmul is 20 times further off than MKL's, and is a mismatch.
+# On an AMD CPU with AVX2 alone, its default int8 matmul is 20 times as far off as MKL's, and fails.
 os.environ.setdefault("CT2_USE_MKL", "1")
 
 
