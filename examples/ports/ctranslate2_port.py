@@ -6,11 +6,11 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import ctranslate2
-import numpy as np
-
 # On an AMD CPU with AVX2 alone, its default int8 matmul is 20 times as far off as MKL's, and fails.
 os.environ.setdefault("CT2_USE_MKL", "1")
+
+import ctranslate2
+import numpy as np
 
 
 def load(model, dtype, device, quantization=None):
