@@ -19,7 +19,7 @@ from graphparity.judges.routes import can_follow, routes_taken, with_followed
 from graphparity.judges.run import Side
 from graphparity.mode import Mode, Stage
 from graphparity.runner import Facts, RunSpec
-from graphparity.stats.constants import PRECISIONS, USUAL_LOGIT
+from graphparity.stats.constants import MOST_DECLARED_NOISE, PRECISIONS, USUAL_LOGIT
 from graphparity.stats.measure import measure_rounding
 from graphparity.stats.noise import Measured, implausible, measure_noise
 from graphparity.trace import Trace
@@ -57,7 +57,8 @@ def measure_declared(case: Case, reference: Side, precision: str, progress: Prog
     oracle = run_oracle(case, reference, progress, plan, precision=precision)
     source = f"the plain model in {precision} against a {oracle.facts.provenance['dtype']} oracle"
     measured = measure_rounding(reference.workload, reference.trace, oracle.trace, precision, source, True)
-    if implausible(measured.noise):
+    each = measured.anchor.noise
+    if implausible(measured.noise) or (each is not None and np.median(each) > MOST_DECLARED_NOISE):
         raise CouldNotRun(
             f"{precision} rounds {case.model} so coarsely that it would hide any fault; use more bits"
         )

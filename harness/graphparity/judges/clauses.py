@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from graphparity.base.judgement import Finding
+from graphparity.base.precisions import QUANTIZED
 from graphparity.judges.pairs import Pairs
 from graphparity.stats import noise
 from graphparity.stats.constants import MASS_ROUNDING, PRECISIONS, REQUEST_SCATTER
@@ -234,7 +235,8 @@ def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs
         between = np.where(rerouted, each, between)
         lookups = _both_ways(oracle, replace(theirs, probed=False), pairs, np.where(rerouted, each, np.inf))
     lookups += _both_ways(ours, theirs, pairs, np.where(rerouted, np.inf, between + 2 * slack))
-    ties = flipped & (rerouted | (probed & (apart <= each))) & ~(prefill & measured.strict_prefill)
+    drowned = ~probed & _is_drowned(measured, ours.rows, probes, each)
+    ties = flipped & (rerouted | drowned | (probed & (apart <= each))) & ~(prefill & measured.strict_prefill)
     rule = [
         same_token("prefill-token", flipped & prefill & ~ties, ours, theirs),
         *lookups,
@@ -245,7 +247,7 @@ def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs
         if name in distances and name in limits:
             rule.append(distribution_clause(name, distances[name], limits[name], theirs))
             pooled.append(_pooled(name, distances[name], limits[name], pairs))
-    allowed = noise.step_allowances(measured, ours.rows, each)
+    allowed = noise.step_allowances(measured, ours.rows, each) | {"drowned step": int((ties & drowned).sum())}
     if anchor.noise is None:
         return Demands(rule, between, ties, pooled, jumpy=int((slack > each).sum()), allowances=allowed)
     errors, seen = noise.probe_errors(anchor, ours.rows, theirs.trace, theirs.rows, probes)
@@ -255,6 +257,15 @@ def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs
     return Demands(
         rule, between, ties, pooled, fits=fits, median_limit=float(np.median(each)), allowances=allowed
     )
+
+
+def _is_drowned(measured: Measured, rows: Ints, probes: Ints, limits: Floats) -> Bools:
+    """Allowance: where quantization may move a step by more than its whole top K spans, any token ties.
+
+    Plain int8 does so to a trained model's first position, whose one huge activation sets each row's scale.
+    """
+    truth = probe_values(measured.anchor, rows, probes)[0]
+    return np.asarray((np.ptp(truth, axis=1) <= limits) & (measured.noise.precision in QUANTIZED))
 
 
 def _tokens_only(tolerance: Tolerance, ours: Compared, theirs: Compared, pairs: Pairs) -> Demands:

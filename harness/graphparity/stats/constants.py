@@ -27,7 +27,7 @@ PRECISIONS = {
     "float32": Precision(23, 10, 10, ceiling=0.001, near_tie=1e-4, module_unit=2.0**-19, module_slack=4),
     "bfloat16": Precision(7, 2, 3, ceiling=0.5, near_tie=0.15, module_unit=2.0**-7),
     "float16": Precision(10, 2, 3, ceiling=0.5, near_tie=0.02, module_unit=2.0**-10),
-    **dict.fromkeys(QUANTIZED, Precision(10, 2, 3, ceiling=1.0, near_tie=0.3, module_unit=2.0**-7)),
+    **dict.fromkeys(QUANTIZED, Precision(10, 2, 3, ceiling=4.0, near_tie=0.3, module_unit=2.0**-7)),
 }
 DEFAULT_ATOL = 0.0689  # what engine teams allow today at prefill; decode gets twice as much
 HAND_WRITTEN_STEPS = 3  # the tokens that their tests compare for each prompt
@@ -40,6 +40,7 @@ USUAL_LOGIT = 16.0  # for an engine, which gives no logits; SmolLM2's largest is
 # Noise from under 64 steps is itself uncertain, so limits grow as the root of the shortfall, up to the cap.
 FEW_STEPS, MOST_FOR_FEW_STEPS = Multiple(0.0, 8.0), 3.0
 RERUNS = 3  # of the reference with other rounding, where that is coarse
+MOST_DECLARED_NOISE = 1.0  # at the median step; a few chaotic ones may be far above it
 DECLARED_RERUNS = 5  # of the plain model at a precision that a candidate declares, which has no reference run
 NUDGED_ONE_IN = 8  # such a run moves the last bit of one embedding value in so many
 ENGINE_NUDGE = 1 + 2**-11  # the same for an engine's RoPE; a millionth was too little to move a short prompt

@@ -107,7 +107,10 @@ def fit_steps(measured: Measured, rows: Ints, errors: Floats, seen: Bools) -> It
         x, z = _terms(measured.anchor, rows, effect, errors, seen)
         weight, product, squares = (float((a * b).sum()) for a, b in ((x, x), (x, z), (z, z)))
         found = fit(name, weight + _TINY, product, squares, pooled.fits[name], pooled.precision)
-        if found.smallest < (1.0 if constants.LIKELY_ERRORS[name].whole else constants.BLIND_FIT):
+        error = constants.LIKELY_ERRORS[name]
+        # Quantization hides a RoPE base that is off by half, but not one that is off tenfold.
+        is_kept = error.compounds and pooled.precision in QUANTIZED
+        if is_kept or found.smallest < (1.0 if error.whole else constants.BLIND_FIT):
             yield found
 
 
