@@ -38,6 +38,18 @@ def _to_int8(model):
             layer.register_forward_pre_hook(lambda module, inputs: rounded(inputs[0]))
 
 
+def _to_int4_weights(model):
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            groups = layer.weight.data.unflatten(1, (-1, 32))
+            scale = groups.abs().amax(-1, keepdim=True) / 7
+            layer.weight.data = ((groups / scale).round() * scale).flatten(1)
+
+
+def _other_tokens(model):
+    model.lm_head.weight.data = model.lm_head.weight.data.roll(1, 0)
+
+
 def _lower_base(model, factor=0.9):
     frequencies = model.model.rotary_emb.inv_freq
     frequencies /= factor ** (torch.arange(len(frequencies)) / len(frequencies))
@@ -56,6 +68,10 @@ wrong_base = partial(function, change=_lower_base)
 one_wrong_layer = partial(function, change=_gelu_in_the_second_layer)
 int8 = partial(function, change=_to_int8)
 int8_with_a_wrong_base = partial(function, change=lambda model: (_to_int8(model), _lower_base(model, 0.1)))
+int4 = partial(function, change=_to_int4_weights)
+int4_with_other_tokens = partial(
+    function, change=lambda model: (_to_int4_weights(model), _other_tokens(model))
+)
 
 
 def in_bfloat16(model, dtype, device):

@@ -39,6 +39,15 @@ def test_a_port_is_held_to_the_noise_of_the_precision_that_it_declares(saved_lla
     assert (result := small_check(port(name, precision), saved_llama, **FEW)).verdict == verdict, result
 
 
+def test_steps_that_quantization_drowns_may_tie_and_still_hide_no_wrong_head(saved_llama):
+    right, wrong = (
+        small_check(port(name, "int4-weights"), saved_llama, **FEW).checks[0]
+        for name in ("int4", "int4_with_other_tokens")
+    )
+    assert (right.verdict, wrong.verdict) == ("pass", "mismatch")
+    assert wrong.tally.allowances["drowned step"]
+
+
 def test_a_quantized_patch_passes_and_its_cost_stands_beside_plain_rounding_s(saved_llama):
     mode = 'patch("modes.port.port_doubles:as_int8", precision="int8")'
     (found,) = small_check(mode, saved_llama, **FEW).assert_ok().checks
