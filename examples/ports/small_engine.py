@@ -65,6 +65,9 @@ class Engine:
                 self.free(id_)
         return advanced
 
+    def abort(self, id_):
+        self.free(id_)
+
     def free(self, id_):
         del self.running[id_]
         kept = self.owners != id_

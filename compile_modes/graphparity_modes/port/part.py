@@ -1,10 +1,13 @@
 from dataclasses import dataclass
 
 from graphparity.base.dotted import is_reference, resolve_function
+from graphparity.base.serving import Serving
 from graphparity.engine import Engine
 from graphparity.errors import UsageError
-from graphparity.mode import Mode, Stage, spell_precision
+from graphparity.mode import Mode, Stage, Traits, spell_precision
 from graphparity.runner import RunSpec
+
+_MOST = {"block": 1024, "budget": 2**16}
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,24 @@ class Port(Engine):
 
     factory: str
     precision: str | None = None  # if it is not the check's dtype
+    # An engine's tokens in a cache block and in a step. Either one aims the workload at its scheduler.
+    block: int | None = None
+    budget: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         spell_precision(self)
         if not is_reference(self.factory):
             raise UsageError(f'port takes a factory as "package.module:name", not {self.factory!r}')
+        for name, most in _MOST.items():
+            if (value := getattr(self, name)) is not None and not 1 <= value <= most:
+                raise UsageError(f"port.{name} must be from 1 to {most:,}, not {value}")
+
+    @property
+    def traits(self) -> Traits:
+        if not (self.block or self.budget):
+            return Traits()
+        return Traits(serving=Serving(self.block or Serving.block, self.budget or Serving.budget))
 
     @property
     def is_port(self) -> bool:

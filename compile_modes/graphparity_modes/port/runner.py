@@ -46,6 +46,11 @@ def make_port(spec: RunSpec) -> Any:
 
 def open_port(spec: RunSpec) -> "DecoderRunner | _Outside":
     made, factory = make_port(spec), port_of(spec).factory
+    is_engine = all(callable(getattr(made, name, None)) for name in ("add", "step"))
+    if port_of(spec).traits.serving and not is_engine:
+        raise UsageError(
+            f"block and budget describe an engine with add and step, and {factory} gave none; leave them out"
+        )
     if isinstance(made, nn.Module) and is_decoder(made):
         require_decoder(factory, made)
         return DecoderRunner(spec, made)
@@ -53,7 +58,7 @@ def open_port(spec: RunSpec) -> "DecoderRunner | _Outside":
         raise UsageError(
             f"{spec.mode.parts[0].name} needs a decoder, and {factory} returned none; check the port alone"
         )
-    if all(callable(getattr(made, name, None)) for name in ("add", "step")):
+    if is_engine:
         return EngineRunner(spec, made)
     if not callable(made):
         raise UsageError(

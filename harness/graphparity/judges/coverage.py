@@ -254,7 +254,9 @@ def _of_run(case: Case, candidate: Side) -> Iterator[str | Doubt]:
         yield Doubt(Code.HALF_KERNELS, "kernels that only half precision uses (--dtype bfloat16)")
     if case.device == "cpu" and not engine_of(mode):
         yield "CUDA kernels and graphs (--device cuda)"
-    if engine_of(mode):
+    if (engine := engine_of(mode)) and engine.is_port:
+        yield from ["chunks, arrivals and prefix hits (an engine, with budget=)"] * (not mode.traits.serving)
+    elif engine:
         chunked = any(
             "chunk" in name.lower() and used not in (False, IDLE) for name, used in features.items()
         )

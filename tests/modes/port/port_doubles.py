@@ -95,6 +95,36 @@ class Leaking(Engine):
         )
 
 
+class Careless(Engine):
+    """An aborted request's cells stay in the pool, and pass to a request that runs."""
+
+    def abort(self, id_):
+        del self.running[id_]
+        self.owners[self.owners == id_] = next(iter(self.running), id_)
+
+
+class Joining(Engine):
+    """A request that joins while others decode skips its first token."""
+
+    def add(self, request):
+        is_late = any(each.computed for each in self.running.values())
+        super().add(request)
+        self.running[request.id].computed = int(is_late and len(request.prompt) > 1)
+
+
+class Telling(Engine):
+    event = "a second chunk"
+
+    def schedule(self):
+        begun = {id_ for id_, each in self.running.items() if 0 < each.computed < len(each.tokens) - 1}
+        chosen = super().schedule()
+        self.chunked = begun & {id_ for id_, _, _ in chosen}
+        return chosen
+
+    def events(self):
+        return [(id_, self.event) for id_ in self.chunked]
+
+
 class Listing(Engine):
     """It gives five log-probabilities, and cannot be fed."""
 

@@ -5,7 +5,7 @@ import pytest
 
 from adopted_project import case, command, configure
 from checking import small_check
-from graphparity import SHORT_PROMPTS, UsageError, record_port
+from graphparity import SHORT_PROMPTS, UsageError, check, record_port
 
 FEW = {"prompts": SHORT_PROMPTS[:4], "steps": 12}
 
@@ -33,10 +33,18 @@ def run(tmp_path, monkeypatch, capsys):
         ("Engine", None, "pass"),
         ("Listing", None, "pass"),
         ("Leaking", None, "mismatch"),
+        ("Careless", None, "mismatch"),
     ],
 )
 def test_a_port_is_held_to_the_noise_of_the_precision_that_it_declares(saved_llama, name, precision, verdict):
     assert (result := small_check(port(name, precision), saved_llama, **FEW)).verdict == verdict, result
+
+
+def test_a_budget_aims_the_workload_at_an_engine_s_scheduler(saved_llama):
+    modes = [f'port("modes.port.port_doubles:{name}", budget=96)' for name in ("Telling", "Joining")]
+    right, wrong = check(saved_llama, modes, effort="quick").checks
+    assert (right.verdict, wrong.verdict) == ("pass", "mismatch")
+    assert {"a second chunk", "an arrival while others run"} <= set(right.coverage.reached)
 
 
 def test_steps_that_quantization_drowns_may_tie_and_still_hide_no_wrong_head(saved_llama):
@@ -70,6 +78,7 @@ def test_a_decoder_takes_in_process_parts_and_a_function_refuses_them(saved_llam
     [
         (port("last_row_only"), "return one row for each token"),
         (port("nothing"), "returned a NoneType; return a function"),
+        ('port("modes.port.port_doubles:function", block=8)', "describe an engine with add and step"),
         (port("function", "int9"), "unknown precision 'int9'"),
         ('port("own_decoders:example")', r"must be a function of \(model, dtype, device\)"),
     ],
