@@ -41,6 +41,8 @@ def test_the_next_graph_is_compiled_ahead_and_a_helper_that_hangs_changes_nothin
 
     def run(helpers_hang):
         env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+        # This module is code of the user's, which would turn the caches off.
+        env |= {"TORCHINDUCTOR_FX_GRAPH_CACHE": "1", "TORCHINDUCTOR_AUTOGRAD_CACHE": "1"}
         for graphs in ("aotautograd", "fxgraph"):  # the built kernels stay, to save time
             shutil.rmtree(tmp_path / graphs, ignore_errors=True)
         with Worker("the candidate", timeout=600, env=env) as worker:

@@ -7,7 +7,8 @@ from graphparity import check
 def test_real_inductor_passes_alone_and_inside_a_captured_graph():
     alone, captured = small_check(["compile", "compile+graph(sizes=[3])"]).checks
     assert alone.ok, alone
-    assert alone.evidence == {"compile": {"steps": 18, "backend": "inductor", "graphs": 2, "graph_breaks": 0}}
+    counts = {name: count for name, count in alone.evidence["compile"].items() if name != "cached_graphs"}
+    assert counts == {"steps": 18, "backend": "inductor", "graphs": 2, "graph_breaks": 0}
     assert captured.ok, captured
     assert (captured.evidence["compile"]["steps"], captured.evidence["graph"]["steps"]) == (18, 15)
 
