@@ -370,3 +370,8 @@ def bisect_compiler(is_right: Callable[[], bool]) -> tuple[str, str | None, str 
 
     found = CompilerBisector.do_bisect(is_right)
     return None if found is None else (found.backend, found.subsystem, found.debug_info)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often autograd has seen this memory written."""
+    return tensor._version

@@ -54,12 +54,18 @@ class Arguments:
         self,
         relocate: Relocate = lambda views: (next(iter(views.values())).untyped_storage().clone(), None),
         move: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, tensor: tensor.clone(),
+        instead: Mapping[str, torch.Tensor] | None = None,
     ) -> "Arguments":
-        """Deep-copy, keeping strides and aliasing. `move` copies non-strided tensors, like sparse ones."""
+        """Deep-copy, keeping strides and aliasing. `move` copies non-strided tensors, like sparse ones.
+
+        The tensors of `instead` take the place of those with their names.
+        """
         copies: dict[int, Any] = {}
         by_storage: dict[torch.UntypedStorage, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, value in self.items():
-            if isinstance(value, torch.Tensor) and is_strided(value) and not value.is_neg():
+            if instead and name in instead:
+                copies[id(value)] = instead[name]
+            elif isinstance(value, torch.Tensor) and is_strided(value) and not value.is_neg():
                 by_storage[value.untyped_storage()][name] = value
             elif isinstance(value, torch.Tensor):
                 copies[id(value)] = move(name, value.detach())

@@ -18,6 +18,8 @@ from graphparity.results.check import OpenCheck
 from graphparity_modes.machine import private
 from graphparity_modes.machine.devices import require_device
 from graphparity_modes.ops.arguments import Arguments
+from graphparity_modes.ops.explore.explorer import explore
+from graphparity_modes.ops.explore.invariance import judge_invariance
 from graphparity_modes.ops.judgement import judge_trial, open_op_check
 from graphparity_modes.ops.saved import load_inputs, save_inputs
 from graphparity_modes.ops.search import holds_strategies, search
@@ -53,7 +55,7 @@ def _run(case: OpCase) -> OpenCheck:
     if holds_strategies((inputs, kwargs)):
         check, arguments = search(inputs, kwargs, options, functools.partial(run_trial, case))
     else:
-        trial = run_trial(replace(case, options=replace(options, examples=1)), inputs, kwargs)
+        trial = run_trial(replace(case, options=replace(options, examples=1)), inputs, kwargs, explores=True)
         check, arguments = judge_trial(trial), trial.arguments
     if check.findings and options.save:
         return check + Judgement(notes=(_save(options.save, arguments),))
@@ -83,7 +85,11 @@ def named_arguments(case: OpCase, inputs: Any, kwargs: dict[str, Any]) -> Argume
 
 
 def run_trial(
-    case: OpCase, inputs: Any, kwargs: dict[str, Any], stored: Expectation | None = None
+    case: OpCase,
+    inputs: Any,
+    kwargs: dict[str, Any],
+    stored: Expectation | None = None,
+    explores: bool = False,
 ) -> OpTrial:
     """Run both sides on these inputs. A `stored` expectation replaces the live reference's results."""
     arguments = named_arguments(case, inputs, kwargs)
@@ -99,6 +105,11 @@ def run_trial(
             trial.site.doubt(
                 "Dynamo hit its recompile limit and fell back to eager; call torch.compiler.reset()"
             )
+        if case.options.invariant and judge_trial(trial).close().ok:
+            trial.derived = judge_invariance(trial)
+        if explores and judge_trial(trial).close().ok:
+            said, failing = explore(trial)
+            trial.derived, trial.arguments = trial.derived + said, failing or arguments
     return trial
 
 

@@ -12,7 +12,7 @@ from graphparity_modes.graph.tape import reads_on_host
 from graphparity_modes.machine import private
 from graphparity_modes.machine.storage import INTEGERS, elements_of, is_strided, tensors_in, view_like
 from graphparity_modes.ops.arguments import Arguments
-from graphparity_modes.ops.ties import CHOOSERS
+from graphparity_modes.ops.ties import CHOOSERS, is_unsorted
 
 # On each side: as large as the buffer within these bounds, and a multiple of every device's alignment.
 _SMALLEST_GUARD, _LARGEST_GUARD, _ALIGNMENT = 2**15, 2**20, 512
@@ -145,6 +145,7 @@ class Watch(private.DispatchMode):
         self.reads_on_host = False
         self.restrides = False  # it may rightly reach outside a view
         self.draws = False  # from any generator
+        self.has_unsorted = False  # it asked for a top-k in any order
         self.choices: list[torch.Tensor] = []  # the indices that each top-k, sort or argmax gave
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -160,6 +161,7 @@ class Watch(private.DispatchMode):
         self.restrides |= "as_strided" in func.name()
         output = func(*args, **kwargs)
         self.draws |= torch.Tag.nondeterministic_seeded in func.tags
+        self.has_unsorted |= is_unsorted(func, args, kwargs)
         if func in CHOOSERS and len(self.choices) < _MOST_BUFFERS:
             self.choices.append(tensors_in(output)[-1])
         self.dtypes.update(tensor.dtype for tensor in tensors_in(output))

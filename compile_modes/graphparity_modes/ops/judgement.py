@@ -39,7 +39,7 @@ def judge_trial(trial: OpTrial) -> OpenCheck:
         provenance=_provenance(trial),
     )
     check = replace(open_op_check(case), dtype=dtype_name(dtype) if dtype else "")
-    return (check.not_run(failure) if failure else check) + said
+    return (check.not_run(failure) if failure else check) + said + trial.derived
 
 
 def open_op_check(case: OpCase) -> OpenCheck:

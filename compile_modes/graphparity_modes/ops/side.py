@@ -29,6 +29,7 @@ class OpCall:
     watch: Watch
     drew_random: bool
     returned: dict[str, torch.Tensor]
+    declared: frozenset[str] = frozenset()  # the inputs that autograd knows it wrote
 
     def shared_with(self, other: "OpCall") -> set[str]:
         """The outputs that are in the same memory at each call."""
@@ -82,7 +83,7 @@ class OpSide:
     def run(self, arguments: Arguments, surroundings: Surroundings, seed: int) -> OpCall:
         arena = Arena(surroundings, self.guarded)
         placed, watch = self.place(arguments, arena), Watch(arena)
-        output, error = None, None
+        output, error, versions = None, None, _versions(placed)
         with seeded(self.main_device(arguments), seed) as drew, intercept_launches(self.launches):
             try:
                 with watch if self.watched else nullcontext():
@@ -104,7 +105,13 @@ class OpSide:
         faults = memory_faults(arena, failure, output, placed)
         error = str(failure) if failure else error
         outcome = Outcome(error=error) if error else observe(output, placed)
-        return OpCall(outcome, faults, watch, drew_random, _strided(named_leaves(output, placed)[0]))
+        declared = frozenset(name for name, _ in _versions(placed).items() - versions.items())
+        returned = _strided(named_leaves(output, placed)[0])
+        return OpCall(outcome, faults, watch, drew_random, returned, declared)
+
+
+def _versions(placed: Arguments) -> dict[str, int]:
+    return {name: private.version_of(x) for name, x in placed.tensors().items() if x.requires_grad}
 
 
 def memory_faults(

@@ -20,8 +20,26 @@ _CUTS = (_aten.slice, _aten.select, _aten.split, _aten.split_with_sizes)
 _MOST_OFFSETS = 3
 
 
+def is_unsorted(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    return func is _aten.topk.default and not (args[4] if len(args) > 4 else kwargs.get("sorted", True))
+
+
+class OtherOrder(private.DispatchMode):
+    """Gives each unsorted top-k in another order."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **kwargs or {})
+        if is_unsorted(func, args, kwargs or {}) and args[0].dim():
+            for tensor in output:
+                tensor.copy_(tensor.roll(1, args[2] if len(args) > 2 else -1))
+        return output
+
+
 class _Rebreak(private.DispatchMode):
-    """Among equal values, prefers those that a hint names, and then the first or the last."""
+    """Among equal values, prefers those that a hint names, and then the first or the last.
+
+    An unsorted top-k is given in that order of preference.
+    """
 
     def __init__(self, hints: Sequence[torch.Tensor] = (), offset: int = 0, last: bool = False) -> None:
         super().__init__()
@@ -42,16 +60,21 @@ class _Rebreak(private.DispatchMode):
         values, dim = (args[0].flatten(), 0) if dim is None else (args[0], dim)
         largest = given.get("largest", given.get("descending", CHOOSERS[func]))
         indices = tensors_in(output)[-1]
-        order = self._order(values.movedim(dim, -1), largest, dim)
+        order, rank = self._order(values.movedim(dim, -1), largest, dim)
         count = indices.numel() * order.shape[-1] // order.numel()
-        other = order[..., :count].movedim(-1, dim).reshape(indices.shape)
+        chosen = order[..., :count]
+        if unsorted := is_unsorted(func, args, kwargs):
+            chosen = chosen.gather(-1, rank.gather(-1, chosen).argsort(dim=-1))
+        other = chosen.movedim(-1, dim).reshape(indices.shape)
+        if unsorted:
+            output[0].copy_(values.gather(dim, other))
         if given.get("stable"):  # it promises an order, unless it only serves as a top-k
             self._if_cut.append((indices, other))
         else:
             indices.copy_(other)
         return output
 
-    def _order(self, values: torch.Tensor, largest: bool, dim: int) -> torch.Tensor:
+    def _order(self, values: torch.Tensor, largest: bool, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
         length, rows = values.shape[-1], values[..., 0].numel()
         places = torch.arange(length, device=values.device)
         rank = (length + (places.flip(0) if self._last else places)).expand(values.shape).clone()
@@ -62,9 +85,8 @@ class _Rebreak(private.DispatchMode):
             rank.scatter_(-1, hint, places[: hint.shape[-1]].expand(hint.shape))
             self._turn += 1
         preferred = rank.argsort(dim=-1)
-        return preferred.gather(
-            -1, values.gather(-1, preferred).argsort(dim=-1, descending=largest, stable=True)
-        )
+        by_value = values.gather(-1, preferred).argsort(dim=-1, descending=largest, stable=True)
+        return preferred.gather(-1, by_value), rank
 
 
 def tie_breaks(

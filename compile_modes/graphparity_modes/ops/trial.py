@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphparity.base.judgement import Finding, Tally
+from graphparity.base.judgement import Finding, Judgement, Tally
 from graphparity.errors import CouldNotRun, Unavailable, UsageError
 from graphparity.mode import Mode
 from graphparity.ops.api import OpCase
@@ -39,6 +39,10 @@ from graphparity_modes.triton_kernels.log import LaunchLog, describe_config
 from graphparity_modes.watch.fallbacks import Fallbacks
 
 _NONE = "the backward gives None; if it is never trained, pass gradients=False"
+_UNDECLARED = (
+    "the forward overwrites it with its gradient, and autograd is not told, so any other use of it trains "
+    "wrongly in silence; work on a copy, or call torch.autograd.graph.increment_version on it"
+)
 _REUSE = "with a gradient, so nothing may read that afterwards"
 
 
@@ -59,6 +63,10 @@ class OpTrial:
         self.failure: CouldNotRun | None = None
         self.baseline: OpBaseline | None = None
         self.mode: ModeFunction | None = None
+        self.outcome = Outcome()  # the candidate's
+        self.has_unsorted = False  # the candidate asked for a top-k in any order
+        self.written: set[str] = set()  # the inputs that the op changes
+        self.derived = Judgement()  # what other inputs showed
         options = case.options
         self.reference = OpSide(
             "the reference", case.reference, _device(options.reference_device), options.on_host
@@ -84,6 +92,13 @@ class OpTrial:
             self.evidence["random"] = self._sampler.evidence
         return self
 
+    def kept_by_user(self) -> frozenset[str]:
+        """The tensors that `replay_inputs` leaves as they are, as it must a mask that a kernel ignores."""
+        if self._replay_arguments is None:
+            return frozenset()
+        changed = observe(None, self.arguments).differences(observe(None, self._replay_arguments))
+        return frozenset(self.arguments.tensors().keys() - changed.keys())
+
     def _collect_compile_errors(self) -> None:
         if not any(finding.kind == "gpu compile" for finding in self.findings):
             errors = self.candidate.launches.compile_errors
@@ -105,14 +120,19 @@ class OpTrial:
         first = self._examine(side, baseline, self._replay_arguments, captures)
         may_lend = options.gradients is not False and not self._stored
         if may_lend and (lent := stashed_gradients(baseline, first.outcome, self.findings)):
+            if undeclared := sorted(lent - first.declared):
+                self.findings = [whole("mutation", name, _UNDECLARED) for name in undeclared]
+                return
             self.notes.append(f"the forward overwrites {', '.join(sorted(lent))} {_REUSE}")
             self.reference.lent, self.findings, self.tally = lent, [], Tally()
             self.baseline = baseline = OpBaseline(self.reference, self.arguments, options)
             first = self._examine(side, baseline, self._replay_arguments, captures)
+        self.outcome, self.has_unsorted = first.outcome, first.watch.has_unsorted
+        self.written = self._changed_inputs(baseline)
         if options.opcheck and not self.findings:
             self._opcheck(first)
         if options.gradients is not False and not self.findings:
-            plan = plan_training(side, baseline, self._changed_inputs(baseline))
+            plan = plan_training(side, baseline, self.written)
             self.findings += plan.findings
             self.notes += plan.notes
             if plan.training:

@@ -39,6 +39,8 @@ class OpOptions:
     opcheck: bool = True
     gpu_compile: bool = True
     gradients: bool | None = None  # by default, if an input requires one and the candidate has a backward
+    explore: bool = True  # try inputs that are derived from the given one
+    invariant: bool = False  # a row's result must not depend on its batch mates
     # For an op that draws random numbers.
     random: bool = False
     calls: int | None = None  # of each side; by default, more for a smaller output
@@ -78,6 +80,7 @@ class OpCase:
     kwargs: dict[str, Any]
     replay_inputs: tuple[Any, ...] | None  # the new values for a replay; made from `inputs` by default
     options: OpOptions
+    valid: Callable[..., Any] | None = None  # whether a derived input is within the op's contract
 
     def call(self, function: Callable[["OpCase"], T]) -> T:
         return function(self)
@@ -100,12 +103,16 @@ class OpCase:
         replay_inputs = options.pop("replay_inputs", None)
         if not isinstance(replay_inputs, tuple | None):
             raise UsageError("replay_inputs must be a tuple of arguments, like inputs")
+        if (valid := options.pop("valid", None)) is not None and not callable(valid):
+            raise UsageError(
+                "valid must be a function that takes the op's arguments, and returns True or False"
+            )
         chosen = read_options(options)
         if chosen.calls and not chosen.random:
             raise UsageError(
                 "calls is the size of a random op's sample; pass random=True too, or leave it out"
             )
-        return OpCase(reference, candidate, inputs, dict(kwargs or {}), replay_inputs, chosen)
+        return OpCase(reference, candidate, inputs, dict(kwargs or {}), replay_inputs, chosen, valid)
 
 
 def read_options(options: dict[str, Any]) -> OpOptions:
@@ -146,8 +153,9 @@ def check_op(
     be a Hypothesis strategy, and so may `inputs` as a whole.
 
     `options` are the fields of `OpOptions`: `device`, `reference_device`, `on_host`, `rtol`, `atol`,
-    `strict`, `deterministic`, `capture`, `opcheck`, `gpu_compile`, `gradients`, `random`, `calls`,
-    `examples`, `seed`, `save` and `name`; and `replay_inputs`. A wrong one raises UsageError.
+    `strict`, `deterministic`, `capture`, `opcheck`, `gpu_compile`, `gradients`, `explore`, `invariant`,
+    `random`, `calls`, `examples`, `seed`, `save` and `name`; and `replay_inputs` and `valid`. A wrong one
+    raises UsageError.
     """
     return Result((check_op_case(OpCase.build(reference, candidate, inputs, kwargs, **options)).close(),))
 

@@ -31,6 +31,7 @@ KINDS = {
     "gradient": "no gradient",
     "distribution": "wrong distribution",
     "dependence": "draws that depend on each other wrongly",
+    "batch mates": "a row's result depends on other rows",
     "capture": "unsafe in a graph",
     "opcheck": "torch.library.opcheck fails",
     "gpu compile": "does not compile for a GPU",

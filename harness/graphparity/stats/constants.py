@@ -166,6 +166,17 @@ BEYOND_ROUNDING = 1000.0  # so far off, the made-up values are outside what the 
 # The oracle disturbs each operand by this, in so many directions, and drops the largest slope in case it
 # crossed a jump. Of 7 normal draws, the other squares sum to the last figure.
 REACH_NUDGE, REACH_DIRECTIONS, KEPT_SQUARES = 2.0**-30, 7, 3.7
+# Exploring is bounded by counts, so that no verdict depends on a machine's speed.
+DERIVED_INPUTS = 16
+EDGE_CONSTANTS = range(8, 2**17 + 1)  # a smaller integer in code is seldom a tile or a threshold
+# One derived input may run so many of the user's lines, or so many times the user's own input's.
+DERIVED_LINES, DERIVED_GROWTH = 2500, 4
+DERIVED_ELEMENTS = 2**24
+COSTLY_INPUTS = 2  # no size grows further once all have cost as much as so many may
+VALUE_SHAKE = 0.4  # a derived finding must return so many times, with each float shrunk by up to this share
+CONFIRMATIONS = 2
+# On so many elements the oracle takes long, so it is asked only about a gap of so many times the usual one.
+LARGE_RESULT, USUAL_GAP = 2**15, 3.0
 STASHED_GRADIENT = 0.05  # it only tells a gradient from other damage to an input
 ATOM = 0.02  # a float that is drawn this often is a value of its own, and not a point of a density
 STORED_ROUNDINGS = 4  # a drawn float counts as a value of the reference's within so many

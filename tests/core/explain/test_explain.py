@@ -124,7 +124,7 @@ def test_shrinking_keeps_the_one_earlier_batch_and_the_position_that_a_fault_nee
     workload = Workload(tuple(Batch((Request((1,) * length, 6),) * rows) for rows, length in shapes))
     Shrinker(workload, fails(workload), fails).shrink()
     assert trigger_in_words(kept[-1], Finding("test", "", 5, 1)) == (
-        "needs a batch of 5, then a batch of 1 (39 prompt tokens); fails at decode step 1"
+        "a batch of 5, then a batch of 1 (39 prompt tokens); fails at decode step 1"
     )
 
 

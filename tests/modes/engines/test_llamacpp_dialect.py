@@ -31,7 +31,9 @@ class Forgetful:
 
 def dialect(command=(), log=""):
     card = {"meta": {"size": 4, "n_params": 1}}
-    return LlamaCppDialect(Served(SimpleNamespace(variant=None), Forgetful(), card, command, lambda: log))
+    return LlamaCppDialect(
+        Served(SimpleNamespace(variant=None, role="reference"), Forgetful(), card, command, lambda: log)
+    )
 
 
 def test_steps_that_ran_as_prefills_do_not_prove_decode():

@@ -111,15 +111,17 @@ def test_memory_that_is_reused_for_its_own_gradient_passes_with_a_note():
     result = assert_op(lambda x: x * x, with_backward(torch.square, lambda g, x: x.mul_(2 * g)), trained(9))
     assert "the backward overwrites x with a gradient" in str(result)
 
-    def stashing(factor):
+    def stashing(factor, declares=True):
         def forward(x):
             loss = x.square().sum()
-            x.data.mul_(factor)
+            (x.detach() if declares else x.data).mul_(factor)
             return loss
 
         return with_backward(forward, lambda g, x: x * g * (2 / factor))
 
     assert "the forward overwrites x" in str(assert_op(lambda x: x.square().sum(), stashing(2), trained(9)))
+    (finding,) = check_op(lambda x: x.square().sum(), stashing(2, declares=False), trained(9)).findings
+    assert (finding.kind, "autograd is not told" in finding.message) == ("mutation", True)
     assert found(check_op(lambda x: x.square().sum(), stashing(3), trained(9))) == [("mutation", "x")]
 
 
