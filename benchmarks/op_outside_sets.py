@@ -87,10 +87,18 @@ def liger(options):
                 (trained(6, 300), torch.tensor([3, 299, -100, 0, 17, 17])),
             ),
         }
+        plain, fused, inputs = kernels["cross-entropy"]
+        kernels["cross-entropy on a copy"] = (
+            plain,
+            lambda x, target, fused=fused: fused(x.clone(), target),
+            inputs,
+        )
         for name, sides in kernels.items():
-            capture = name != "cross-entropy"  # it counts its targets with .item(), which no graph can hold
+            # It leaves the gradient in its logits, and does not tell autograd (Liger-Kernel#1251).
+            right = "mismatch" if name == "cross-entropy" else "pass"
+            capture = "cross-entropy" not in name  # it counts its targets with .item()
             check = partial(check_op, *sides, gradients=True, capture=capture, device="cpu", name=name)
-            yield f"{name} {dtype}", "all dtypes", "pass", check
+            yield f"{name} {dtype}", "all dtypes", right, check
 
 
 def attention(q, k, v):
@@ -115,7 +123,7 @@ REFERENCES = {
 }
 
 
-def corpus(options):
+def corpus_sources(options):
     clone = options.work / "gpuemu-corpus"
     if not clone.is_dir():
         subprocess.run(["git", "clone", "--quiet", "--", options.corpus, clone], check=True)
@@ -124,17 +132,20 @@ def corpus(options):
     for path in sorted(clone.glob("gpuemu_corpus/data/*/meta.json")):
         meta = json.loads(path.read_text())
         source = (path.parent / "kernel.py").read_text()
-        adapted = source.replace("torch.cuda.is_available()", "True").replace('"cuda"', '"cpu"')
-        (options.work / f"on_cpu_{meta['name']}.py").write_text(adapted)  # Triton reads a kernel's file
+        yield meta, source.replace("torch.cuda.is_available()", "True").replace('"cuda"', '"cpu"')
+
+
+def corpus(options):
+    for meta, source in corpus_sources(options):
+        (options.work / f"on_cpu_{meta['name']}.py").write_text(source)  # Triton reads a kernel's file
         for dtype in meta["dtypes"]:
             right = "mismatch" if "buggy" in meta["name"] else "pass"
             yield f"{meta['name']} {dtype}", dtype, right, partial(corpus_kernel, meta, getattr(torch, dtype))
 
 
-def corpus_kernel(meta, dtype):
-    """The first check that fails, over shapes drawn from the kernel's own schema."""
+def corpus_sides(meta, module):
     importlib.invalidate_caches()
-    run = importlib.import_module(f"on_cpu_{meta['name']}").run
+    run = importlib.import_module(module).run
     function = REFERENCES[meta["reference"].partition("/")[0].removesuffix("_triton")]
 
     def reference(*tensors):
@@ -144,6 +155,12 @@ def corpus_kernel(meta, dtype):
         arrays = {name: x.numpy() for name, x in zip(meta["input_names"], tensors, strict=True)}
         return torch.from_numpy(np.array(run(arrays)))
 
+    return reference, candidate
+
+
+def corpus_kernel(meta, dtype):
+    """The first check that fails, over shapes drawn from the kernel's own schema."""
+    reference, candidate = corpus_sides(meta, f"on_cpu_{meta['name']}")
     schema, draw, tried = meta["op_schema"], random.Random(0), 0
     torch.manual_seed(0)
     while tried < SHAPES_A_KERNEL:

@@ -18,10 +18,22 @@ def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         started = time.monotonic()
         result = function(*args, **kwargs)
         with Path(os.environ[LOG_VARIABLE]).open("a") as log:
-            log.write(f"{started} {time.monotonic()}\n")
+            log.write(f"{started} {time.monotonic()} {function.__name__}\n")
         return result
 
     return run
+
+
+def plain_port(model: str, dtype: str, device: str) -> Callable[..., Any]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    runtime = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+
+    def port_logits(tokens: list[int]) -> Any:
+        return runtime(torch.tensor([tokens])).logits[0]
+
+    return timed(port_logits)
 
 
 def watch_workers() -> None:
@@ -30,7 +42,7 @@ def watch_workers() -> None:
     from graphparity_modes.oracle import runner as oracle
 
     host.load_model, widen = timed(host.load_model), timed(oracle.widen)
-    for method in ("__init__", "prefill", "decode"):
+    for method in ("__init__", "prefill", "decode", "score"):
         setattr(Executor, method, timed(getattr(Executor, method)))
 
     def widen_and_watch(model: Any, *arguments: Any) -> None:

@@ -24,6 +24,7 @@ STEPS, ATOL = 3, 0.0689
 FOUR_MODES = ("compile", "graph", "compile+graph", "ngram")
 MIB = 2**20
 HERE, RELEASE = Path(__file__).parent, "e2926fc"
+PASSES = ("prefill", "decode", "score", "port_logits")
 PATCH = 'patch("fused_norm:{}")'
 
 
@@ -50,7 +51,7 @@ class Bench:
         log.write_text("")
         command = [Path(__file__).with_name("spans.py"), log, "check", self.model, "--quiet", *flags]
         run = measure([sys.executable, *command, "--json", self.scratch / "result.json"], self.cache)
-        spans = sorted(tuple(map(float, line.split())) for line in log.read_text().splitlines())
+        spans = sorted(tuple(map(float, line.split()[:2])) for line in log.read_text().splitlines())
         busy, reached = 0.0, 0.0
         for start, end in spans:
             busy, reached = busy + max(0.0, end - max(start, reached)), max(reached, end)
@@ -146,6 +147,16 @@ class Bench:
         self.check("--mode", "compile")  # to fill the cache
         self.outside_the_model("--mode", "compile")
 
+    def port(self) -> None:
+        """The forward passes are timed inside the run, so this is a ratio in one run."""
+        (log := self.scratch / "spans").write_text("")
+        flags = ["--mode", 'port("spans:plain_port")', "--effort", "quick", "--quiet"]
+        run = measure([sys.executable, HERE / "spans.py", log, "check", self.model, *flags], self.cache)
+        spans = [line.split() for line in log.read_text().splitlines()]
+        passes = sum(float(end) - float(start) for start, end, name in spans if name in PASSES)
+        work = "A function port, against its own forward passes and the reference's"
+        self.row(work, 1.3, run.seconds, passes)
+
     def modes(self) -> None:
         job = ["--prompts", self.prompts, "--steps", 32]
         together = [*job, *(word for mode in FOUR_MODES for word in ("--mode", mode))]
@@ -166,7 +177,20 @@ class Bench:
             self.row("The same, its peak memory", 11, large.peak_bytes / MIB, small.peak_bytes / MIB, "MiB")
 
 
-ROWS = ("first", "edit", "fault", "stack", "warm", "cold", "readme", "scouts", "overhead", "modes", "scale")
+ROWS = (
+    "first",
+    "edit",
+    "fault",
+    "stack",
+    "warm",
+    "cold",
+    "readme",
+    "scouts",
+    "overhead",
+    "port",
+    "modes",
+    "scale",
+)
 
 
 def main() -> None:

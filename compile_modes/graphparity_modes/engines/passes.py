@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from graphparity.base.serving import Event
 from graphparity.trace import Path
+from graphparity_modes.serve.narrator import Narrator
 from graphparity_modes.serve.scheduler import Seat
-from graphparity_modes.serve.server import Narrator
 
 
 def follow_pass(narrator: Narrator, spans: Mapping[Seat, range], tick: int) -> dict[Seat, Path]:

@@ -4,14 +4,13 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any, cast
 
 from torch import Tensor
 
-from graphparity.base.serving import BLOCK_EDGES, PAGED, WINDOW_EDGES, Event, Serving
-from graphparity.base.words import plural
+from graphparity.base.serving import PAGED, Event, Serving
 from graphparity.base.workload import Batch, Workload
 from graphparity.errors import UsageError
 from graphparity.mode import Part
@@ -22,11 +21,10 @@ from graphparity_modes.inprocess.loop import BatchByBatch, PlainLoop
 from graphparity_modes.inprocess.paging import PagedCache
 from graphparity_modes.inprocess.row import Feed, Row
 from graphparity_modes.inprocess.site import Site
+from graphparity_modes.serve.narrator import Narrator
 from graphparity_modes.serve.scheduler import BlockPool, Cached, Scheduler, Seat
 
 _CROWDED_SHARE = 2 / 3  # of the blocks that a crowded batch would fill
-
-_ORDINALS = ("first", "second", "third")
 
 
 class SharedCall:
@@ -214,51 +212,3 @@ def most_tokens(workload: Workload, serving: Serving) -> int:
     """The most tokens of one step, with its padding."""
     widest = (min(serving.budget, max(r.positions for r in batch.requests)) for batch in workload.batches)
     return max(len(batch.rows) * width for batch, width in zip(workload.batches, widest, strict=True))
-
-
-@dataclass(frozen=True)
-class Narrator:
-    """Ask it before the call. `plan` holds each row's tokens, in the order of the rows."""
-
-    block: int
-    windows: Sequence[int]
-    decode_width: int
-
-    def events(self, seat: Seat, plan: dict[Seat, int]) -> Iterator[Event]:
-        start = seat.computed
-        if seat.decoding:
-            row, chunks = list(plan).index(seat), self._chunk_rows(plan)
-            if chunks:
-                between = Event.DECODE_BETWEEN_CHUNKS if row < chunks[-1] else Event.DECODE_AFTER_CHUNK
-                yield Event.DECODE_BEFORE_CHUNK if row < chunks[0] else between
-            if start % self.block == 0:
-                yield Event.NEW_BLOCK
-        elif seat.chunks:
-            yield Event.LATER_CHUNK
-            yield from (event for by, event in BLOCK_EDGES.items() if (start - by) % self.block == 0)
-            yield from (event for by, event in WINDOW_EDGES.items() if start - by in self.windows)
-        elif any(seat.hit > window for window in self.windows):
-            yield Event.HIT_PAST_WINDOW
-        if start and not seat.decoding and start + plan[seat] == len(seat.row.tokens):
-            if plan[seat] == 1:
-                yield Event.LAST_CHUNK_OF_ONE
-            elif plan[seat] == self.decode_width:
-                yield Event.LAST_CHUNK_OF_DRAFT
-
-    def story(self, seat: Seat, plan: dict[Seat, int]) -> str:
-        chunks, words = seat.chunks + (not seat.decoding), []
-        if seat.decoding:
-            words += [f"prefilled in {chunks} chunks"] * (chunks > 1)
-        elif chunks > 1:
-            which = f"{_ORDINALS[chunks - 1]} chunk" if chunks <= len(_ORDINALS) else f"chunk {chunks}"
-            words.append(f"{which}, of {plural(plan[seat], 'token')}")
-        after = ["a preemption"] * seat.preempted + [f"a prefix hit of {seat.hit} tokens"] * bool(seat.hit)
-        words += [f"after {' and '.join(after)}"] * bool(after)
-        decodes, mixed = sum(each.decoding for each in plan), self._chunk_rows(plan)
-        rows = f"{plural(decodes, 'decode')} and {plural(len(plan) - decodes, 'chunk')}"
-        step = f"row {list(plan).index(seat)} of a step of {rows if decodes and mixed else len(plan)}"
-        return ", ".join([*words, step])
-
-    def _chunk_rows(self, plan: dict[Seat, int]) -> list[int]:
-        """A chunk that is no wider than a decode makes no mixed step."""
-        return [row for row, count in enumerate(plan.values()) if count > self.decode_width]

@@ -15,7 +15,7 @@ from graphparity.mode import parse_mode
 from graphparity_modes.engines.driving import Ask
 from graphparity_modes.engines.servers.dialect import Answer, witnessed
 from graphparity_modes.engines.vllm.evidence import with_paths
-from graphparity_modes.serve.server import Narrator
+from graphparity_modes.serve.narrator import Narrator
 from modes.engines import recorded_sglang
 from modes.engines.recorded_vllm import recorded
 

@@ -27,8 +27,9 @@ def starts(monkeypatch, tmp_path, request):
     journal.touch()
     monkeypatch.syspath_prepend(Path(__file__).parent / "vllm_double")
     monkeypatch.setenv("TOY_JOURNAL", str(journal))
-    # A bare worker imports torch anew, which costs seconds. One test keeps it.
-    monkeypatch.setattr(Vllm, "preloads", "reach_vllm_untouched" not in request.node.name)
+    # A bare worker imports torch anew, which costs seconds. The tests of its environment keep it.
+    is_bare = any(words in request.node.name for words in ("reach_vllm_untouched", "sees_the_accelerators"))
+    monkeypatch.setattr(Vllm, "preloads", not is_bare)
     return lambda: [json.loads(line) for line in journal.read_text().splitlines()]
 
 

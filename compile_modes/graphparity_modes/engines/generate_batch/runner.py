@@ -24,8 +24,8 @@ from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.loop import PlainLoop
 from graphparity_modes.inprocess.row import Row
 from graphparity_modes.models.layers import require_transformers
+from graphparity_modes.serve.narrator import Narrator
 from graphparity_modes.serve.scheduler import Seat
-from graphparity_modes.serve.server import Narrator
 
 _NO_END_TOKEN = -1
 _FEATURES = {CHUNKED_PREFILL: Event.LATER_CHUNK, PREFIX_CACHE: Event.HIT}

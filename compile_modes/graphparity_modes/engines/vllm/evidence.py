@@ -14,8 +14,8 @@ from graphparity_modes.engines.driving import Account, Ask
 from graphparity_modes.engines.passes import follow_pass, preempt
 from graphparity_modes.engines.vllm.part import Vllm
 from graphparity_modes.inprocess.row import Row
+from graphparity_modes.serve.narrator import Narrator
 from graphparity_modes.serve.scheduler import Seat
-from graphparity_modes.serve.server import Narrator
 
 _HOOK = 'name a function of its fast path as proof="package.module:function", or add waive_evidence=True'
 # The kinds of replay that each of vLLM's graph modes consists of.

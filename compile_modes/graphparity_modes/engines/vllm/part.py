@@ -44,7 +44,7 @@ class Vllm(Engine):
     runner = "graphparity_modes.engines.vllm.runner:VllmRunner"
 
     options: dict[str, Any] = field(default_factory=dict, metadata={"rest": True})
-    precision: str | None = field(default=None, compare=False)  # of quantized weights, against another engine
+    precision: str | None = field(default=None, kw_only=True, compare=False)  # if its weights are quantized
     force: bool = field(default=True, kw_only=True, compare=False)
     reference_env: Variables = field(
         default_factory=dict, kw_only=True, compare=False, metadata={"variables": True}

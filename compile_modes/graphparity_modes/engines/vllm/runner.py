@@ -35,7 +35,7 @@ from graphparity_modes.engines.driving import (
 from graphparity_modes.engines.vllm import probe
 from graphparity_modes.engines.vllm.evidence import run_together, weigh_counts, with_paths
 from graphparity_modes.engines.vllm.part import Vllm, require_known_keys
-from graphparity_modes.serve.server import Narrator
+from graphparity_modes.serve.narrator import Narrator
 
 # With any of these, vLLM runs another model than the one that transformers would load.
 _OTHER_WEIGHTS = (
