@@ -184,3 +184,8 @@ def trainable_scaling(fault=""):
             return scaling(fault)(upstream, ctx.factor), None
 
     return Scale.apply
+
+
+def fills_whole_tiles(a, b):
+    """The contract of `matmul`, which has no masks and one program."""
+    return len(a) == b.shape[1] == 16 and len(b) % 32 == 0

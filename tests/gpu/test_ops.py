@@ -39,7 +39,8 @@ def test_a_backward_kernel_is_checked_on_the_device(kernels):
 
 
 def test_every_autotuning_config_is_run_on_the_device(kernels):
-    result = assert_op(torch.matmul, kernels.matmul, (randn(16, 96), randn(96, 16)), device=DEVICE)
+    inputs = randn(16, 96), randn(96, 16)
+    result = assert_op(torch.matmul, kernels.matmul, inputs, device=DEVICE, valid=kernels.fills_whole_tiles)
     assert result.checks[0].evidence["triton"]["autotuning_configs"] == 2
 
 

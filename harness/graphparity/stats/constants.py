@@ -169,10 +169,9 @@ REACH_NUDGE, REACH_DIRECTIONS, KEPT_SQUARES = 2.0**-30, 7, 3.7
 # Exploring is bounded by counts, so that no verdict depends on a machine's speed.
 DERIVED_INPUTS = 16
 EDGE_CONSTANTS = range(8, 2**17 + 1)  # a smaller integer in code is seldom a tile or a threshold
-# One derived input may run so many of the user's lines, or so many times the user's own input's.
-DERIVED_LINES, DERIVED_GROWTH = 2500, 4
+# All inputs that grow a size may run so many more of the user's lines, or so many times the given input's.
+DERIVED_LINES, DERIVED_GROWTH = 5000, 4
 DERIVED_ELEMENTS = 2**24
-COSTLY_INPUTS = 2  # no size grows further once all have cost as much as so many may
 VALUE_SHAKE = 0.4  # a derived finding must return so many times, with each float shrunk by up to this share
 CONFIRMATIONS = 2
 # On so many elements the oracle takes long, so it is asked only about a gap of so many times the usual one.

@@ -55,7 +55,7 @@ def test_each_side_gets_the_same_strides_offsets_and_aliasing_and_the_caller_s_t
 
     left = base[1:, 1::2]
     inputs = (left, base.t()[1:, 1:], left, base[0].expand(3, 8))
-    assert_op(spy, lambda left, *others: (spy(left, *others), torch.tensor(7.0))[1], inputs)
+    assert_op(spy, lambda left, *others: (spy(left, *others), torch.tensor(7.0))[1], inputs, explore=False)
     assert torch.equal(base, before)
     assert all(
         one == [(x.shape, x.stride(), x.storage_offset()) for x in inputs[:2] + inputs[3:]] for one in seen
@@ -101,14 +101,14 @@ def test_each_observable_difference_is_a_finding_of_its_kind(reference, candidat
     [
         (lambda x: x.log(), lambda x: x.log2() * np.log(2)),
         (lambda x: x.max(0), lambda x: [x.amax(0), x.argmax(0)]),
-        (lambda x: (x + 1).split(2, 1), lambda x: (x[:, :2] + 1, x[:, 2:] + 1)),
+        (lambda x: (x + 1).tensor_split([2], 1), lambda x: (x[:, :2] + 1, x[:, 2:] + 1)),
         (lambda x: x.sum().item(), lambda x: x.flip(0).sum().item()),
         (lambda x: x[x > 0], lambda x: x.masked_select(x > 0)),
         (lambda x: x.exp(), lambda x: torch.from_numpy(np.exp(x.numpy()))),
         (lambda x: x.to(torch.float8_e4m3fn), lambda x: (x * 1).to(torch.float8_e4m3fn)),
         (lambda x: x.to_sparse(), lambda x: (x * 1).to_sparse()),
         (lambda x: torch.eye(4)[x.argmax(1)], lambda x: torch.nn.functional.one_hot(x.argmax(1), 4).float()),
-        (lambda x: (x[:0] + 1, -x), lambda x: (x.new_empty(0, 4), -x)),
+        (lambda x: (x[:0] + 1, -x), lambda x: (x.new_empty(0, x.shape[1]), -x)),
         (lambda x: x + 1, lambda x: torch.tensor(0.0).add_(1) + x),
     ],
 )
@@ -181,7 +181,7 @@ def test_poison_catches_a_native_read_out_of_bounds_even_under_a_maximum():
 def test_a_right_native_kernel_passes_with_a_note_that_it_was_not_replayed():
     def double(x):
         out = torch.empty_like(x)
-        raw(out, 5)[:] = 2 * raw(x, 5)
+        raw(out, len(x))[:] = 2 * raw(x, len(x))
         return out
 
     result = check_op(lambda x: 2 * x, double, (randn(5),))

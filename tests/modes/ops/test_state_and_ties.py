@@ -83,12 +83,12 @@ def mix(chosen):
 
 
 def from_the_end(scores, k):
-    return 15 - scores.flip(-1).sort(descending=True, stable=True).indices[:, :k]
+    return scores.shape[-1] - 1 - scores.flip(-1).sort(descending=True, stable=True).indices[:, :k]
 
 
 def at_random(scores, k):
     """Breaks ties in no order, where no dispatch mode can see."""
-    jittered = (scores + randn(50, 16) / 99).numpy()
+    jittered = (scores + randn(*scores.shape) / 99).numpy()
     return torch.from_numpy((-jittered).argsort(-1)[:, :k].copy())
 
 
@@ -102,7 +102,7 @@ TIES = {
     ),
     "argmax": (lambda s: s.argmax(-1), lambda s: at_random(s, 1)[:, 0]),
     "argmin of columns": (lambda s: (-s.T).min(0).indices, lambda s: from_the_end(s, 1)[:, 0]),
-    "argsort": (lambda s: s.argsort(descending=True), lambda s: at_random(s, 16)),
+    "argsort": (lambda s: s.argsort(descending=True), lambda s: at_random(s, s.shape[-1])),
 }
 
 

@@ -40,8 +40,11 @@ def test_a_right_kernel_passes_and_the_result_says_what_ran_it():
     assert evidence["graph"]["replays"] == 2
 
 
-def test_a_missing_tail_mask_is_caught_only_off_the_block():
-    assert check(kernels.scale, kernels.scaling("no tail mask"), (randn(32), 2.0)).ok
+def test_a_missing_tail_mask_is_caught_off_the_block_and_so_by_exploring():
+    assert check(kernels.scale, kernels.scaling("no tail mask"), (randn(32), 2.0), explore=False).ok
+    assert kinds(check(kernels.scale, kernels.scaling("no tail mask"), (randn(32), 2.0))) == [
+        "out-of-bounds read"
+    ]
     (finding,) = check(kernels.scale, kernels.scaling("no tail mask"), (randn(37), 2.0)).findings
     assert (finding.kind, finding.tensor) == ("out-of-bounds read", "x")
     assert "program [2, 0, 0] of scale_kernel reads x at offset 37" in finding.message
@@ -122,7 +125,9 @@ def test_a_triton_op_passes_opcheck():
     @torch.library.triton_op("graphparity_tests::triton_scale", mutates_args=())
     def triton_scale(x: torch.Tensor, factor: float) -> torch.Tensor:
         out = torch.empty_like(x)
-        torch.library.wrap_triton(kernels.scale_kernel)[(2,)](x, out, x.numel(), 1, factor, "", 16)
+        torch.library.wrap_triton(kernels.scale_kernel)[((len(x) + 15) // 16,)](
+            x, out, x.numel(), 1, factor, "", 16
+        )
         return out
 
     result = check(kernels.scale, triton_scale, (randn(20), 1.5))
@@ -152,7 +157,8 @@ def test_a_kernel_that_only_compiles_is_unverified():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_an_autotuned_matmul_passes_in_each_dtype(dtype):
-    result = check(torch.matmul, kernels.matmul, (randn(16, 96, dtype=dtype), randn(96, 16, dtype=dtype)))
+    inputs = randn(16, 96, dtype=dtype), randn(96, 16, dtype=dtype)
+    result = check(torch.matmul, kernels.matmul, inputs, valid=kernels.fills_whole_tiles)
     assert result.ok, result
     assert result.checks[0].evidence["triton"]["autotuning_configs"] == 2
 
@@ -165,7 +171,7 @@ def test_the_autotuning_config_that_fails_is_named():
 
 
 def test_a_config_that_an_autotuner_would_pass_over_is_no_fault():
-    result = check(lambda x: 2 * x, kernels.tuned_double, (randn(24),))
+    result = check(lambda x: 2 * x, kernels.tuned_double, (randn(24),), explore=False)
     assert result.ok, result
     assert "cannot use the config BLOCK=16" in str(result)
 
@@ -173,7 +179,8 @@ def test_a_config_that_an_autotuner_would_pass_over_is_no_fault():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_libdevice_is_interpreted_however_it_is_imported(dtype):
     x = randn(16, dtype=dtype)
-    assert check(kernels.special, kernels.through_libdevice(), (x,), gpu_compile=dtype is torch.float32).ok
+    options = {"gpu_compile": dtype is torch.float32, "valid": lambda x: len(x) == 16}  # it has no mask
+    assert check(kernels.special, kernels.through_libdevice(), (x,), **options).ok
     assert kinds(check(kernels.special, kernels.through_libdevice("erfc"), (x,))) == ["value"]
 
 
@@ -206,13 +213,13 @@ def test_a_backward_kernel_that_ignores_the_upstream_gradient_s_stride_is_caught
     assert result.findings[0].message.startswith("with an upstream gradient that is strided")
 
 
-def test_a_kernel_with_no_backward_passes_even_in_place():
+def test_a_kernel_with_no_backward_is_unverified_even_in_place():
     def double(x):
         kernels.scale_kernel[(1,)](x, x, len(x), 1, 2.0, "", 16)
         return x
 
     result = check(lambda x: x.mul_(2), double, (randn(9).requires_grad_(),))
-    assert result.ok and "the candidate has no backward" in str(result), result
+    assert result.verdict is Verdict.UNVERIFIED and "the candidate has no backward" in str(result), result
 
 
 def test_the_interpreter_rounds_bfloat16_as_torch_does():

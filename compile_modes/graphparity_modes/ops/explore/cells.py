@@ -103,7 +103,7 @@ def _bound(given: Given, name: str) -> int | None:
     def accepts(value: int) -> bool:
         return given.accepts(with_values(given.arguments, {name: x.masked_fill(x >= 0, value)}))
 
-    if not x.is_cpu:  # a device reports an index out of range by ending the process's use of it
+    if not given.refuses_safely:
         return None
     return next((n for n in sizes[:_MOST_BOUNDS_TRIED] if not accepts(n) and accepts(n - 1)), None)
 

@@ -64,7 +64,7 @@ class _Explorer:
         self._lines, self._reference_lines = Lines(), Lines()
         self._outcomes: Counter[str] = Counter()
         self._unseen: list[str] = []
-        self._elements = 0
+        self._elements = self._added_lines = 0
         self._varied: set[int] = set()
         self._too_large: set[tuple[int, int]] = set()
         with self._reference_lines.counting():
@@ -82,6 +82,7 @@ class _Explorer:
             trial.kept_by_user(),
             self._seed,
             list(self._lines.constants),
+            baseline.side.main_device(trial.arguments).type == "cpu",
         )
         own_lines = max(self._lines.count, self._reference_lines.count)
         self._own_lines = self._lines.count
@@ -148,10 +149,12 @@ class _Explorer:
     def _is_affordable(self, size: int, new: int) -> bool:
         """A large size is approached in steps, since the reference may need its square."""
         elements = shapes.elements_at(self._given, size, new)
-        is_spent = self._lines.count > constants.COSTLY_INPUTS * self._most_lines
-        is_spent |= self._elements + elements > constants.COSTLY_INPUTS * self._most_elements
-        lines = self._own_lines + self._lines_per_unit.get(size, 0) * (new - size)
-        if elements > self._most_elements or lines > self._most_lines or (is_spent and new > size):
+        lines = self._lines_per_unit.get(size, 0) * (new - size)
+        if new <= size:
+            return True
+        if self._elements + elements > self._most_elements + self._own_elements * constants.DERIVED_INPUTS:
+            return False
+        if elements > self._most_elements or self._added_lines + lines > self._most_lines:
             return False
         reached, largest = size, max(1, self._given.uses.largest)
         while reached * 4 < new:
@@ -267,6 +270,7 @@ class _Explorer:
     def _learn_cost(self, size: int, new: int, lines: int) -> None:
         """The least that one more costs: the added lines may be those of a whole tile that was just begun."""
         if new > size:
+            self._added_lines += max(0, lines - self._own_lines)
             tile = max((each for each in self._given.constants if size <= each < new), default=0)
             self._lines_per_unit[size] = (lines - self._own_lines) / (new - size + tile)
 

@@ -31,6 +31,8 @@ class Given:
     fixed: frozenset[str] = frozenset()  # tensors that the user keeps as they are
     seed: int = 0
     constants: list[int] = field(default_factory=list)  # of the candidate's code
+    # On an accelerator, an index that is out of range ends the process's use of it, so none is risked.
+    refuses_safely: bool = True
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

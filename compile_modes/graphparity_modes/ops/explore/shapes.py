@@ -78,7 +78,7 @@ def can_resize(given: Given, size: int, new: int) -> bool:
             return False
         if name in given.integers and not _suits_integers(given, name, dimensions, size, new):
             return False
-    return new > size or is_leading or not given.integers
+    return new > size or not given.integers or (is_leading and given.refuses_safely)
 
 
 def _suits_integers(given: Given, name: str, dimensions: list[int], size: int, new: int) -> bool:
