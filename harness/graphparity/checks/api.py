@@ -49,8 +49,9 @@ def check_workload(
     workload = from_data(Workload, {"batches": batches}, "workload")
     if not workload.batches:
         raise UsageError("batches is empty, so nothing would be checked; give at least one")
-    unused = case.given(Role.WORKLOAD).keys() - (["update_weights"] if workload.updates_weights else [])
-    for name in sorted(unused):
+    # The effort also decides whether a compiled step scores prompts.
+    used = {"update_weights": workload.updates_weights, "effort": any(x.scored for x in workload.batches)}
+    for name in sorted(name for name in case.given(Role.WORKLOAD) if not used.get(name)):
         fix = 'give the later batches "updated": True' if name == "update_weights" else "remove it"
         raise UsageError(f"the batches are the whole workload, so {name} would do nothing; {fix}")
     return run_case(case, plan=exactly(workload))

@@ -296,3 +296,30 @@ def test_a_custom_op_looks_its_body_up_at_each_call(monkeypatch):
     monkeypatch.setitem(private.custom_op_bodies(double), None, lambda x: x * 3)
     assert torch.ops.graphparity_tests.private_double(X).tolist() == [3, 3, 3]
     assert private.custom_op_bodies(torch.relu) == {}
+
+
+def test_a_write_in_place_raises_a_tensor_s_version_and_one_through_data_does_not():
+    x = torch.ones(3)
+    x.data.mul_(2)
+    assert (private.version_of(x), private.version_of(x.mul_(2))) == (0, 1)
+
+
+def test_the_compilers_caches_are_off_for_a_while(monkeypatch):
+    from torch._inductor import config
+
+    monkeypatch.delenv("TORCHINDUCTOR_FX_GRAPH_CACHE", raising=False)
+    with config.patch(fx_graph_cache=True):
+        with private.uncached_compilers():
+            assert not config.fx_graph_cache
+        assert config.fx_graph_cache
+
+
+@pytest.mark.slow
+def test_a_graph_that_comes_from_inductor_s_cache_is_counted():
+    from torch._inductor import config
+
+    with config.patch(fx_graph_cache=True):
+        for _ in range(2):
+            torch.compiler.reset()
+            torch.compile(lambda x: x.sin() + 1)(X)
+    assert private.graphs_from_cache()
