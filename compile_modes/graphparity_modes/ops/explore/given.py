@@ -129,7 +129,9 @@ def _has_pattern(tensor: Tensor, dimension: int) -> bool:
         square = x.movedim(-1, dimension)
         corners = square[..., 0, -1].flatten()[0], square[..., -1, 0].flatten()[0]
         halves = (square - corners[0]).triu(1), (square - corners[1]).tril(-1)
-        if (size > 2 and not all(half.any() for half in halves)) or torch.equal(square, square.mT):
+        if (size > 2 and not all(half.any() for half in halves)) or torch.allclose(
+            square, square.mT, rtol=1e-2
+        ):
             return True
     if not (steps := x.diff()).any():
         return False
