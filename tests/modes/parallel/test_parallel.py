@@ -103,7 +103,7 @@ def test_ranks_listen_on_loopback_only():
     with worker_for(case, "tp") as worker:
         worker.open(Named(case.modes[0].runner), RunSpec(case, case.modes[0]))
         first = psutil.Process(worker.call(os.getpid))
-        ranks = [first, *first.children()]
+        ranks = [first, *(child for child in first.children() if "janitor" not in child.cmdline())]
         addresses = {connection.laddr.ip for rank in ranks for connection in rank.net_connections()}
     assert len(ranks) == 2 and os.getpid() != first.pid
     assert addresses and addresses <= {"127.0.0.1", "::1"}

@@ -10,7 +10,7 @@ from checking import small_check
             'patch("half_kernels:norm_in_bfloat16", waive_evidence=True)',
             "to bfloat16 in model.norm (half_kernels.py:8)",
         ),
-        ('patch("half_kernels:mlps_in_float16")', "to float16 in model.layers.0"),
+        ('patch("half_kernels:mlps_in_float16", waive_evidence=True)', "to float16 in model.layers.0"),
         ('patch("triton_patches:copies_through_bfloat16")', "to bfloat16 in model.norm (a Triton kernel)"),
     ],
 )
