@@ -105,6 +105,10 @@ PRELOAD = (
 
 @cache
 def known_parts() -> dict[str, str]:
-    """Built-in and third-party parts, by name. A third party cannot take over a built-in name."""
+    """Built-in and third-party parts, by name. A third party cannot take over a built-in name.
+
+    The two common words are exceptions, or its own kernel would be replaced by ours in silence, and pass.
+    """
     added = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
-    return PARTS | {name: target for name, target in added.items() if name not in (*PARTS, PLAIN)}
+    reserved = {*PARTS, PLAIN} - {ATTENTION, PORT}
+    return PARTS | {name: target for name, target in added.items() if name not in reserved}

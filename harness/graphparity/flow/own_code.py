@@ -6,7 +6,6 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
-from graphparity.base import registry
 from graphparity.base.dotted import is_installed, is_reference, loaded_files
 from graphparity.case import Case
 from graphparity.mode import Mode
@@ -24,7 +23,7 @@ def names_own_code(case: Case, mode: Mode) -> bool:
     return (
         case.trust_remote_code
         or any(is_reference(name) and not name.startswith(_SEEDED) for name in names)
-        or any(part.name not in registry.PARTS for part in mode.parts)
+        or any(type(part).__module__.partition(".")[0] not in PACKAGES for part in mode.parts)
         or bool(_OTHER_BACKEND.search(str(mode)))
         or any(
             each.entry_points.select(group="torch.backends")

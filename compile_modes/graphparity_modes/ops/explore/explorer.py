@@ -21,7 +21,7 @@ from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.explore import cells, shapes
 from graphparity_modes.ops.explore.given import Derived, Given, can_be_derived_from
-from graphparity_modes.ops.explore.reading import Lines, TooCostly, Uses
+from graphparity_modes.ops.explore.reading import LineCounter, TooCostly, Uses
 from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.side import OpCall, OpSide, seeded
 from graphparity_modes.ops.ties import OtherOrder
@@ -61,7 +61,7 @@ class _Explorer:
         self._trial, self._baseline, self._seed = trial, baseline, trial.case.options.seed
         self._candidate = replace(trial.candidate, launches=LaunchLog())
         self._is_compiled = bool(trial.mode or private.graphs_compiled())
-        self._lines, self._reference_lines = Lines(), Lines()
+        self._lines, self._reference_lines = LineCounter(), LineCounter()
         self._outcomes: Counter[str] = Counter()
         self._unseen: list[str] = []
         self._elements = self._added_lines = 0

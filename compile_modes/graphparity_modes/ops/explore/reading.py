@@ -26,7 +26,7 @@ class TooCostly(BaseException):
     """A derived input ran past its count of lines. A BaseException, so that no launcher swallows it."""
 
 
-class Lines:
+class LineCounter:
     """Counts the lines that run in the user's Python, and in Triton kernels that are interpreted."""
 
     def __init__(self) -> None:
