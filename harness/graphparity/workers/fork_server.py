@@ -18,26 +18,28 @@ from graphparity.base.files import stamp_of
 from graphparity.workers.serve import serve
 
 
-def fork_on_request(control: socket.socket, report: int, preload: list[str]) -> None:
+def fork_on_request(control: socket.socket, preload: list[str]) -> None:
     loaded = threading.Event()
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(), loaded)).start()
+    watcher = threading.Thread(target=_exit_with_parent, args=(os.getppid(), loaded), daemon=True)
+    watcher.start()
     gc.disable()
     read = _import_all(preload)
     # A device's plugin brings native code of its own, which may have read any variable.
     is_known = "torch" not in sys.modules or not entry_points(group="torch.backends")
     files = {file: stamp_of(file) for file in loaded_files()}
-    with open(report, "w") as written:
-        json.dump({"variables": sorted(read) if is_known else None, "files": files}, written)
-    control.sendall(b"r")
+    report = json.dumps({"variables": sorted(read) if is_known else None, "files": files})
     gc.freeze()  # a collection in a worker would otherwise copy every page that it visits
     gc.enable()
     loaded.set()
+    watcher.join()
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread():
             thread.join(1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(control, 1, 3)[1]:
-        if os.fork() == 0:
+    while (request := socket.recv_fds(control, 1, 3))[0]:
+        if not (descriptors := request[1]):  # it asks for the report, which a full disk must not lose
+            control.sendall(f"{report}\n".encode())
+        elif os.fork() == 0:
             control.close()
             _supervise(*descriptors)
         for descriptor in descriptors:
@@ -108,4 +110,4 @@ def _supervise(channel: int, lifeline: int, log: int) -> None:
 
 
 if __name__ == "__main__":
-    fork_on_request(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3:])
+    fork_on_request(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])

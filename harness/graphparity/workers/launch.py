@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -85,12 +84,10 @@ class _ForkServer:
         self.control, theirs = socket.socketpair()
         start = "import sys, runpy; sys.path[:] = {!r}; runpy.run_module({!r}, run_name='__main__')"
         program = start.format(path, "graphparity.workers.fork_server")
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the server
-        descriptors = [theirs.fileno(), self._file.fileno()]
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program, *map(str, descriptors), *preload],
-                pass_fds=descriptors,
+                [sys.executable, "-P", "-c", program, str(theirs.fileno()), *preload],
+                pass_fds=[theirs.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -120,21 +117,18 @@ class _ForkServer:
     @cached_property
     def _report(self) -> dict[str, Any]:
         """The variables and the files that its imports read, once they are done."""
-        with suppress(OSError, ValueError):
-            self.control.recv(1)
-            self._file.seek(0)
-            return dict(json.load(self._file))
+        with suppress(OSError, ValueError), self.control.makefile("rb") as answer:
+            self.control.sendall(b"?")
+            return dict(json.loads(answer.readline()))
         return {}
 
     def retire(self) -> None:
         """It forks the workers that it has been asked for, and then ends."""
         self.control.close()
-        self._file.close()
         self.process.wait()
 
     def stop(self) -> None:
         self.control.close()
-        self._file.close()
         self.process.kill()
         self.process.wait()
 
