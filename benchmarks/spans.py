@@ -41,7 +41,7 @@ def watch_workers() -> None:
     from graphparity_modes.inprocess.executor import Executor
     from graphparity_modes.oracle import runner as oracle
 
-    host.load_model, widen = timed(host.load_model), timed(oracle.widen)
+    host.read_model, widen = timed(host.read_model), timed(oracle.widen)
     for method in ("__init__", "prefill", "decode", "score"):
         setattr(Executor, method, timed(getattr(Executor, method)))
 
