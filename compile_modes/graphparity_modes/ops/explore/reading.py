@@ -1,10 +1,12 @@
 """What a side's own code shows as it runs: its constants, its lines, and what it does with its tensors."""
 
+import ast
 import linecache
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -26,12 +28,24 @@ class TooCostly(BaseException):
     """A derived input ran past its count of lines. A BaseException, so that no launcher swallows it."""
 
 
+@cache
+def _continuations(file: str) -> frozenset[int]:
+    """The lines on which no statement begins."""
+    lines = linecache.getlines(file)
+    try:
+        starts = {node.lineno for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, ast.stmt)}
+    except SyntaxError:  # a notebook's cell, or a file that was edited since
+        return frozenset()
+    return frozenset(range(1, len(lines) + 1)) - starts
+
+
 class LineCounter:
     """Counts the lines that run in the user's Python, and in Triton kernels that are interpreted."""
 
     def __init__(self) -> None:
         self.count, self._limit = 0, sys.maxsize
         self.constants: dict[int, None] = {}
+        self._last = "", 0
         self._codes: set[CodeType] = set()
         self._ran: dict[str, set[int]] = defaultdict(set)
 
@@ -69,8 +83,11 @@ class LineCounter:
 
     def _see_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line":
-            self._ran[frame.f_code.co_filename].add(frame.f_lineno)
-            self.count += 1
+            file, line = place = frame.f_code.co_filename, frame.f_lineno
+            self._ran[file].add(line)
+            # A statement counts once, however it is wrapped, so that formatting changes no verdict.
+            if place != self._last and line not in _continuations(file):
+                self.count, self._last = self.count + 1, place
             if self.count > self._limit:
                 raise TooCostly
         return self._see_line
