@@ -1,6 +1,6 @@
 """Both sides on one set of inputs: call, compare, call again, replay, opcheck, and then the backward."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -222,7 +222,7 @@ class OpTrial:
             self._qualify("with " + " and ".join(f"{name}'s config ({config})" for name, config in configs))
 
     def _qualify(self, words: str) -> None:
-        self.findings = [replace(x, message=f"{words}: {x.message}") for x in self.findings]
+        self.findings = list(qualified(self.findings, words))
 
     def _train(self, training: Training) -> None:
         side, options = training.candidate, self.case.options
@@ -322,6 +322,10 @@ class OpTrial:
 
     def _has_undefined(self) -> bool:
         return bool(self.baseline and self.baseline.expectation.undefined)
+
+
+def qualified(findings: Iterable[Finding], words: str) -> tuple[Finding, ...]:
+    return tuple(replace(finding, message=f"{words}: {finding.message}") for finding in findings)
 
 
 def _differs_in_results(one: Outcome, other: Outcome) -> bool:

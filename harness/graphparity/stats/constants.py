@@ -172,6 +172,12 @@ EDGE_CONSTANTS = range(8, 2**17 + 1)  # a smaller integer in code is seldom a ti
 # All inputs that grow a size may run so many more of the user's lines, or so many times the given input's.
 DERIVED_LINES, DERIVED_GROWTH = 5000, 4
 DERIVED_ELEMENTS = 2**24
+NARROWEST_INNER_SIZE = 7  # a narrower inner dimension would broadcast, or leave a norm nothing to do
+MOST_BOUNDS_TRIED, MOST_SETS_OF_LENGTHS = 3, 3  # for each tensor of integers
+MOST_ROWS_ALONE = 8  # of an invariant op; up to twice as many are tried
+FEWEST_FOR_AN_ORDER = 4  # fewer values are often sorted by chance
+SYMMETRY_ROUNDING, TOTAL_ROUNDING = 0.01, 0.02  # an input in half precision keeps its pattern only so well
+GROSS_SHARE = 1 / 4  # of a derived finding's error; a cell that is so far off is wrong too
 VALUE_SHAKE = 0.4  # a derived finding must return so many times, with each float shrunk by up to this share
 CONFIRMATIONS = 2
 # On so many elements the oracle takes long, so it is asked only about a gap of so many times the usual one.

@@ -7,6 +7,7 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
+from graphparity.stats.constants import MOST_BOUNDS_TRIED, MOST_SETS_OF_LENGTHS
 from graphparity_modes.machine.storage import tensors_in
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
@@ -14,8 +15,6 @@ from graphparity_modes.ops.explore.given import Derived, Given, with_values
 from graphparity_modes.ops.guards import FIRST
 from graphparity_modes.ops.observe import named_leaves
 from graphparity_modes.ops.side import CPU
-
-_MOST_BOUNDS_TRIED, _MOST_SETS_OF_LENGTHS = 3, 3
 
 
 def junk(given: Given, baseline: OpBaseline, is_right: Callable[[Arguments], bool]) -> Iterator[Derived]:
@@ -105,7 +104,7 @@ def _bound(given: Given, name: str) -> int | None:
 
     if not given.refuses_safely:
         return None
-    return next((n for n in sizes[:_MOST_BOUNDS_TRIED] if not accepts(n) and accepts(n - 1)), None)
+    return next((n for n in sizes[:MOST_BOUNDS_TRIED] if not accepts(n) and accepts(n - 1)), None)
 
 
 def _first_and_last(x: Tensor, bound: int) -> Iterator[tuple[str, Tensor]]:
@@ -127,7 +126,7 @@ def _lengths(given: Given, x: Tensor) -> Iterator[tuple[str, Tensor]]:
     blocks = sorted({*given.constants, *(size for size in given.sizes if size >= 8)})
     edges = [1, *(block + offset for offset in (1, 0, -1) for block in blocks)]
     edges = [edge for edge in dict.fromkeys(edges) if edge <= x.max()]
-    for first in range(0, len(edges), x.numel())[:_MOST_SETS_OF_LENGTHS]:
+    for first in range(0, len(edges), x.numel())[:MOST_SETS_OF_LENGTHS]:
         values = list(islice(cycle(edges), first, first + x.numel()))
         shown = ", ".join(map(str, list(dict.fromkeys(values))[:8]))
         yield f"the values {shown}", torch.tensor(values).to(x).view(x.shape)

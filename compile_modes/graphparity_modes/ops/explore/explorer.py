@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphparity.base.judgement import Code, Finding, Judgement, doubting
+from graphparity.base.words import first_few
 from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.ops.compare import VALUE_KINDS, Truth, compare_outcomes
 from graphparity.ops.outcome import Mask, Outcome
@@ -25,7 +26,7 @@ from graphparity_modes.ops.explore.reading import LineCounter, TooCostly, Uses
 from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.side import OpCall, OpSide, seeded
 from graphparity_modes.ops.ties import OtherOrder
-from graphparity_modes.ops.trial import OpTrial
+from graphparity_modes.ops.trial import OpTrial, qualified
 from graphparity_modes.triton_kernels.launches import intercept_launches
 from graphparity_modes.triton_kernels.log import LaunchLog
 
@@ -93,7 +94,7 @@ class _Explorer:
 
     def run(self) -> tuple[Judgement, Arguments | None]:
         if self._trial.has_unsorted and (findings := self._in_another_order()):
-            return Judgement(_qualified(findings, "with topk(sorted=False) in another order")), None
+            return Judgement(qualified(findings, "with topk(sorted=False) in another order")), None
         for derived in self._derived():
             if self._outcomes.total() >= constants.DERIVED_INPUTS:
                 break
@@ -103,14 +104,13 @@ class _Explorer:
                     f"the derived input: {shorten(str(derived.arguments), 400)}",
                     "if the op need not take such an input, say so with valid=",
                 )
-                found = _qualified(findings, f"on your input with {derived.words}")
+                found = qualified(findings, f"on your input with {derived.words}")
                 return Judgement(found, notes=notes), derived.arguments
         return self._passed(), None
 
     def _passed(self) -> Judgement:
         if lines := self._lines.unreached():
-            more = f" and {len(lines) - _MOST_LINES_SHOWN} more" * (len(lines) > _MOST_LINES_SHOWN)
-            self._unseen.append(f"code that never ran, from {', '.join(lines[:_MOST_LINES_SHOWN])}{more}")
+            self._unseen.append(f"code that never ran, from {first_few(lines, _MOST_LINES_SHOWN)}")
         if not (self._ignored or self._is_compiled) and (kept := self._given.sizes - self._varied - {0, 1}):
             self._unseen.append(f"other sizes in place of {', '.join(map(str, sorted(kept)))}")
         if costly := min(
@@ -352,7 +352,7 @@ def _relative_gap(expected: Outcome, actual: Outcome, name: str) -> float:
 
 
 def _gross(pair: _Pair, findings: Iterable[Finding]) -> dict[str, Mask]:
-    """Where the sides are at least a quarter as far apart as in each finding."""
+    """Where the sides are nearly as far apart as in each finding."""
     masks: dict[str, Mask] = {}
     for finding in findings:
         name = finding.tensor or ""
@@ -365,7 +365,9 @@ def _gross(pair: _Pair, findings: Iterable[Finding]) -> dict[str, Mask]:
             and ours.shape == theirs.shape
         ):
             with np.errstate(all="ignore"):
-                least = finding.error / 4 if finding.error else np.inf if ours.format else 0
+                least = (
+                    finding.error * constants.GROSS_SHARE if finding.error else np.inf if ours.format else 0
+                )
                 is_near = np.abs(ours.data.astype(np.float64) - theirs.data) < least
             masks[name] = masks.get(name, False) | (ours.differs_from(theirs) & ~is_near)
     return masks
@@ -373,10 +375,6 @@ def _gross(pair: _Pair, findings: Iterable[Finding]) -> dict[str, Mask]:
 
 def _blamed(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(finding for finding in findings if finding.kind not in _NOT_BLAMED)
-
-
-def _qualified(findings: Iterable[Finding], words: str) -> tuple[Finding, ...]:
-    return tuple(replace(finding, message=f"{words}: {finding.message}") for finding in findings)
 
 
 def _unseen(*texts: str) -> Judgement:

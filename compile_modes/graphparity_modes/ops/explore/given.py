@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphparity.stats.constants import FEWEST_FOR_AN_ORDER, SYMMETRY_ROUNDING, TOTAL_ROUNDING
 from graphparity_modes.machine.storage import is_strided
 from graphparity_modes.ops.arguments import Arguments, leaves
 from graphparity_modes.ops.explore.reading import Uses
 from graphparity_modes.ops.side import load
-
-_FEWEST_FOR_AN_ORDER = 4  # fewer values are often sorted by chance
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,17 +129,17 @@ def _has_pattern(tensor: Tensor, dimension: int) -> bool:
         corners = square[..., 0, -1].flatten()[0], square[..., -1, 0].flatten()[0]
         halves = (square - corners[0]).triu(1), (square - corners[1]).tril(-1)
         if (size > 2 and not all(half.any() for half in halves)) or torch.allclose(
-            square, square.mT, rtol=1e-2
+            square, square.mT, rtol=SYMMETRY_ROUNDING
         ):
             return True
     if not (steps := x.diff()).any():
         return False
     is_sorted = bool((steps >= 0).all() or (steps <= 0).all())
-    if is_sorted and (x.numel() >= _FEWEST_FOR_AN_ORDER or not x[..., 0].any()):
+    if is_sorted and (x.numel() >= FEWEST_FOR_AN_ORDER or not x[..., 0].any()):
         return True
     if size % 2 == 0 and any(
         torch.equal(a.abs(), b.abs()) for a, b in (x.chunk(2, -1), (x[..., ::2], x[..., 1::2]))
     ):
         return True
     totals = (x.sum(-1), x.exp().sum(-1), x.square().sum(-1))
-    return any(bool(((total - 1).abs() < 0.02).all()) for total in totals)
+    return any(bool(((total - 1).abs() < TOTAL_ROUNDING).all()) for total in totals)

@@ -6,13 +6,12 @@ from dataclasses import replace
 from graphparity.base.judgement import Code, Judgement, doubting
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.ops.outcome import Outcome, at_element
+from graphparity.stats.constants import MOST_ROWS_ALONE
 from graphparity_modes.ops.explore.given import Given, can_be_derived_from
 from graphparity_modes.ops.explore.reading import Uses
 from graphparity_modes.ops.explore.shapes import row_orders, selected
 from graphparity_modes.ops.guards import FIRST
 from graphparity_modes.ops.trial import OpTrial
-
-_MOST_ROWS_ALONE = 8
 
 
 def judge_invariance(trial: OpTrial) -> Judgement:
@@ -20,7 +19,7 @@ def judge_invariance(trial: OpTrial) -> Judgement:
     given = Given(trial.arguments, Uses(), lambda arguments: True)
     if not can_be_derived_from(trial.arguments) or (rows := given.rows) < 2:
         raise UsageError("invariant=True needs dense tensors, and two rows or more in the first of them")
-    whole = side.run(trial.arguments, FIRST, seed).outcome
+    whole = trial.outcome
     if any(rows in value.shape[1:] for value in whole.values.values()):
         raise UsageError(
             f"invariant=True cannot tell the {rows} rows from another dimension; use another count"
@@ -60,7 +59,7 @@ def judge_invariance(trial: OpTrial) -> Judgement:
 def _batches(rows: int) -> Iterator[tuple[str, list[int]]]:
     yield from row_orders(rows).items()
     # A spread of odd steps meets every kind of row in a batch that repeats with an even period.
-    for row in list(range(0, rows, rows // _MOST_ROWS_ALONE | 1))[: 2 * _MOST_ROWS_ALONE]:
+    for row in list(range(0, rows, rows // MOST_ROWS_ALONE | 1))[: 2 * MOST_ROWS_ALONE]:
         yield f"row {row} alone", [row]
     yield "the first half of the rows", list(range(rows // 2))
     yield "each row twice", [*range(rows)] * 2

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from graphparity.stats.constants import VALUE_SHAKE
+from graphparity.stats.constants import NARROWEST_INNER_SIZE, VALUE_SHAKE
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.explore.given import Derived, Given, lists_rows, with_listed_rows, with_values
-
-_NARROWEST = 7  # a narrower inner dimension would broadcast, or leave a norm nothing to do
 
 
 def row_orders(rows: int) -> dict[str, list[int]]:
@@ -57,7 +55,7 @@ def edge_sizes(given: Given) -> list[tuple[int, int]]:
 def can_resize(given: Given, size: int, new: int) -> bool:
     """Every dimension of one size changes together, and only if nothing else in the input may hang on it."""
     is_leading, tensors = _is_only_leading(given, size), given.tensors
-    if new == size or new % _granule(given, size) or (new < _NARROWEST and not is_leading):
+    if new == size or new % _granule(given, size) or (new < NARROWEST_INNER_SIZE and not is_leading):
         return False
     if len({x.untyped_storage() for x in tensors.values()}) < len(
         set(map(id, given.arguments.tensors().values()))
