@@ -20,6 +20,7 @@ from graphparity_modes.machine.devices import require_device
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.explore.explorer import explore
 from graphparity_modes.ops.explore.invariance import judge_invariance
+from graphparity_modes.ops.explore.probabilities import judge_probabilities
 from graphparity_modes.ops.judgement import judge_trial, open_op_check
 from graphparity_modes.ops.saved import load_inputs, save_inputs
 from graphparity_modes.ops.search import holds_strategies, search
@@ -107,6 +108,8 @@ def run_trial(
             )
         if case.options.invariant and judge_trial(trial).close().ok:
             trial.derived = judge_invariance(trial)
+        if case.options.random and judge_trial(trial).close().ok:
+            trial.derived += judge_probabilities(trial)
         if explores and judge_trial(trial).close().ok:
             said, failing = explore(trial)
             trial.derived, trial.arguments = trial.derived + said, failing or arguments

@@ -1,7 +1,9 @@
 """The reference in float64, and how far each of its elements moves when its arithmetic is disturbed."""
 
+import random
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from graphparity.errors import CouldNotRun, first_line
 from graphparity.ops.compare import Truth
 from graphparity.ops.outcome import Array, Outcome
-from graphparity.stats.constants import KEPT_SQUARES, REACH_DIRECTIONS, REACH_NUDGE
+from graphparity.stats.constants import KEPT_SQUARES, NOISE_POOL, REACH_DIRECTIONS, REACH_NUDGE
 from graphparity_modes.machine import private
 from graphparity_modes.machine.precision import exact_precision
 from graphparity_modes.machine.storage import elements_of, is_strided
@@ -32,7 +34,7 @@ class _Widen(private.DispatchMode):
 
     def __init__(self, nudge: float, direction: int) -> None:
         super().__init__()
-        self._nudge, self._random = nudge, torch.Generator().manual_seed(direction)
+        self._nudge, self._offsets = nudge, random.Random(direction)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -53,8 +55,11 @@ class _Widen(private.DispatchMode):
         return output
 
     def _change(self, tensor: torch.Tensor) -> torch.Tensor:
-        change = torch.randn(tensor.shape, generator=self._random, dtype=torch.float64, device=CPU)
-        return self._nudge * change.to(tensor.device)
+        """Cut from one pool of noise on the tensor's device, since drawing it anew costs most of the run."""
+        pool = _noise_pool(tensor.device)
+        start, count = self._offsets.randrange(NOISE_POOL), tensor.numel()
+        turn = pool[start : start + min(count, NOISE_POOL)] * self._nudge
+        return turn.repeat(-(-count // NOISE_POOL))[:count].view(tensor.shape)
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -64,7 +69,14 @@ class _Widen(private.DispatchMode):
         wide = value.to(_WIDER.get(value.dtype, value.dtype))
         if not self._nudge or wide.dtype not in _WIDER.values() or not is_strided(wide):
             return wide
-        return wide.clone().mul_(1 + self._change(wide))
+        return wide.clone().addcmul_(wide, self._change(wide))
+
+
+@cache
+def _noise_pool(device: torch.device) -> torch.Tensor:
+    """Twice over, so that a stretch may begin anywhere. It is the same on every device."""
+    draws = torch.Generator().manual_seed(0)
+    return torch.randn(NOISE_POOL, generator=draws, dtype=torch.float64, device=CPU).repeat(2).to(device)
 
 
 def _hidden_terms(func: Any, args: Any, output: Any) -> torch.Tensor | None:

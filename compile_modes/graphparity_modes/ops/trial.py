@@ -64,6 +64,7 @@ class OpTrial:
         self.baseline: OpBaseline | None = None
         self.mode: ModeFunction | None = None
         self.outcome = Outcome()  # the candidate's
+        self.trained: tuple[OpSide, OpBaseline, Outcome] | None = None  # the same, with the backward
         self.has_unsorted = False  # the candidate asked for a top-k in any order
         self.written: set[str] = set()  # the inputs that the op changes
         self.derived = Judgement()  # what other inputs showed
@@ -229,6 +230,7 @@ class OpTrial:
         baseline = OpBaseline(training.reference, training.arguments, options)
         first = self._examine(side, baseline, None, captures=bool(self.mode and self.mode.graph))
         self.notes += baseline.notes
+        self.trained = side, baseline, first.outcome
         if any(GRADIENT not in (finding.tensor or "") for finding in self.findings):
             self._qualify("with its backward (gradients=False leaves that out)")
         layouts = ["contiguous"]

@@ -1,6 +1,8 @@
 """The oracle's side of `score`: the log-probabilities of given tokens, raw or after a sampler's settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +11,15 @@ from torch import Tensor
 from graphparity.base.sampling import Sampling
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.completions import bare_step
+from graphparity.errors import UsageError
 from graphparity.judges.rollouts import shifted
+from graphparity.stats.constants import OLD_PREFIX, OLD_WEIGHTS
 from graphparity.stats.reading import Reading, bounds, recognise
 from graphparity.trace import Floats, Guide, Ints, Path, Step
+from graphparity.workers.serve import heartbeat
 from graphparity.workloads.rollouts import Rollout
+from graphparity_modes.inprocess.cache import is_recurrent
+from graphparity_modes.models.layers import text_config
 from graphparity_modes.oracle.alterations import MAKERS, nudged, with_error
 from graphparity_modes.oracle.passes import Passes
 from graphparity_modes.oracle.runner import OracleRunner
@@ -22,6 +29,17 @@ _SAMPLED_TOKENS = 192  # whose whole logits are kept, to find how a side took it
 
 
 class RolloutScorer(OracleRunner):
+    _previous: "RolloutScorer | None" = None
+
+    def load_previous(self, model: str) -> None:
+        self._previous = RolloutScorer(replace(self.spec, case=replace(self.spec.case, model=model)))
+        if _shapes(self._previous.model) != _shapes(self.model):
+            raise UsageError(
+                f"{model} has other tensors than {self.spec.case.model}; "
+                "give --previous the same model before its last update"
+            )
+        self._previous._widen()
+
     def readings(self, chunk: Sequence[Rollout]) -> dict[str, Reading]:
         scored = np.flatnonzero(np.concatenate([each.scored for each in chunk]))
         rows = np.random.default_rng(0).permutation(scored)[:_SAMPLED_TOKENS]
@@ -60,7 +78,24 @@ class RolloutScorer(OracleRunner):
         for name in MAKERS if fits else ():
             with with_error(self.model, name, getattr(torch, self.spec.case.dtype)) as applies:
                 found |= {name: self._bounds(chunk, settings)} if applies else {}
+        if self._previous:
+            found[OLD_WEIGHTS] = self._previous._bounds(chunk, settings)
+            if not (self.facts.own_cache or is_recurrent(text_config(self.model))):
+                pieces = (self._after_prefix(self._previous.model, each, settings) for each in chunk)
+                found[OLD_PREFIX] = np.concatenate([piece for own in pieces for piece in own], axis=1)
         return found
+
+    def _after_prefix(self, earlier: Any, rollout: Rollout, settings: Sequence[Sampling]) -> Iterator[Floats]:
+        """The `earlier` model fills the cache up to the prompt's last token, as a prefix cache would have."""
+        tokens, cache, start = torch.tensor(rollout.tokens, device=self.device)[None], None, rollout.first - 1
+        if start:
+            cache = earlier.get_decoder()(input_ids=tokens[:, :start], use_cache=True).past_key_values
+        for at in range(start, tokens.shape[1] - 1, _SAMPLED_TOKENS):
+            heartbeat()
+            following = rollout.tokens[at + 1 : at + 1 + _SAMPLED_TOKENS]
+            output = self.model(tokens[:, at : at + len(following)], past_key_values=cache, use_cache=True)
+            cache, logits = output.past_key_values, output.logits[0].cpu().double().numpy()
+            yield np.array([bounds(logits, following, sampling) for sampling in settings])
 
     def _bounds(self, chunk: Sequence[Rollout], settings: Sequence[Sampling]) -> Floats:
         found = np.zeros((len(settings), sum(len(each.scored) for each in chunk), 2))
@@ -83,3 +118,7 @@ class RolloutScorer(OracleRunner):
 
         Passes(self.model, self.device, Workload((Batch(tuple(requests)),)), guide, read).run("")
         return tokens
+
+
+def _shapes(model: Any) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in model.named_parameters()}

@@ -105,6 +105,10 @@ def interpret(kernel: Any, grid: tuple[int, ...], args: Any, kwargs: Any) -> Non
         np.errstate(all="ignore"),
         correct_narrow_floats(),
         _scalars_as_indices(),
+        # Half of the time goes to working out overflows, which only a debug build would report.
+        mock.patch.dict(
+            vars(interpreter_builder.options), sanitize_overflow=interpreter_builder.options.debug
+        ),
         interpreted_libdevice(),
         checked_addresses(name, arguments),
         _device_functions() as prepare,

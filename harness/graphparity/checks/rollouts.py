@@ -43,6 +43,9 @@ class RolloutOracle(Protocol):
 
     def describe(self) -> Facts: ...
 
+    def load_previous(self, model: str) -> None:
+        """From now on, `true` also scores with these weights."""
+
     def readings(self, chunk: Sequence[Rollout]) -> dict[str, Reading]: ...
 
     def rounded(self, chunk: Sequence[Rollout], settings: Sequence[Sampling]) -> Floats:
@@ -59,11 +62,13 @@ def score(
     model: str | os.PathLike[str],
     rollouts: str | os.PathLike[str],
     *,
+    previous: str | os.PathLike[str] | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> Result:
     """Judge the log-probabilities in a JSON Lines file against the oracle: one check for each side.
 
+    `previous` is the model before its last update: each side is then tested for those weights too.
     `options` are `dtype` (by default bfloat16), `device`, `quantization`, `sampling`, `trust_remote_code`,
     `timeout` and `env`; and `tokens_field`, `prompt_field`, `sampler_field`, `trainer_field`, `mask_field`.
     """
@@ -71,7 +76,10 @@ def score(
     if strays := sorted(options.keys() - set(SCORE_OPTIONS)):
         raise UsageError(f"score has no option {strays[0]!r}; choose from {', '.join(SCORE_OPTIONS)}")
     case = Case.build(model=model, modes=[], **options | {"dtype": options.get("dtype") or "bfloat16"})
-    source, started = _Source(Path(rollouts), fields), time.monotonic()
+    source, started = (
+        _Source(Path(rollouts), fields, os.fspath(previous) if previous else None),
+        time.monotonic(),
+    )
     survey, blank = source.survey(), OpenCheck(case.model, "", case.dtype, rerun=_rerun(case, source))
     try:
         if not survey.tokens:
@@ -95,6 +103,7 @@ class _Survey:
 class _Source:
     path: Path
     fields: RolloutFields
+    previous: str | None  # the model that its sampler may have kept
 
     def survey(self) -> _Survey:
         """Read it all once, so that a bad last line is refused before any model loads."""
@@ -130,6 +139,9 @@ def _run(case: Case, source: _Source, survey: _Survey, progress: Progress) -> di
         ledger = Ledger(
             scorer.readings(next(chunks("reading"))), case.sampling, facts.precision or case.dtype
         )
+        if source.previous:
+            progress(News(f"loading {source.previous}", side="the oracle"))
+            scorer.load_previous(source.previous)
         for chunk in chunks("measuring rounding"):
             _keep(spool, scorer.rounded(chunk, ledger.settings))
         spool.seek(0)
@@ -160,6 +172,7 @@ def _require_fit(case: Case, path: Path, survey: _Survey, facts: Facts) -> None:
 
 def _rerun(case: Case, source: _Source) -> str:
     named = [f"--{role}-field={name}" for role, name in vars(source.fields).items() if name]
+    named += [f"--previous={source.previous}"] * bool(source.previous)
     flags = changed_flags(case, ("device", "quantization", "sampling"))
     return shlex.join(
         ["graphparity", "score", case.model, str(source.path), "--dtype", case.dtype, *flags, *named]

@@ -157,6 +157,7 @@ def _score_flags(parser: argparse.ArgumentParser) -> None:
     flag(
         "--sampling", metavar="SETTINGS", help="that the values may come after: 'temperature=0.8, top_p=0.9'"
     )
+    flag("--previous", metavar="MODEL", help="also test for these weights, from before the last update")
     add_options(parser, set(SCORE_OPTIONS) - {"dtype", "sampling"})
     usage = "Name these for any other file. A list that is too short ends with the tokens."
     flag = parser.add_argument_group("fields", usage).add_argument
@@ -171,7 +172,7 @@ def run_score_command(arguments: argparse.Namespace) -> int:
     """Judge an RL run's recorded log-probabilities against the oracle, and say which side is off."""
     options = {
         name: getattr(arguments, name)
-        for name in (*(set(SCORE_OPTIONS) - {"env"}), *(f"{role}_field" for role in _FIELDS))
+        for name in (*(set(SCORE_OPTIONS) - {"env"}), "previous", *(f"{role}_field" for role in _FIELDS))
     }
     require_outputs(arguments, reads=[arguments.rollouts])
     with show_progress(arguments.quiet) as progress:

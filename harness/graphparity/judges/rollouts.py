@@ -7,6 +7,7 @@ import numpy as np
 from graphparity.base.judgement import Code, Finding, Fit, Judgement, Tally, doubting
 from graphparity.base.sampling import Sampling
 from graphparity.stats import constants
+from graphparity.stats.constants import OLD_PREFIX, OLD_WEIGHTS
 from graphparity.stats.fit import Fitted, diagnosis, fit, known_from
 from graphparity.stats.reading import RAW, Reading
 from graphparity.stats.sums import Gap, Group, Repeats, Sums
@@ -69,6 +70,24 @@ def _fits(sums: Sums, precision: str) -> Iterator[Fitted]:
                 along.requests, (max(along.by_token, along.by_request) / along.weight) ** 0.5
             )
             yield fit(name, along.weight, along.product, along.squares, Fit(0.0, 0.0, scatter), precision)
+
+
+def _staleness(sums: Sums, precision: str) -> Judgement:
+    """What a side with no finding shows of the previous weights."""
+    if OLD_WEIGHTS not in sums.fits:
+        return Judgement(unseen=doubting(Code.UNSEEN, "weights that are one small update old (--previous)"))
+    told = {each.name: each for each in _fits(sums, precision) if each.limit < constants.TELLING_STALE_FIT}
+    if OLD_WEIGHTS not in told:
+        reason = (
+            "rounding hides the difference from the previous weights; give more rollouts, or older weights"
+        )
+        return Judgement(doubts=doubting(Code.TOO_LITTLE, reason))
+    notes = tuple(
+        f"its error fits {name} by {told[name].size:.2f}, where 1 is wholly so (limit {told[name].limit:.2f})"
+        for name in (OLD_WEIGHTS, OLD_PREFIX)
+        if name in told
+    )
+    return Judgement(notes=notes, unseen=doubting(Code.UNSEEN, *{OLD_PREFIX} - told.keys()))
 
 
 def span_under(power: int) -> str:
@@ -158,7 +177,8 @@ class Ledger:
         figures |= {f"by_{name.replace(' ', '_')}": _multiples(each) for name, each in groups.items()}
         tally = Tally(requests=sums.requests, steps=sums.whole.count, margin=margin)
         doubts = doubting(Code.TOO_LITTLE, *reasons)
-        return Judgement(tuple(findings), doubts, tuple(notes), _UNSEEN, tally=tally, figures=figures)
+        said = Judgement(tuple(findings), doubts, tuple(notes), _UNSEEN, tally=tally, figures=figures)
+        return said if findings else said + _staleness(sums, self._precision)
 
     def _sides_differ(self) -> bool:
         """Two readings may differ by less than rounding, and then either may have been chosen."""

@@ -73,6 +73,7 @@ class LikelyError:
 
 
 TEMPERATURE = "logits' scale"
+OLD_WEIGHTS, OLD_PREFIX = "the previous weights", "a prefix that was cached under the previous weights"
 LIKELY_ERRORS = {
     "attention scale": LikelyError(0.01, excused=0.006),
     "RoPE base": LikelyError(0.05, excused=0.02, compounds=True),
@@ -81,6 +82,8 @@ LIKELY_ERRORS = {
         1.0, 0.4, "the rotary frequencies were rounded to half precision"
     ),
     TEMPERATURE: LikelyError(0.01, excused=0.006),
+    OLD_WEIGHTS: LikelyError(1.0, 0.1, "it ran on the previous weights"),
+    OLD_PREFIX: LikelyError(1.0, 0.1, "each prompt's KV cache came from the previous weights"),
 }
 FIT_MULTIPLE = 6.0  # times its scatter away from what rounding gives, a fit is a finding
 FIT_SAMPLES = 12  # Allowance: scatter that is known from n samples counts as √(1 + this/n) times as large
@@ -137,6 +140,7 @@ LEAST_LOGPROB_ERROR = 1e-5  # a file may keep only four or five decimals
 STORED_BITS = 3  # Allowance: values kept in the model's dtype are off by its last place over 2 to this power
 CERTAIN_TOKEN = 0.05  # the least weight of a token in a fit; a certain one has next to no error
 FEWEST_ROLLOUT_TOKENS = 16
+TELLING_STALE_FIT = 0.85  # stale weights fit by 1 with a scatter of a sixth of the limit, so they pass this
 # A reading that nobody declared must leave at most this share of the error, and a further one this share.
 FAR_BETTER, BETTER = 0.5, 0.9
 ABOVE_ZERO = 0.01  # rounding can put a certain token's log-probability a little above zero
@@ -166,6 +170,7 @@ BEYOND_ROUNDING = 1000.0  # so far off, the made-up values are outside what the 
 # The oracle disturbs each operand by this, in so many directions, and drops the largest slope in case it
 # crossed a jump. Of 7 normal draws, the other squares sum to the last figure.
 REACH_NUDGE, REACH_DIRECTIONS, KEPT_SQUARES = 2.0**-30, 7, 3.7
+NOISE_POOL = 1_048_573  # draws that it reuses; a prime, so that no two rows of a tensor get the same
 # Exploring is bounded by counts, so that no verdict depends on a machine's speed.
 DERIVED_INPUTS = 16
 EDGE_CONSTANTS = range(8, 2**17 + 1)  # a smaller integer in code is seldom a tile or a threshold
@@ -173,6 +178,11 @@ EDGE_CONSTANTS = range(8, 2**17 + 1)  # a smaller integer in code is seldom a ti
 DERIVED_LINES, DERIVED_GROWTH = 5000, 4
 DERIVED_ELEMENTS = 2**24
 NARROWEST_INNER_SIZE = 7  # a narrower inner dimension would broadcast, or leave a norm nothing to do
+LEAN_SIZES, FAR_GROWTH = (
+    (2, 8),
+    8,
+)  # the other sizes shrink to the first that fits, if one grows so many times
+STEERING_SCALE = 64  # it takes ordinary values past the usual thresholds, such as softplus's 20
 MOST_BOUNDS_TRIED, MOST_SETS_OF_LENGTHS = 3, 3  # for each tensor of integers
 MOST_ROWS_ALONE = 8  # of an invariant op; up to twice as many are tried
 FEWEST_FOR_AN_ORDER = 4  # fewer values are often sorted by chance
@@ -184,4 +194,6 @@ CONFIRMATIONS = 2
 LARGE_RESULT, USUAL_GAP = 2**15, 3.0
 STASHED_GRADIENT = 0.05  # it only tells a gradient from other damage to an input
 ATOM = 0.02  # a float that is drawn this often is a value of its own, and not a point of a density
+# Watched probabilities may move by this share in all, or by the rounding of logits that are this large.
+LEAST_MOVED_SHARE, MOVED_ROUNDINGS = 2e-4, 32
 STORED_ROUNDINGS = 4  # a drawn float counts as a value of the reference's within so many

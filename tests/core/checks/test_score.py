@@ -9,6 +9,7 @@ from graphparity import UsageError, score
 from graphparity.cli.main import main
 from graphparity.store.results import read_result
 from graphparity.workloads.rollouts import RolloutFields, read_rollouts
+from graphparity_modes.models.load import read_model
 
 MODEL = "tiny:llama"
 LINE = {"token_ids": [5, 6, 7, 8], "generation_logprobs": [0, 0, -1.5, -2]}
@@ -185,3 +186,40 @@ def test_false_zeros_are_judged_or_else_refused(made, saved):
     assert "line 4" in {finding.place for finding in score(MODEL, saved(lines)).findings}
     with pytest.raises(UsageError, match="nothing says where the prompt ends"):
         score(MODEL, saved([LINE, LINE | {"generation_logprobs": [0.0] * 4}]))
+
+
+@pytest.fixture(scope="module")
+def updated(tmp_path_factory):
+    """The model after a small update, its folder, and the model before."""
+    new, old = (read_model(MODEL, dtype, False)[0] for dtype in ("float32", "bfloat16"))
+    torch.manual_seed(0)
+    for weight in new.parameters():
+        weight.data *= 1 + 0.002 * torch.randn_like(weight)
+    new.save_pretrained(folder := tmp_path_factory.mktemp("updated"))
+    return read_model(str(folder), "bfloat16", False)[0], folder, old
+
+
+@pytest.mark.parametrize("stale", ["", "KV cache came from the previous", "ran on the previous weights"])
+@torch.no_grad()
+def test_a_sampler_that_kept_the_previous_weights_or_their_prefixes_is_named(stale, updated, saved):
+    new, folder, old = updated
+    torch.manual_seed(1)
+    tokens = torch.randint(5, 200, (96, 56))
+    cache = (old if stale else new)(tokens[:, :39], use_cache=True).past_key_values
+    logits = (old if "ran" in stale else new)(tokens[:, 39:-1], past_key_values=cache).logits
+    values = logits.float().log_softmax(-1).gather(2, tokens[:, 40:, None])[..., 0]
+    path = saved(
+        {"token_ids": ids, "generation_logprobs": own}
+        for ids, own in zip(tokens.tolist(), values.tolist(), strict=True)
+    )
+    if "KV" in stale:
+        assert (blind := score(folder, path)).ok and "--previous" in str(blind)
+    result = score(folder, path, previous=MODEL)
+    print(result)
+    assert stale in result.findings[0].message if stale else result.ok
+
+
+def test_previous_weights_that_cannot_be_told_apart_are_no_pass(made, saved):
+    assert score(MODEL, path := saved(made("bfloat16")), previous=MODEL).verdict == "unverified"
+    with pytest.raises(UsageError, match="has other tensors"):
+        score(MODEL, path, previous="tiny:gpt2")

@@ -195,3 +195,83 @@ def test_invariance_needs_rows_that_it_can_tell_and_a_result_for_each():
     )
     with pytest.raises(UsageError, match="cannot tell the 4 rows from another dimension"):
         check_op(torch.exp, lambda x: x.exp(), (torch.randn(4, 4),), invariant=True)
+
+
+class TailBlind(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, upstream):
+        gradient, whole = torch.zeros_like(upstream), upstream.shape[1] // 32 * 32
+        gradient[:, :whole] = upstream[:, :whole] * 2
+        return gradient
+
+
+def test_a_backward_is_tried_on_other_sizes_too():
+    inputs = (torch.randn(4, 64, requires_grad=True),)
+    assert_op(lambda x: x + x, TailBlind.apply, inputs, explore=False)
+    (finding,) = check_op(lambda x: x + x, TailBlind.apply, inputs).findings
+    assert finding.tensor == "gradient of x" and "each dimension of 64 made" in finding.message
+
+
+@pytest.mark.parametrize(("slip", "verdict"), [(0.0, "pass"), (0.5, "mismatch")])
+@pytest.mark.parametrize("branch", ["x times 64", "scaled=True", "x laid out by columns"])
+def test_a_branch_that_never_ran_is_steered_to(branch, slip, verdict):
+    def plain(x, scaled):
+        return x * (3 if scaled else 2)
+
+    def branching(x, scaled):
+        taken = {"x times 64": x.max() > 20, "scaled=True": scaled, "x laid out by columns": x.stride(1) > 1}
+        if taken[branch]:
+            return plain(x, scaled) + slip
+        return plain(x, scaled)
+
+    result = check_op(plain, branching, (torch.randn(4, 6), False), capture=False)
+    assert result.verdict == verdict and "never ran" not in str(result)
+    assert all(branch in finding.message for finding in result.findings)
+
+
+def test_a_switch_that_the_reference_ignores_is_left_alone():
+    def doubled(x, in_place):
+        if in_place:
+            return x.mul_(2)
+        return x * 2
+
+    assert "never ran" in str(assert_op(lambda x, in_place: x + x, doubled, (torch.randn(4, 6), False)))
+
+
+def by_multinomial(logits):
+    return logits.float().softmax(-1).multinomial(1)[:, 0]
+
+
+def by_sorted_race(logits, bias):
+    ranked, order = logits.float().softmax(-1).sort(descending=True)
+    ranked[:, 0] += bias
+    return order.gather(1, ranked.div_(torch.empty_like(ranked).exponential_()).argmax(-1, keepdim=True))[
+        :, 0
+    ]
+
+
+def by_gumbel(logits, bias):
+    scores = logits.float() * (1 + 5 * bias)
+    return (scores - torch.empty_like(scores).exponential_().log()).argmax(-1)
+
+
+@pytest.mark.parametrize(("bias", "verdict"), [(0.0, "pass"), (0.002, "mismatch")])
+@pytest.mark.parametrize("sampler", [by_sorted_race, by_gumbel])
+def test_a_bias_too_small_to_count_shows_in_the_probabilities(sampler, bias, verdict):
+    inputs = (torch.randn(4, 50).bfloat16(),)
+    result = check_op(by_multinomial, lambda x: sampler(x, bias), inputs, random=True, calls=512)
+    assert result.verdict == verdict and "probabilities" in result.checks[0].evidence
+
+
+def test_draws_that_are_pooled_afterwards_are_only_counted():
+    def pooled_first(logits):
+        return logits.softmax(-1).view(len(logits), -1, 2).sum(-1).multinomial(1)[:, 0]
+
+    result = assert_op(
+        lambda x: by_multinomial(x) // 2, pooled_first, (torch.randn(4, 50),), random=True, calls=512
+    )
+    assert "probabilities" not in result.checks[0].evidence

@@ -20,6 +20,7 @@ class Derived:
     words: str  # how it was made
     arguments: Arguments
     resized: tuple[int, int] | None = None  # a size, and the one that took its place
+    seeks_branch: bool = False  # it counts only if it runs a new line of the candidate
 
 
 @dataclass(frozen=True, eq=False)

@@ -58,6 +58,10 @@ class LineCounter:
         finally:
             sys.settrace(tracer)
 
+    @property
+    def reached(self) -> int:
+        return sum(map(len, self._ran.values()))
+
     def unreached(self) -> list[str]:
         """As `file:line`, where a stretch begins that never ran in a function that did."""
         places = set()

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from graphparity.stats.constants import NARROWEST_INNER_SIZE, VALUE_SHAKE
+from graphparity.stats.constants import LEAN_SIZES, NARROWEST_INNER_SIZE, VALUE_SHAKE
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.explore.given import Derived, Given, lists_rows, with_listed_rows, with_values
 
@@ -95,6 +96,16 @@ def _is_only_leading(given: Given, size: int) -> bool:
 def _granule(given: Given, size: int) -> int:
     """A dimension that the reference halves, as RoPE does, stays even."""
     return 2 if size % 2 == 0 and size // 2 in given.uses.sizes and not _is_only_leading(given, size) else 1
+
+
+def leanest(given: Given, kept: int) -> Given:
+    """The input with every other size as small as it may be, so that one size can grow far for little."""
+    for size in sorted(given.sizes - {kept}, reverse=True):
+        for new in LEAN_SIZES:
+            if new < size and new not in given.sizes and can_resize(given, size, new):
+                given = replace(given, arguments=resized(given, size, new).arguments)
+                break
+    return given
 
 
 def elements_at(given: Given, size: int, new: int) -> int:
