@@ -8,9 +8,10 @@ from enum import Flag, auto
 from typing import Annotated, Any, Literal
 
 from graphparity.base import registry
+from graphparity.base.inputs import SEEDED_ADAPTER
 from graphparity.base.precisions import DTYPE_ALIASES, DTYPES, FULL_PRECISION
 from graphparity.base.prompt import Prompt, as_prompt, require_prompt_length
-from graphparity.base.sampling import Sampling
+from graphparity.base.sampling import Samplings
 from graphparity.base.schema import defaults_of, fields_to_data, from_data
 from graphparity.base.sizes import MAX_BATCH_SIZE, MAX_PROMPTS, MAX_STEPS, MAX_TOP_K, require_comparable_size
 from graphparity.engine import default_reference, engine_of, require_valid_variables
@@ -55,9 +56,11 @@ class Option:
     roles: Role = Role.NONE
     range: tuple[int, int] | None = None
     tried: tuple[Any, ...] = ()  # values with which the tests cross it with each other option
+    repeats: bool = False  # its flag may be given several times
 
 
 _SHAPE, _RULE = Role.WORKLOAD | Role.STORED, Role.TWO_SIDED | Role.GREEDY
+_INPUT = _SHAPE | Role.GREEDY
 
 
 @dataclass(frozen=True)
@@ -111,8 +114,31 @@ class Case:
         bool, Option("midway, load other weights in place on every side", roles=_SHAPE | Role.GREEDY)
     ] = False
     sampling: Annotated[
-        Sampling | None,
-        Option("check sampled decoding: 'temperature=0.8, top_p=0.9'", "SETTINGS", tried=("top_p=0.9",)),
+        Samplings | None,
+        Option(
+            "check sampled decoding: 'temperature=0.8, top_p=0.9'; may repeat",
+            "SETTINGS",
+            tried=("top_p=0.9",),
+            repeats=True,
+        ),
+    ] = None
+    adapter: Annotated[
+        tuple[str, ...],
+        Option(
+            "requests name this LoRA adapter, or none; may repeat",
+            "DIR",
+            _INPUT,
+            tried=(["seeded:7"],),
+            repeats=True,
+        ),
+    ] = ()
+    adapters: Annotated[
+        int | None,
+        Option("requests name one of so many seeded LoRA adapters, or none", "N", _INPUT, (1, 64), (3,)),
+    ] = None
+    images: Annotated[
+        bool | None,
+        Option("some requests carry images (default: if the model and the mode take them)", roles=_INPUT),
     ] = None
 
     # With no atol, the tolerance is measured.
@@ -171,6 +197,9 @@ class Case:
             raise UsageError("--prompt-field names a field of a prompt file; give the file, or remove it")
         if isinstance(given.get("model"), os.PathLike):
             given["model"] = os.fspath(given["model"])
+        if "adapter" in given:
+            folders = given["adapter"] if isinstance(given["adapter"], list | tuple) else [given["adapter"]]
+            given["adapter"] = [os.fspath(x) if isinstance(x, os.PathLike) else x for x in folders]
         if "dtype" in given:
             given["dtype"] = str(given["dtype"])
         if "device" in given:
@@ -184,6 +213,11 @@ class Case:
             given["modes"] = from_data(tuple[Mode, ...], given["modes"], "case.modes")
             given["reference"] = default_reference(given["modes"])
         return from_data(Case, given, "case")
+
+    @property
+    def adapter_names(self) -> list[str]:
+        seeded = (f"{SEEDED_ADAPTER}{number}" for number in range(self.adapters or 0))
+        return list(dict.fromkeys((*self.adapter, *seeded)))
 
     def given(self, role: Role = Role.NONE) -> dict[str, Any]:
         """The options of this role that differ from their defaults."""
@@ -226,6 +260,8 @@ class Case:
                 )
         if self.exact and (self.atol or self.decode_atol):
             raise UsageError("--exact allows no error, and a tolerance is given too; keep one")
+        if self.adapter_names and self.golden_answers:
+            raise UsageError("each adapter gives other answers; remove golden_answers or the adapters")
         if self.update_weights and self.golden_answers:
             raise UsageError("other weights give other answers; remove golden_answers or --update-weights")
         for engine in filter(None, map(engine_of, (self.reference, *self.modes))):

@@ -45,6 +45,7 @@ class Traits:
     costly_shapes: bool = False  # every new shape is compiled again
     whole_requests: bool = False  # it answers requests, and gives no scores for a prompt's positions
     serving: Serving | None = None  # its scheduler's settings
+    text_only: bool = False  # it is known to take no images
 
     @staticmethod
     def merged(each: Sequence["Traits"]) -> "Traits":
@@ -55,6 +56,7 @@ class Traits:
             costly_shapes=any(traits.costly_shapes for traits in each),
             whole_requests=any(traits.whole_requests for traits in each),
             serving=next((traits.serving for traits in each if traits.serving), None),
+            text_only=any(traits.text_only for traits in each),
         )
 
 
@@ -71,6 +73,7 @@ class Part:
     example: ClassVar[str] = ""
     repeats: ClassVar[bool] = False  # may stand more than once in a mode, in written order
     joins: ClassVar[bool] = False  # an engine that takes in-process parts too
+    takes_images: ClassVar[bool] = True
     _unnamed: ClassVar[str] = ""  # the argument that its canonical string gives without a name
     _always_written: ClassVar[tuple[str, ...]] = ()  # arguments that it gives even at their defaults
     runner: ClassVar[str | None] = None  # "package.module:Class", in place of the in-process runner
@@ -257,7 +260,8 @@ class Mode:
 
     @property
     def traits(self) -> Traits:
-        engine = Traits(whole_requests=bool(self.at(Stage.ENGINE)))
+        text_only = not all(part.takes_images for part in self.parts)
+        engine = Traits(whole_requests=bool(self.at(Stage.ENGINE)), text_only=text_only)
         return Traits.merged([engine, *(part.traits for part in self.parts)])
 
     @property

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self
 
 from graphparity.base import registry
+from graphparity.base.inputs import ImageForm
+from graphparity.base.sampling import Sampling
 from graphparity.base.workload import Workload
 from graphparity.case import Case
 from graphparity.mode import Mode
@@ -70,6 +72,10 @@ class Facts:
         None  # if its options round more than its dtype: a runner that does so plainly
     )
     tempers_logprobs: bool = False  # a sampled request's log-probabilities come after its temperature
+    abilities: tuple[str, ...] = ()  # of those in base/inputs.py, and the sampling settings beyond the cuts
+    penalises_prompt: tuple[str, ...] = Sampling.on_prompt  # the penalties that count a prompt's tokens
+    image_forms: tuple[ImageForm, ...] = ()  # of a vision-language model that images can be made for
+    has_vision: bool = False
 
 
 class Runner(Protocol):

@@ -1,6 +1,6 @@
 """A trace: one side's tokens and log-probabilities at each step, as flat arrays with offsets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -219,3 +219,8 @@ class Guide:
 
 def rows_of(offsets: Ints, requests: Sequence[int]) -> Ints:
     return np.concatenate([np.arange(offsets[request], offsets[request + 1]) for request in requests])
+
+
+def emitted_in(requests: Sequence[Sequence[Step]]) -> Callable[[int], list[int]]:
+    """The answers of a run whose list of requests is still growing."""
+    return lambda number: [step.token for step in requests[number]]

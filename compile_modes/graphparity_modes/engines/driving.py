@@ -3,11 +3,12 @@
 import contextlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from graphparity.base.inputs import PLAIN, Inputs
 from graphparity.base.judgement import Finding
-from graphparity.base.sampling import Sampling
+from graphparity.base.sampling import CUTS, Sampling
 from graphparity.base.serving import CHUNKED_PREFILL, IDLE, PREFIX_CACHE, Event
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.completions import Completion, best_of, trace_of
@@ -32,6 +33,7 @@ class Ask:
     cold: bool = False  # no cached prefix may serve it
     scored: int = 0  # its answer begins with the scores of this many prompt positions before the last
     sampling: Sampling | None = None
+    inputs: Inputs = PLAIN
 
 
 @dataclass
@@ -60,9 +62,15 @@ class Account:
             )
 
 
-def sampling_options(ask: Ask, no_top_k: int = -1) -> dict[str, float]:
-    """Under the names that every engine gives them. Empty for a greedy request."""
-    return asdict(ask.sampling) | {"top_k": ask.sampling.top_k or no_top_k} if ask.sampling else {}
+def sampling_options(ask: Ask, no_top_k: int = -1) -> dict[str, Any]:
+    """Under the names that most engines give them. Empty for a request with no settings."""
+    if not (sampling := ask.sampling):
+        return {}
+    return (
+        {name: getattr(sampling, name) for name in CUTS}
+        | {"top_k": sampling.top_k or no_top_k}
+        | sampling.extras
+    )
 
 
 class Driven(Protocol):
@@ -79,7 +87,8 @@ def drive(
 ) -> Trace:
     """`scores` says that the engine gives the log-probabilities of a prompt's positions."""
     completions: list[Completion] = []
-    for index, (numbers, batch) in enumerate(workload.numbered()):
+    answers = None if guide else lambda number: completions[number].tokens
+    for index, (numbers, batch) in enumerate(workload.numbered(answers)):
         progress(*workload.progress_at(index))
         asks = [_ask(request, guide, number) for number, request in zip(numbers, batch.requests, strict=True)]
         # With a second entry, a token that is truly certain can be told from a placeholder.
@@ -107,9 +116,15 @@ def drive(
 
 def _ask(request: Request, guide: Guide | None, number: int) -> Ask:
     if guide is None:
-        return Ask(request.prompt, request.steps, arrives=request.arrives, sampling=request.sampling)
+        return Ask(
+            request.prompt,
+            request.steps,
+            arrives=request.arrives,
+            sampling=request.sampling,
+            inputs=request.inputs,
+        )
     forced = tuple(guide.tokens_of(number))[: request.steps]
-    return Ask(request.prompt, len(forced), forced, request.arrives)
+    return Ask(request.prompt, len(forced), forced, request.arrives, inputs=request.inputs)
 
 
 def _run_batch(engine: Driven, asks: list[Ask], top_k: int, variant: str | None) -> list[Completion]:
@@ -120,7 +135,10 @@ def _run_batch(engine: Driven, asks: list[Ask], top_k: int, variant: str | None)
     pieces: list[list[Completion]] = [[] for _ in asks]
     for step in range(max(ask.steps for ask in asks)):
         rows = [row for row, ask in enumerate(asks) if step < ask.steps]
-        longer = [Ask(asks[row].prompt + asks[row].forced[:step], 1, cold=True) for row in rows]
+        longer = [
+            Ask(asks[row].prompt + asks[row].forced[:step], 1, cold=True, inputs=asks[row].inputs)
+            for row in rows
+        ]
         for row, piece in zip(rows, engine.complete(longer, top_k), strict=True):
             pieces[row].append(piece)
         heartbeat()
@@ -152,8 +170,10 @@ def _scheduling(account: Account, workload: Workload, completions: Sequence[Comp
     def seen(event: Event, among: Iterable[Completion]) -> bool:
         return any(event in path.events for each in among for path in each.paths)
 
-    features = Features()
-    if (hit := seen(Event.HIT, completions)) or account.caches_prefixes is not None:
+    features, pairs = Features(), zip(completions, workload.requests, strict=True)
+    # A conversation may keep its cache where no other request shares one.
+    sharing = [each for each, request in pairs if account.caches_prefixes or not request.inputs.conversation]
+    if (hit := seen(Event.HIT, sharing)) or account.caches_prefixes is not None:
         features[PREFIX_CACHE] = hit or (IDLE if account.caches_prefixes else False)
     if budget := account.budget:
         long = (

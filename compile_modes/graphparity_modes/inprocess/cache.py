@@ -86,6 +86,11 @@ class SlotCache:
         self.values: list[Any] = [None] * len(self.kinds)
         self.states: list[dict[str, Tensor]] = [{} for _ in self.kinds]  # by layer: [slots + 1, ...]
         self.compressed: list[dict[str, Tensor]] = [{} for _ in self.kinds]  # by layer: [cells, size]
+        self.inputs: dict[str, Tensor] = {}  # the slots' adapters and images; zeros mean none
+
+    def add_inputs(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.inputs[name] = self.allocate(tensor.to(self.device), len(tensor))
 
     def _place(self, capacities: Sequence[int]) -> int:
         """Give each slot its cells, and return how many there are. The spare slot gets the next one."""
@@ -110,9 +115,10 @@ class SlotCache:
 
     @property
     def places(self) -> list[tuple[Any, Any]]:
-        """A container and a key for each tensor that a step writes."""
+        """A container and a key for each tensor that changes from step to step."""
         kept = [(each, at) for each in (self.keys, self.values) for at, s in enumerate(each) if s is not None]
-        return [*kept, *((states, name) for states in (*self.states, *self.compressed) for name in states)]
+        named = (*self.states, *self.compressed, self.inputs)
+        return [*kept, *((states, name) for states in named for name in states)]
 
     @property
     def tensors(self) -> list[Tensor]:

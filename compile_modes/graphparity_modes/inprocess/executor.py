@@ -16,6 +16,7 @@ from graphparity.trace import Path
 from graphparity.workers.serve import heartbeat
 from graphparity.workloads.shapes import scores_in_step_parts
 from graphparity_modes.inprocess.cache import EXACT_SPAN, is_sparse
+from graphparity_modes.inprocess.inputs import SlotInputs
 from graphparity_modes.inprocess.routes import RouteReader
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.site import Site, StepTensors, TensorFunction
@@ -46,10 +47,16 @@ class Layout:
         # Stray writes land in the first slot and the last, so both are among those in constant use.
         order = [*range(usual - 1), count - 1, *range(usual - 1, count - 1)]
         slots, spans, capacities = [], [], [0] * count
+        held: dict[int, int] = {}
         for number, (size, batch) in enumerate(zip(sizes, workload.batches, strict=True)):
             # Rotated, so that a row's number is not its slot's, and each request inherits a used slot.
             ring = order[:usual] if size <= usual else order
-            slots.append(tuple(ring[(number + row) % len(ring)] for row in range(size)))
+            turns = [request.inputs.conversation for request in batch.rows.values()]
+            kept = [held.pop(turn, None) for turn in turns]  # a later turn goes on in its conversation's slot
+            rotated = (ring[(number + row) % len(ring)] for row in range(len(ring)))
+            free = (slot for slot in rotated if slot not in kept)
+            slots.append(tuple(next(free) if slot is None else slot for slot in kept))
+            held = {turn: slot for turn, slot in zip(turns, slots[-1], strict=True) if turn}
             needs = [request.positions + 1 for request in batch.rows.values()]
             spans.append(min(_whole_blocks(max(needs)), context))
             for slot, need in zip(slots[-1], needs, strict=True):
@@ -110,6 +117,7 @@ class Executor:
         self.routes = RouteReader(blocks, max(layout.most_tokens, most_rows * decode_width), longest)
         step, self.cache = prepare_step(model, layout.capacities, site.device, layout.serving)
         self.routes.begin()
+        self.inputs = SlotInputs(model, self.cache, site.workload)
         decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
         weights = tuple(decoder.parameters()) or tuple(model.parameters())
         padding = step_inputs([Feed([0], 0, self.cache.spare_slot)], site.device, decode_width)

@@ -21,6 +21,7 @@ from graphparity_modes.machine import private
 from graphparity_modes.machine.group import own_device
 from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.machine.precision import precision_now, settle_precision
+from graphparity_modes.models.image_forms import image_forms
 from graphparity_modes.models.layers import (
     drop_hub_kernels,
     kernel_provenance,
@@ -68,6 +69,8 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             weight_count=sum(weight.numel() for weight in self.model.parameters()),
             free_memory=free_memory,
             reloads_weights=True,
+            has_vision=hasattr(whole := getattr(self.model, "config", None), "vision_config"),
+            image_forms=image_forms(whole, getattr(self.tokenizer, "get_added_vocab", dict)),
             own_cache=decoder is not None,
             ragged=bool(getattr(decoder, "ragged", True)),
             # Rounded activations are as coarse as half precision, whatever the dtype.

@@ -1,6 +1,7 @@
 """The plain loop and schedule: one prefill for a batch, then one token a row until every row has ended."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -22,9 +23,17 @@ class Sampler:
         """It has its own generator, on the host, so that all ranks draw alike."""
         self.generator = torch.Generator().manual_seed(seed)
 
+    def steer(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        """Each row's logits after its own bias and penalties."""
+        logits = logits.to("cpu", torch.float32, copy=True)
+        for own, row in zip(logits, rows, strict=True):
+            if (sampling := row.request.sampling) and sampling.steers:
+                own[:] = torch.from_numpy(sampling.steered(own.numpy(), row.request.prompt, row.generated))
+        return logits
+
     def probabilities(self, logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
-        """From [N, vocabulary], with each row's own settings."""
-        probabilities = torch.empty(logits.shape)
+        """From [N, vocabulary], with each row's own temperature and cuts."""
+        probabilities, settings = torch.empty(logits.shape), [each.cut for each in settings]
         for sampling in dict.fromkeys(settings):
             rows = [row for row, each in enumerate(settings) if each == sampling]
             tempered = (logits[rows].float().cpu() / sampling.temperature).softmax(-1)
@@ -49,9 +58,19 @@ class Sampler:
     def noise(self, shape: torch.Size) -> Tensor:
         return torch.empty(shape).uniform_(2**-30, 1, generator=self.generator).log_().neg_()
 
-    def draw(self, probabilities: Tensor) -> list[int]:
-        """The rows need not sum to one."""
-        return (probabilities / self.noise(probabilities.shape)).argmax(-1).tolist()
+    def draw(self, probabilities: Tensor, rows: Sequence[Row] = ()) -> list[int]:
+        """The probabilities need not sum to one. A seeded row has noise of its own."""
+        noise = self.noise(probabilities.shape).clone()
+        for own, row in zip(noise, rows, strict=False):
+            if row.request.sampling and (seed := row.request.sampling.seed) is not None:
+                own[:] = self.seeded_noise(seed, len(row.generated), own.shape, rows)
+        return (probabilities / noise).argmax(-1).tolist()
+
+    def seeded_noise(self, seed: int, step: int, shape: torch.Size, batch: Sequence[Row]) -> Tensor:
+        """It must not depend on the `batch`."""
+        return torch.empty(shape).exponential_(
+            generator=torch.Generator().manual_seed(hash((seed, step)) % 2**32)
+        )
 
     def chance(self) -> float:
         return float(torch.rand((), dtype=torch.float64, generator=self.generator))
@@ -75,9 +94,11 @@ class PlainLoop:
         """A hook that is called once these rows' tokens are in the cache, before each gets its next."""
 
     def run_batch(self, executor: Executor, rows: Sequence[Row]) -> None:
-        logits, path = executor.prefill([Feed(row.request.prompt, 0, row.slot) for row in rows])
+        logits, path = executor.prefill([Feed(row.tokens[row.kept :], row.kept, row.slot) for row in rows])
         self.admit(executor, rows)
         self.emit(rows, logits, self.choose(rows, logits), path)
+        for row in (row for row in rows if row.kept):
+            row.steps[0] = replace(row.steps[0], path=replace(row.steps[0].path, hit=row.kept))
         while running := [row for row in rows if not row.ended]:
             self.decode(executor, running)
 
@@ -95,10 +116,10 @@ class PlainLoop:
         self.emit(rows, logits[:, 0], self.choose(rows, logits[:, 0]), path)
 
     def choose(self, rows: Sequence[Row], logits: Tensor) -> list[int]:
-        """Each row's next token. The rows of a workload are all greedy or all sampled."""
+        """Each row's next token. The rows of a workload all have settings, or none has."""
         if not (settings := [row.request.sampling for row in rows if row.request.sampling]):
             return readout.sample(logits)
-        return self.sampler.draw(self.sampler.probabilities(logits, settings))
+        return self.sampler.draw(self.sampler.probabilities(self.sampler.steer(logits, rows), settings), rows)
 
     def emit(self, rows: Sequence[Row], logits: Tensor, tokens: Sequence[int], path: Path) -> None:
         """Record one step for each row, and give the row its next token."""
@@ -114,6 +135,7 @@ class PlainLoop:
 class BatchByBatch:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
+        self._left: dict[int, Row] = {}  # by slot: the request whose cache it holds
 
     def lay_out(self, layout: Layout, workload: Workload) -> Layout:
         """The layout, with the cache that this schedule needs."""
@@ -121,9 +143,16 @@ class BatchByBatch:
 
     def forget(self) -> None:
         """A hook that is called when the weights have changed."""
+        self._left.clear()
 
     def run(self, executor: Executor, loop: PlainLoop, batch: Batch, rows: Sequence[Row]) -> None:
         carriers = [rows[place] for place in batch.rows]
+        for row in carriers:
+            executor.inputs.seat(row.request, row.slot, {each.inputs.adapter for each in batch.requests})
+            # A recurrent layer would take padding for tokens, and a user's decoder need not take chunks.
+            if (before := self._left.get(row.slot)) and not (self.facts.recurrent or self.facts.own_cache):
+                row.kept = before.leaves_for(row.request)
+            self._left[row.slot] = row
         for together in [carriers] if self.facts.ragged else _by_length(carriers):
             if batch.scored:
                 slots = {row.slot for row in together}

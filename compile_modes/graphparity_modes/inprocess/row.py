@@ -25,6 +25,7 @@ class Row:
     slot: int
     generated: list[int] = field(default_factory=list)  # what follows the prompt: emitted, or forced
     steps: list[Step] = field(default_factory=list)
+    kept: int = 0  # positions that its conversation's last turn left in the cache
 
     @property
     def ended(self) -> bool:
@@ -33,6 +34,12 @@ class Row:
     @property
     def tokens(self) -> list[int]:
         return [*self.request.prompt, *self.generated]
+
+    def leaves_for(self, request: Request) -> int:
+        """How many positions of its cache a later turn of its conversation can go on from."""
+        own, fed = self.request.inputs, tuple(self.tokens[:-1])
+        is_next = own.conversation and request.inputs == own and request.prompt[:-1][: len(fed)] == fed
+        return len(fed) if is_next else 0
 
     def feed(self, *proposed: int) -> Feed:
         """The newest token, which is not in the cache yet, and any proposed after it."""

@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 
+from graphparity.base.inputs import ADAPTERS, CONVERSATIONS, IMAGES
+from graphparity.base.sampling import EXTRAS, SEED
 from graphparity.base.workload import Workload
 from graphparity.errors import CouldNotRun, Unavailable, first_line
 from graphparity.mode import Stage
 from graphparity.runner import RunSpec
-from graphparity.trace import Experts, Guide, Routes, Step, Trace
+from graphparity.trace import Experts, Guide, Routes, Step, Trace, emitted_in
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.cache import is_recurrent
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
 from graphparity_modes.inprocess.host import ModelHost, drops_soft_cap
 from graphparity_modes.inprocess.loop import BatchByBatch, PlainLoop, Sampler
+from graphparity_modes.inprocess.lora import AdapterBank
 from graphparity_modes.inprocess.row import Row
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.models.layers import text_config
@@ -38,13 +41,22 @@ class ModelRunner(ModelHost):
             self.site.note(
                 "the factory chose sdpa attention, which drops this model's soft cap on both sides"
             )
-        if hasattr(getattr(self.model, "config", None), "vision_config"):
-            self.site.note(
-                "this vision-language model is checked through its text path alone: it got no image"
-            )
         if places := " and ".join(waiting_places(self.model)):
             self._refuse_or_note(places)
-        self.facts = replace(self.facts, scores_prompts=True, samples=True, recurrent=is_recurrent(config))
+        abilities = {
+            CONVERSATIONS: True,
+            ADAPTERS: not (self.facts.own_cache or spec.mode.at(Stage.LAUNCH)),
+            IMAGES: self.facts.image_forms,
+            **dict.fromkeys(EXTRAS, True),
+            SEED: not spec.mode.at(Stage.LOOP),
+        }
+        self.facts = replace(
+            self.facts,
+            scores_prompts=True,
+            samples=True,
+            recurrent=is_recurrent(config),
+            abilities=tuple(name for name, has in abilities.items() if has),
+        )
         self._stock = self.model
         self._weights: dict[bool, dict[str, Any]] = {}  # by `Batch.updated`
 
@@ -66,6 +78,10 @@ class ModelRunner(ModelHost):
             updated for updated, _ in groupby([False, *(batch.updated for batch in workload.batches)])
         )
         self._weights = {updated: self._fresh_weights(updated) for updated in sorted(set(list(switches)[1:]))}
+        names = list(dict.fromkeys((*workload.adapters, *self.spec.case.adapter_names)))
+        if names and ADAPTERS in self.facts.abilities:
+            at_once = (len({r.inputs.adapter for r in batch.requests} - {None}) for batch in workload.batches)
+            AdapterBank(self.model, names, max(at_once))
         watched = self.spec.role == "reference" and mode.at(Stage.MODEL)
         before = _stored_kinds(self.model) if watched else None
         for part in mode.at(Stage.MODEL):  # a patch sees whole weights
@@ -99,13 +115,14 @@ class ModelRunner(ModelHost):
         requests: list[list[Step]] = []
         routes: list[Experts | None] = []
         forced, until, updated = guide is not None and loop.forces, self.spec.until, False
-        for index, (numbers, batch) in enumerate(workload.numbered()):
+        for index, (numbers, batch) in enumerate(workload.numbered(None if guide else emitted_in(requests))):
             if index and until and until(Trace.of(requests, forced=forced, **_so_far(routes, workload))):
                 break
             progress(*workload.progress_at(index))
             if batch.updated != updated:
                 load_in_place(self.model, self._stock, self._weights[updated := batch.updated])
                 schedule.forget()
+                executor.inputs.forget()
             if batch.reload_weights:
                 reload_weights(self.model)
             executor.span = layout.spans[index]

@@ -12,6 +12,8 @@ from graphparity.base.serving import Serving
 from graphparity.errors import Unavailable
 from graphparity_modes.inprocess.cache import EXACT_SPAN, SlotCache, StepCache, is_sparse
 from graphparity_modes.inprocess.host import first_position
+from graphparity_modes.inprocess.inputs import IMAGE_ROWS, embedded
+from graphparity_modes.inprocess.lora import SLOT_TABLE, bank_of
 from graphparity_modes.inprocess.paging import OwnCache, make_cache
 from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.models.decoder import call_decoder
@@ -37,14 +39,21 @@ def _passes_on(model: Any) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
 
 
+def cache_keyword(accepted: set[str]) -> str:
+    return next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+
+
 def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
     if isinstance(cache, OwnCache):
         return _own_step(model, cache.decoder.vocabulary, getattr(cache.decoder, "ragged", True))
-    cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+    cache_name = cache_keyword(accepted)
     view_of, offset = view_class(text_config(model)), first_position(model)
     counts_columns = "position_ids" not in accepted and any(
         hasattr(module, "embed_positions") for module in model.modules()
     )
+
+    if (bank := bank_of(model)) and SLOT_TABLE not in cache.inputs:
+        cache.add_inputs(bank.tensors(cache.spare_slot + 1, cache.device))
 
     def step(tokens: Tensor, positions: Tensor, slots: Tensor, span: int, every_position: bool) -> Tensor:
         """tokens and positions are [B, T], left-padded; slots is [B]; each row sees `span` columns.
@@ -64,7 +73,13 @@ def make_step(model: Any, cache: SlotCache, accepted: set[str]) -> StepFunction:
             inputs["logits_to_keep"] = 0 if every_position else 1
         if cache.read_by_kernel:  # a model hands unknown keywords on to its attention function
             inputs["paged_step"] = view
+        if IMAGE_ROWS in cache.inputs:
+            inputs |= embedded(model, cache.inputs, tokens, positions, slots)
+        if bank is not None:
+            bank.now = cache.inputs, cache.inputs[SLOT_TABLE][slots]
         logits: Tensor = model(**inputs, **{cache_name: view}, use_cache=True).logits
+        if bank is not None:
+            bank.now = None
         view.save()
         return logits if every_position else logits[:, -1:]
 

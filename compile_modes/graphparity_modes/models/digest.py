@@ -24,6 +24,7 @@ from graphparity.flow.own_code import has_loaded_own_code
 from graphparity.runner import RunSpec
 from graphparity.store.fields import Weights
 from graphparity.workers.serve import heartbeat
+from graphparity_modes.models.adapters import ADAPTER_CONFIG
 from graphparity_modes.models.checkpoint import ADAPTER_WEIGHTS, base_of_adapter
 from graphparity_modes.models.load import is_factory, is_seeded, load_model, load_skeleton
 
@@ -32,6 +33,17 @@ _INDEX = f"{_SINGLE}.index.json"
 
 
 def digest_weights(case: Case) -> Weights | None:
+    if (own := _of_model(case)) is None or not (adapters := _of_adapters(case)):
+        return own
+    return Weights(_combine([own.digest.encode(), *adapters]))
+
+
+def _of_adapters(case: Case) -> list[bytes]:
+    files = (Path(folder, name) for folder in case.adapter for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+    return [_of_file(file) for file in files if file.is_file()]
+
+
+def _of_model(case: Case) -> Weights | None:
     if is_seeded(case.model) or is_factory(case.model):
         return _of_built_model(case)
     files = checkpoint_files(case.model)
@@ -102,7 +114,7 @@ def fingerprint(case: Case) -> dict[str, Any] | None:
     model = None if Path(case.model).is_file() else load_skeleton(case.model, case.trust_remote_code)
     adapter = Path(case.model, "adapter_config.json").read_text() if base_of_adapter(case.model) else None
     return {
-        "weights": weights,
+        "weights": [weights, [each.hex() for each in _of_adapters(case)]],
         "config": [model and model.config.to_json_string(use_diff=False), adapter],
         "code": _code(),
         "packages": sorted({each.name for folder in sys.path for each in Path(folder).glob("*.*-info")}),

@@ -14,9 +14,11 @@ import transformers
 from graphparity.errors import UsageError, first_line
 from graphparity_modes.models.checkpoint import load_config
 from graphparity_modes.models.hub import as_transformers
-from graphparity_modes.models.layers import decoder_layers
+from graphparity_modes.models.image_forms import SEEING
+from graphparity_modes.models.layers import decoder_layers, text_config
 from graphparity_modes.models.seeded import fill_weights
 from graphparity_modes.models.tiny import LAYERS, VOCABULARY
+from graphparity_modes.models.towers import build_with_tower, with_tower
 
 ConfigFields = dict[str, Any]
 
@@ -34,7 +36,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_n
 _EXPERTS_A_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _LAYER_NUMBERS = ("attn_layer_indices", "full_attn_idxs", "mlp_only_layers", "moe_layers")
 
-MINI_PREFIX = "mini:"
+MINI_PREFIX, _WITH_TOWER = "mini:", ",vision"
 _MAX_WEIGHTS = 200_000_000
 
 
@@ -118,8 +120,11 @@ def _depth(config: Any, fields: ConfigFields, layers: list[torch.nn.Module]) -> 
 
 
 def mini_config(name: str, trust_remote_code: bool) -> Any:
-    source = name.removeprefix(MINI_PREFIX)
-    config = load_config(source, trust_remote_code).get_text_config(decoder=True)
+    source = name.removeprefix(MINI_PREFIX).removesuffix(_WITH_TOWER)
+    whole = load_config(source, trust_remote_code)
+    config = whole.get_text_config(decoder=True)
+    if name.endswith(_WITH_TOWER) and whole.model_type not in SEEING:
+        raise UsageError(f"a vision tower can be shrunk only for {', '.join(SEEING)}; remove {_WITH_TOWER!r}")
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
         raise UsageError(
             f"transformers has no causal LM for the text model of {source} alone, so it cannot be shrunk; "
@@ -135,10 +140,12 @@ def mini_config(name: str, trust_remote_code: bool) -> Any:
         raise UsageError(
             f"{source} cannot be shrunk ({first_line(error)[:160]}); use package.module:factory"
         ) from None
-    return small
+    return with_tower(whole, small) if name.endswith(_WITH_TOWER) else small
 
 
 def build_mini(name: str, trust_remote_code: bool) -> Any:
+    if name.endswith(_WITH_TOWER):
+        return build_with_tower(mini_config(name, trust_remote_code), seed=0)
     model = _built(mini_config(name, trust_remote_code), trust_remote_code)
     fill_weights(model, seed=0)
     return model
@@ -150,10 +157,10 @@ def save_mini(source: str, folder: Path, trust_remote_code: bool) -> str:
     model = build_mini(source, trust_remote_code)
     try:
         model.save_pretrained(folder)
-        as_transformers(model.config.vocab_size).save_pretrained(folder)
+        as_transformers(text_config(model).vocab_size).save_pretrained(folder)
     except OSError as error:
         raise UsageError(f"{folder} cannot be written ({error.strerror}); name another folder") from None
-    layers = model.config.num_hidden_layers
+    layers = text_config(model).num_hidden_layers
     return f"{type(model).__name__} with {layers} layers and {model.num_parameters():,} weights"
 
 

@@ -25,10 +25,10 @@ def fill_weights(model: Any, seed: int) -> None:
     head = model.get_output_embeddings()
     for prefix, module in model.named_modules():
         if (table := getattr(module, "tid2eid", None)) is not None:  # each token's experts, by a hash
-            noise = _unit_noise(f"{seed}:{prefix}", torch.Size((len(table), module.num_experts)))
+            noise = unit_noise(f"{seed}:{prefix}", torch.Size((len(table), module.num_experts)))
             table.copy_(noise.argsort(stable=True)[:, : table.shape[1]])
         for name, weight in module.named_parameters(recurse=False):
-            noise = _unit_noise(f"{seed}:{prefix}.{name}", weight.shape)
+            noise = unit_noise(f"{seed}:{prefix}.{name}", weight.shape)
             if weight.ndim < 2 or "norm" in type(module).__name__.lower():
                 # Some norms multiply by the weight, and others by one plus the weight.
                 centre = 1.0 if bool((weight == 1).all()) else 0.0
@@ -42,7 +42,7 @@ def fill_weights(model: Any, seed: int) -> None:
             weight.data.copy_(values)
 
 
-def _unit_noise(label: str, shape: torch.Size) -> torch.Tensor:
+def unit_noise(label: str, shape: torch.Size) -> torch.Tensor:
     """Uniform noise with mean 0 and variance 1, determined by `label`."""
     raw = np.frombuffer(hashlib.shake_256(label.encode()).digest(4 * math.prod(shape)), dtype="<u4")
     return torch.from_numpy((raw / 2.0**32 - 0.5) * math.sqrt(12)).view(shape)

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
 from graphparity.errors import UsageError, first_line, unknown
+from graphparity_modes.models.image_forms import SEEING
 from graphparity_modes.models.seeded import fill_weights
+from graphparity_modes.models.towers import build_with_tower, with_tower
 
 LAYERS = 3
 VOCABULARY = 264  # every byte and a few more: off the usual block sizes, yet divisible among 2, 3 or 4 ranks
@@ -118,6 +119,7 @@ def _particular(architecture: str, layers: int) -> dict[str, Any]:
         ),
         "olmo3": windowed,
         "phi4_multimodal": {"vision_config": _TOWER, "audio_config": _TOWER | _EAR},
+        **{name: {"rope_parameters": sections} for name in ("qwen2_vl_text", "qwen2_5_vl_text")},
         "qwen3_5_text": gated,
         "qwen3_next": gated,
         "xmod": {"is_decoder": True, "default_language": "en_XX"},
@@ -155,8 +157,8 @@ def _is_settable(kind: Any, name: str) -> bool:
 def build_tiny(name: str) -> Any:
     """`tiny:llama`, or `tiny:llama,layers=2,seed=1`. Fewer layers of one seed make a related draft model."""
     architecture, *settings = name.removeprefix(TINY_PREFIX).split(",")
-    if architecture not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        close = unknown("tiny model", architecture, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    if architecture not in CAUSAL_TYPES and architecture not in SEEING:
+        close = unknown("tiny model", architecture, [*CAUSAL_TYPES, *SEEING])
         fallback = f"unknown tiny model {architecture!r}; name a transformers model type, as in tiny:llama"
         raise close if "did you mean" in str(close) else UsageError(fallback)
     options = {"layers": LAYERS, "seed": 0}
@@ -167,6 +169,10 @@ def build_tiny(name: str) -> Any:
     if not 1 <= options["layers"] <= 64:
         raise UsageError(f"{name}: layers must be from 1 to 64")
     try:
+        if architecture not in CAUSAL_TYPES:
+            whole = transformers.CONFIG_MAPPING[architecture]()
+            text = tiny_config(whole.text_config.model_type, options["layers"])
+            return build_with_tower(with_tower(whole, text), options["seed"])
         config = tiny_config(architecture, options["layers"])
         with torch.device("meta"):
             size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphparity.base.inputs import Inputs
 from graphparity.base.workload import Workload
 from graphparity.stats.limit import gap
 from graphparity.trace import Guide, Path, Routes, Step, Trace
@@ -18,8 +19,10 @@ from graphparity.workers.serve import heartbeat, progress_through
 from graphparity_modes.inprocess.host import first_position
 from graphparity_modes.inprocess.readout import read_steps, sample
 from graphparity_modes.inprocess.step import forward_parameters
+from graphparity_modes.models.adapters import applied, read_adapter
 from graphparity_modes.models.decoder import call_decoder
 from graphparity_modes.models.experts import choosers
+from graphparity_modes.models.images import image_arguments
 from graphparity_modes.models.layers import output_head, own_decoder
 from graphparity_modes.oracle.routing import Following, NearTies, Routing
 
@@ -41,6 +44,7 @@ class _Sequence:
     numbers: list[int]  # its own request, and then any other positions of a scored prompt
     tokens: list[int]
     steps: list[tuple[int, int]]  # each one's position, and its row in the guide
+    inputs: Inputs
 
 
 class Passes:
@@ -51,6 +55,7 @@ class Passes:
         self._accepted, self._blocks = forward_parameters(model), choosers(model)
         self._takes_positions = "logits_to_keep" in self._accepted and _takes_positions(model, device)
         self._offset = first_position(model)
+        self._adapters = {name: read_adapter(name, model) for name in workload.adapters}
         sequences, self._own = list(_sequences(workload, guide)), own_decoder(model)
         self._passes = _grouped(sequences) if self._own is None else [[each] for each in sequences]
 
@@ -93,7 +98,8 @@ class Passes:
         padded = [each.tokens + each.tokens[-1:] * (width - len(each.tokens)) for each in sequences]
         wanted = [(at, *step) for at, sequence in enumerate(sequences) for step in sequence.steps]
         positions, steps = sorted({position for _, position, _ in wanted}), dict[int, Step]()
-        for piece, logits in self._logits(torch.tensor(padded, device=self._device), positions, routing):
+        tokens = torch.tensor(padded, device=self._device)
+        for piece, logits in self._logits(tokens, positions, routing, sequences[0].inputs):
             inside = [(at, piece.index(position), row) for at, position, row in wanted if position in piece]
             for first in range(0, len(inside), _POSITIONS_AT_ONCE):
                 ats, columns, rows = map(list, zip(*inside[first : first + _POSITIONS_AT_ONCE], strict=True))
@@ -101,7 +107,7 @@ class Passes:
         return steps
 
     def _logits(
-        self, tokens: Tensor, positions: list[int], routing: Routing | None
+        self, tokens: Tensor, positions: list[int], routing: Routing | None, inputs: Inputs
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """Yield positions and their logits in pieces: all at once, they could outweigh the model."""
 
@@ -109,7 +115,8 @@ class Passes:
             options = {"logits_to_keep": keep} if "logits_to_keep" in self._accepted else {}
             if self._offset:  # or else it would skip each token that has the id of padding
                 options["position_ids"] = self._offset + torch.arange(tokens.shape[1]).to(tokens)[None]
-            with routing or nullcontext():
+            options |= image_arguments(self._model, inputs.images, tokens)
+            with routing or nullcontext(), applied(self._adapters.get(inputs.adapter or "", {}), self._model):
                 if self._own is not None:
                     return _in_fresh_cache(self._model, self._own, tokens)
                 logits: Tensor = self._model(input_ids=tokens, use_cache=False, **options).logits
@@ -156,7 +163,7 @@ def _sequences(workload: Workload, guide: Guide) -> Iterator[_Sequence]:
                 for number in own
                 for step in range(guide.length(number))
             ]
-            yield _Sequence(own, [*request.prompt, *guide.tokens_of(own[0])[:-1]], steps)
+            yield _Sequence(own, [*request.prompt, *guide.tokens_of(own[0])[:-1]], steps, request.inputs)
 
 
 def _grouped(sequences: list[_Sequence]) -> list[list[_Sequence]]:
@@ -165,10 +172,11 @@ def _grouped(sequences: list[_Sequence]) -> list[list[_Sequence]]:
     They are padded at their ends, where a causal model never looks.
     """
     passes: list[list[_Sequence]] = []
-    for sequence in sorted(sequences, key=lambda each: -len(each.tokens)):
+    for sequence in sorted(sequences, key=lambda each: (str(each.inputs.key), -len(each.tokens))):
         width = len(passes[-1][0].tokens) if passes else _TOKENS_AT_ONCE
         fits = passes and width * (len(passes[-1]) + 1) <= _TOKENS_AT_ONCE
-        if fits and len(sequence.tokens) >= (1 - _MOST_PADDING) * width:
+        is_alike = passes and passes[-1][0].inputs.key == sequence.inputs.key and not sequence.inputs.images
+        if fits and is_alike and len(sequence.tokens) >= (1 - _MOST_PADDING) * width:
             passes[-1].append(sequence)
         else:
             passes.append([sequence])

@@ -40,7 +40,7 @@ class RolloutScorer(OracleRunner):
             )
         self._previous._widen()
 
-    def readings(self, chunk: Sequence[Rollout]) -> dict[str, Reading]:
+    def readings(self, chunk: Sequence[Rollout], declared: Sampling | None) -> dict[str, Reading]:
         scored = np.flatnonzero(np.concatenate([each.scored for each in chunk]))
         rows = np.random.default_rng(0).permutation(scored)[:_SAMPLED_TOKENS]
         wanted, kept = set(rows.tolist()), dict[int, Floats]()
@@ -57,9 +57,7 @@ class RolloutScorer(OracleRunner):
             return chosen
 
         return {
-            side: recognise(
-                logits, tokens, {by: values(side, by) for by in (0, 1, -1)}, self.spec.case.sampling
-            )
+            side: recognise(logits, tokens, {by: values(side, by) for by in (0, 1, -1)}, declared)
             for side in chunk[0].values
         }
 

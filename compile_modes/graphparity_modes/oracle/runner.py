@@ -121,7 +121,7 @@ class OracleRunner(ModelHost):
         trace = passes.run("near ties between experts, ", PRECISIONS[self._precision].near_tie)
         for at, (number, request) in enumerate(zip(numbers, workload.requests, strict=True)):
             if request.sampling and trace.jump is not None:
-                allowed = JUMP_ALLOWANCE * trace.jump[trace.span(at)] / request.sampling.temperature
+                allowed = JUMP_ALLOWANCE * trace.jump[trace.span(at)] / request.sampling.cut.temperature
                 beyond[number] -= np.minimum(allowed, beyond[number])
 
     def _draft_s_run(self, workload: Workload, guide: Guide) -> Trace | None:
@@ -154,16 +154,24 @@ class Placing:
         """`rounded` is a run of the same steps in the candidate's precision, if that is coarse."""
         self._draft, self._sampler = draft, Sampler(seed=0)
         self._tokens, self._rounded = guide.tokens, rounded
-        self._settings = [
-            r.sampling for at, r in enumerate(workload.requests) for _ in range(guide.length(at))
+        self._steps = [
+            (r, guide.offsets[at]) for at, r in enumerate(workload.requests) for _ in range(guide.length(at))
         ]
+        self._settings = [request.sampling and request.sampling.cut for request, _ in self._steps]
         self._medians: list[float] = []
         self.draws = np.zeros(len(guide.tokens), DRAW)
 
     def __call__(self, logits: Tensor, rows: list[int]) -> list[Step]:
-        values, own = logits.double().cpu().numpy(), np.array(rows)
+        values, own = logits.cpu().double().numpy().copy(), np.array(rows)
         noise, settings = self._noise(values, rows), [self._settings[row] for row in rows]
-        draft = self._drafted(rows, logits.shape[1])
+        draft, best = self._drafted(rows, logits.shape[1]), values.argmax(axis=1)
+        for at, row in enumerate(rows):
+            request, first = self._steps[row]
+            if request.sampling and request.sampling.steers:
+                values[at] = request.sampling.steered(
+                    values[at], request.prompt, self._tokens[first:row].tolist()
+                )
+                noise[at] *= max(factor := request.sampling.repetition_penalty, 1 / factor)
         for sampling in filter(None, set(settings)):
             alike = np.array([each == sampling for each in settings])
             self.draws[own[alike]] = place_draws(
@@ -173,6 +181,7 @@ class Placing:
                 noise[alike],
                 draft=None if draft is None else draft[alike],
             )
+        self.draws["steered"][own] = values.argmax(axis=1) != best
         return [bare_step(int(token), Path()) for token in self._tokens[rows]]
 
     def _drafted(self, rows: list[int], vocabulary: int) -> Floats | None:

@@ -29,6 +29,8 @@ class Narrator:
                 yield Event.NEW_BLOCK
         elif seat.chunks:
             yield Event.LATER_CHUNK
+            if any(image.start < start < image.end for image in seat.row.request.inputs.images):
+                yield Event.INSIDE_IMAGE
             yield from (event for by, event in BLOCK_EDGES.items() if (start - by) % self.block == 0)
             yield from (event for by, event in WINDOW_EDGES.items() if start - by in self.windows)
         elif any(seat.hit > window for window in self.windows):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphparity.base.inputs import PLAIN
 from graphparity.base.serving import Event, Serving
 from graphparity_modes.inprocess.row import Row
 
@@ -20,6 +21,7 @@ class Cached:
     generated: bool  # some of its tokens were
     routes: Any = None
     state: Any = None  # of the recurrent layers at its end, if a step ended there
+    inputs: object = PLAIN.key  # the key of its request's adapter and images
 
 
 class BlockPool:
@@ -58,24 +60,27 @@ class BlockPool:
                 self._empty.append(block)
 
     def offer(self, cached: Cached) -> None:
-        self._by_block[cached.block] = self._by_content[self.key(cached.parent, cached.tokens)] = cached
+        self._by_block[cached.block] = self._by_content[
+            self.key(cached.parent or cached.inputs, cached.tokens)
+        ] = cached
 
-    def look_up(self, tokens: Sequence[int]) -> list[Cached]:
+    def look_up(self, tokens: Sequence[int], inputs: object = PLAIN.key) -> list[Cached]:
         """The blocks that hold the longest known prefix."""
         found: list[Cached] = []
         for end in range(self.size, len(tokens) + 1, self.size):
-            key = self.key(found[-1] if found else None, tuple(tokens[end - self.size : end]))
+            key = self.key(found[-1] if found else inputs, tuple(tokens[end - self.size : end]))
             if key not in self._by_content:
                 break
             found.append(self._by_content[key])
         return found
 
-    def key(self, parent: Cached | None, tokens: tuple[int, ...]) -> object:
+    def key(self, parent: object, tokens: tuple[int, ...]) -> object:
+        """The parent of a first block is its request's inputs."""
         return parent, tokens
 
     def evict(self, block: int) -> None:
         cached = self._by_block.pop(block)
-        if self._by_content.get(key := self.key(cached.parent, cached.tokens)) is cached:
+        if self._by_content.get(key := self.key(cached.parent or cached.inputs, cached.tokens)) is cached:
             del self._by_content[key]
         del self._idle[block]
         self._empty.append(block)
@@ -146,7 +151,7 @@ class Scheduler:
 
     def take_prefix(self, seat: Seat) -> None:
         """The last token is always computed, for its logits. A scored prompt needs all of them."""
-        found = [] if seat.scored else self.pool.look_up(seat.row.tokens[:-1])
+        found = [] if seat.scored else self.pool.look_up(seat.row.tokens[:-1], seat.row.request.inputs.key)
         while self._recurrent and found and found[-1].state is None:
             found.pop()
         seat.cached, seat.blocks = found, [each.block for each in found]
@@ -175,10 +180,10 @@ class Scheduler:
         return True
 
     def _hit_events(self, seat: Seat) -> list[Event]:
-        tokens = seat.row.tokens
+        tokens, inputs = seat.row.tokens, seat.row.request.inputs.key
         happened = {
             Event.HIT: True,
-            Event.HIT_WHOLE: len(self.pool.look_up(tokens)) * self.serving.block == len(tokens),
+            Event.HIT_WHOLE: len(self.pool.look_up(tokens, inputs)) * self.serving.block == len(tokens),
             Event.HIT_GENERATED: any(each.generated for each in seat.cached),
             Event.HIT_IN_USE: any(self.pool.holders[each.block] > 1 for each in seat.cached),
         }

@@ -85,7 +85,9 @@ class ServingLoop(BatchByBatch):
     def run(self, executor: Executor, loop: PlainLoop, batch: Batch, rows: Sequence[Row]) -> None:
         self.executor, self.cache, self._loop = executor, cast(PagedCache, executor.cache), loop
         self._narrator = Narrator(self.serving.block, self.facts.windows, loop.decode_width)
-        scheduler = Scheduler(self.pool, self.serving, loop.decode_width, self.facts.recurrent)
+        self._scheduler = scheduler = Scheduler(
+            self.pool, self.serving, loop.decode_width, self.facts.recurrent
+        )
         coming = [
             Seat(rows[place], [row for row in rows if batch.scored and row.slot == rows[place].slot])
             for place in batch.rows
@@ -150,6 +152,9 @@ class ServingLoop(BatchByBatch):
         self.cache.assign(slot, seat.blocks)
         if seat.chunks:
             return
+        in_use = {each.row.request.inputs.adapter for each in self._scheduler.running}
+        if self.executor.inputs.seat(seat.row.request, slot, in_use) and len(self._scheduler.running) > 1:
+            seat.events.append(Event.ADAPTER_LOADED)
         if seat.row.steps:
             before = self.executor.routes.at(slot, range(len(seat.row.tokens) - 1))
             self._routes_before.setdefault(seat, before)
@@ -170,6 +175,7 @@ class ServingLoop(BatchByBatch):
                 generated=positions.stop > len(row.request.prompt),
                 routes=self.executor.routes.at(row.slot, positions),
                 state=self.cache.state_of(row.slot) if positions.stop == seat.computed else None,
+                inputs=row.request.inputs.key,
             )
             seat.cached.append(cached)
             self.pool.offer(cached)

@@ -116,6 +116,8 @@ class SpeculativeLoop(PlainLoop):
     def sample(self, row: Row, proposal: Sequence[int], logits: Tensor) -> list[int]:
         """Rejection sampling: the proposals that are kept, and then one token of the model's own."""
         assert row.request.sampling
+        contexts = [replace(row, generated=[*row.generated, *proposal[:at]]) for at in range(len(logits))]
+        logits = self.sampler.steer(logits, contexts)
         wanted = self.sampler.probabilities(logits, [row.request.sampling] * len(logits))
         offered = self.proposer.distributions(row, proposal, logits.shape[1])
         for at, token in enumerate(proposal):

@@ -48,6 +48,8 @@ class Event(StrEnum):
     AT_WINDOW = "a chunk edge at a window"
     OVER_WINDOW = "a chunk edge just over a window"
     LATE_ARRIVAL = "an arrival while others run"
+    INSIDE_IMAGE = "a chunk edge inside an image"
+    ADAPTER_LOADED = "an adapter loaded while others run"
 
 
 # By a chunk edge's distance from the boundary.

@@ -2,18 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from graphparity.base.inputs import ADAPTERS, IMAGES, PLAIN, Image, Inputs
 from graphparity.base.sampling import Sampling
-from graphparity.base.schema import fields_to_data
+from graphparity.base.schema import fields_to_data, to_data
 from graphparity.base.sizes import LARGEST_TOKEN_ID, MAX_STEPS
 from graphparity.errors import UsageError
 
 BATCH_SWITCHES = ("reload_weights", "scored", "crowded", "updated")
+Answers = Callable[[int], Iterable[int]]  # the tokens that a finished request emitted, by its number
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Request:
     stop_ids: tuple[int, ...] = ()
     arrives: int = 0  # under a scheduler: at this step of its batch
     sampling: Sampling | None = None  # None is greedy
+    inputs: Inputs = PLAIN
 
     def __post_init__(self) -> None:
         if not self.prompt or self.steps < 1:
@@ -33,9 +36,12 @@ class Request:
             raise UsageError(f"a request is over the limit of {MAX_STEPS:,} steps; use fewer")
         if not 0 <= min(self.prompt) <= max(self.prompt) <= LARGEST_TOKEN_ID:
             raise UsageError("a request's prompt holds a number that is no token id; correct it")
+        if any(image.end > len(self.prompt) for image in self.inputs.images):
+            raise UsageError("a request's image ends after its prompt; correct its start or its length")
 
     def to_data(self) -> dict[str, Any]:
-        return {name: value for name, value in fields_to_data(self).items() if value is not None}
+        data = fields_to_data(self) | ({"inputs": None} if self.inputs == PLAIN else {})
+        return {name: value for name, value in data.items() if value is not None}
 
     @property
     def positions(self) -> int:
@@ -105,16 +111,46 @@ class Workload:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the token ids, batches and step counts, and of nothing else."""
-        content = [[[request.prompt, request.steps] for request in batch.requests] for batch in self.batches]
+        """A hash of the token ids, batches, step counts, adapters and images, and of nothing else."""
+        content = [
+            [[r.prompt, r.steps, *to_data(r.inputs.key) * any(r.inputs.key)] for r in batch.requests]
+            for batch in self.batches
+        ]
         return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()[:16]
 
-    def numbered(self) -> Iterator[tuple[range, Batch]]:
-        """Each batch with the numbers of its requests."""
-        first = 0
+    @cached_property
+    def needs(self) -> set[str]:
+        """The abilities without which a side would answer other requests than these."""
+        used = {ADAPTERS: any(r.inputs.adapter for r in self.requests), IMAGES: self.images}
+        settings = {request.sampling for request in self.requests}
+        return {name for name in used if used[name]}.union(*(each.extras for each in settings if each))
+
+    @cached_property
+    def adapters(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, (request.inputs.adapter for request in self.requests))))
+
+    @cached_property
+    def images(self) -> list[Image]:
+        return [image for request in self.requests for image in request.inputs.images]
+
+    def numbered(self, answers: Answers | None = None) -> Iterator[tuple[range, Batch]]:
+        """Each batch with the numbers of its requests.
+
+        A side that runs free gives its `answers` so far. Each later turn then begins with the true ones.
+        """
+        first, said = 0, dict[int, tuple[int, ...]]()
         for batch in self.batches:
-            yield range(first, first + len(batch.requests)), batch
-            first += len(batch.requests)
+            numbers = range(first, first := first + len(batch.requests))
+            if said:
+                batch = replace(batch, requests=tuple(_after(said, each) for each in batch.requests))
+            yield numbers, batch
+            for number, request in zip(numbers, batch.requests, strict=True):
+                if answers and request.inputs.conversation:
+                    answer = (max(0, int(token)) for token in answers(number))
+                    said[request.inputs.conversation] = (*request.prompt, *answer)
+
+    def answered(self, answers: Answers) -> "Workload":
+        return Workload(tuple(batch for _, batch in self.numbered(answers)))
 
     def progress_at(self, index: int) -> tuple[str, str, float]:
         return "batch", f"{index + 1} of {len(self.batches)}", self._costs[index] / self._costs[-1]
@@ -140,3 +176,9 @@ class Workload:
         """A request's row, and the size of its batch."""
         numbers, batch = next(each for each in self.numbered() if request in each[0])
         return list(batch.rows).index(batch.carriers[request - numbers.start]), len(batch.rows)
+
+
+def _after(said: dict[int, tuple[int, ...]], request: Request) -> Request:
+    earlier = said.get(request.inputs.conversation, ())
+    rest = request.prompt[len(earlier) :]
+    return replace(request, prompt=earlier + rest) if rest else request

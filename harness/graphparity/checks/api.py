@@ -34,9 +34,9 @@ def check(
 
     `options` are the fields of `Case`, spelt like the command's flags: `reference`, `dtype`, `device`,
     `quantization`, `prompts` (a list, or a file's Path), `prompt_file`, `prompt_field`, `steps`,
-    `batch_size`, `effort`, `seed`, `update_weights`, `sampling`, `atol`, `decode_atol`, `exact`, `top_k`,
-    `strict_prefill`, `twin`, `modules`, `cache`, `fail_fast`, `trust_remote_code`, `timeout` and `env`.
-    A wrong one raises UsageError.
+    `batch_size`, `effort`, `seed`, `update_weights`, `sampling`, `adapter`, `adapters`, `images`, `atol`,
+    `decode_atol`, `exact`, `top_k`, `strict_prefill`, `twin`, `modules`, `cache`, `fail_fast`,
+    `trust_remote_code`, `timeout` and `env`. A wrong one raises UsageError.
     """
     return run_case(make_case(model, mode, **options), progress)
 

@@ -47,7 +47,7 @@ from graphparity.stats.noise import Measured, Tolerance, fixed_tolerance
 from graphparity.trace import Trace
 from graphparity.workloads.build import Encode
 
-_NOT_HERE = ("reference", "golden_answers", "update_weights", "modules")
+_NOT_HERE = ("reference", "golden_answers", "update_weights", "modules", "adapter", "adapters", "images")
 _UNSEEN = "a fault that both runs share (`graphparity check`)"
 _NO_PREFIX = "cold or warm prefix (the decoder keeps its own cache)"
 _UNMEASURED = "the runs differ, and no harmless change showed its rounding; give --atol or --exact"

@@ -9,6 +9,7 @@ import numpy as np
 from graphparity.base import registry
 from graphparity.base.precisions import canonical_precision
 from graphparity.errors import UsageError
+from graphparity.flow.side import require_abilities
 from graphparity.store.baseline import Recording, read_trace, retire_trace, write_trace
 from graphparity.trace import RULED_OUT, Ints, Step, Trace
 
@@ -32,6 +33,7 @@ def record_port(
     reference = read_trace(os.fspath(guide))
     if reference.trace.forced or reference.workload.updates_weights:
         raise UsageError(f"{guide} was itself forced, or updates its weights; record it plainly")
+    require_abilities("a function of token ids", reference.workload, ())
     declared, fed, requests = canonical_precision(precision) if precision else "", reference.trace.guide(), []
     for number, request in enumerate(reference.workload.requests):
         tokens = [*request.prompt, *fed.tokens_of(number)[:-1]]

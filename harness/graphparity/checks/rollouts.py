@@ -46,7 +46,7 @@ class RolloutOracle(Protocol):
     def load_previous(self, model: str) -> None:
         """From now on, `true` also scores with these weights."""
 
-    def readings(self, chunk: Sequence[Rollout]) -> dict[str, Reading]: ...
+    def readings(self, chunk: Sequence[Rollout], declared: Sampling | None) -> dict[str, Reading]: ...
 
     def rounded(self, chunk: Sequence[Rollout], settings: Sequence[Sampling]) -> Floats:
         """[settings, runs, ...] in the model's own precision. Ask for all of these first."""
@@ -76,6 +76,10 @@ def score(
     if strays := sorted(options.keys() - set(SCORE_OPTIONS)):
         raise UsageError(f"score has no option {strays[0]!r}; choose from {', '.join(SCORE_OPTIONS)}")
     case = Case.build(model=model, modes=[], **options | {"dtype": options.get("dtype") or "bfloat16"})
+    if case.sampling and case.sampling.each != (case.sampling.each[0].cut,):
+        raise UsageError(
+            "score takes one --sampling, with a temperature above 0 and cuts alone; remove the rest"
+        )
     source, started = (
         _Source(Path(rollouts), fields, os.fspath(previous) if previous else None),
         time.monotonic(),
@@ -136,9 +140,9 @@ def _run(case: Case, source: _Source, survey: _Survey, progress: Progress) -> di
         scorer = worker.open(_scorer, RunSpec(case, Mode(), role="oracle"))
         facts = scorer.describe()
         _require_fit(case, source.path, survey, facts)
-        ledger = Ledger(
-            scorer.readings(next(chunks("reading"))), case.sampling, facts.precision or case.dtype
-        )
+        declared = case.sampling.each[0] if case.sampling else None
+        readings = scorer.readings(next(chunks("reading")), declared)
+        ledger = Ledger(readings, declared, facts.precision or case.dtype)
         if source.previous:
             progress(News(f"loading {source.previous}", side="the oracle"))
             scorer.load_previous(source.previous)

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from graphparity.base.judgement import Judgement
-from graphparity.base.sampling import DRAW, Draws
+from graphparity.base.sampling import DRAW, REPETITION, Draws
 from graphparity.base.words import Progress
-from graphparity.base.workload import Workload
+from graphparity.base.workload import Request, Workload
 from graphparity.case import Case
 from graphparity.errors import CouldNotRun, Unavailable
 from graphparity.flow.baseline import without_chats
@@ -19,16 +19,17 @@ from graphparity.judges.draws import broken_draws, judge_draws
 from graphparity.judges.evidence import judge_evidence, judge_scheduler
 from graphparity.judges.pairs import malformed
 from graphparity.judges.run import Run, Side, judge
+from graphparity.judges.seeds import judge_seeds
 from graphparity.mode import Mode
 from graphparity.results.check import OpenCheck, open_check
 from graphparity.runner import Facts, RunSpec
 from graphparity.stats.constants import MORE_DRAWS, OWN_LIST_NOISE, SUSPECT_MARGIN
 from graphparity.stats.draws import place_draws
-from graphparity.trace import OracleTrace
+from graphparity.trace import Floats, Ints, OracleTrace
 from graphparity.workloads.build import Encode
 from graphparity.workloads.draws import draw_workload
 
-_JUDGES = (judge_draws, judge_evidence, judge_scheduler)
+_JUDGES = (judge_draws, judge_seeds, judge_evidence, judge_scheduler)
 
 
 def run_sampled(case: Case, mode: Mode, progress: Progress) -> tuple[OpenCheck, Facts | None]:
@@ -79,11 +80,34 @@ def _by_own_list(candidate: Side) -> Draws:
             "no oracle has this engine's weights, and it lists no raw log-probabilities while it samples; "
             "launch it on MODEL's own unquantized weights"
         )
-    draws, settings = np.zeros(len(trace.tokens), DRAW), [each.sampling for each in requests]
-    for sampling in filter(None, set(settings)):
-        rows = np.repeat([each == sampling for each in settings], np.diff(trace.offsets))
-        noise = np.full(rows.sum(), OWN_LIST_NOISE)
-        draws[rows] = place_draws(
-            trace.top_logprobs[rows], trace.tokens[rows], sampling, noise, trace.top_ids[rows]
-        )
+    draws, guide = np.zeros(len(trace.tokens), DRAW), trace.guide()
+    for number, request in enumerate(requests):
+        assert request.sampling
+        rows = trace.span(number)
+        values, ids = trace.top_logprobs[rows], trace.top_ids[rows]
+        if request.sampling.steers:
+            values = _steered_lists(request, guide.tokens_of(number), values, ids)
+        noise = np.full(len(values), OWN_LIST_NOISE)
+        draws[rows] = place_draws(values, trace.tokens[rows], request.sampling.cut, noise, ids)
+        draws["steered"][rows] = values[:, 0] < values.max(axis=1)
+    if trace.left_out is not None:
+        draws[trace.left_out] = np.zeros((), DRAW)
     return draws
+
+
+def _steered_lists(request: Request, tokens: list[int], values: Floats, ids: Ints) -> Floats:
+    """A token that falls below the last one listed stays there, since an unlisted one may be that likely."""
+    sampling = request.sampling
+    assert sampling
+    lowers = (
+        min(sampling.frequency_penalty, sampling.presence_penalty, *(-by for _, by in sampling.logit_bias))
+        >= 0
+    )
+    if sampling.temperature or REPETITION in sampling.extras or not lowers:
+        raise CouldNotRun(
+            f"no oracle has this engine's weights, and its top tokens alone cannot show {sampling}; "
+            "use temperature=0 with a frequency or presence penalty above 0, or a bias below 0"
+        )
+    zeros = np.zeros(1 + max([ids.max(), *request.prompt, *tokens, *dict(sampling.logit_bias)]))
+    changes = [sampling.steered(zeros, request.prompt, tokens[:step])[own] for step, own in enumerate(ids)]
+    return np.asarray(np.maximum(values + changes, values.min(axis=1, keepdims=True)))

@@ -94,6 +94,12 @@ def compare_recordings(reference: Recording, candidate: Recording, options: Case
         features = dict.fromkeys(candidate.trace.features, False) | reference.trace.features
         ours = replace(ours, trace=replace(ours.trace, features=features))
     trace = _with_true_probes(reference, candidate)
+    apart = [
+        a.prompt != b.prompt for a, b in zip(ours.workload.requests, theirs.workload.requests, strict=True)
+    ]
+    if any(apart):  # turns that follow other answers
+        left_out = np.repeat(apart, np.diff(trace.offsets))
+        trace = replace(trace, left_out=left_out if trace.left_out is None else left_out | trace.left_out)
     if reference.model and candidate.model and reference.model != candidate.model:
         other = f"the traces name different models: {reference.model} and {candidate.model}"
         trace = replace(trace, notes=(other, *trace.notes))

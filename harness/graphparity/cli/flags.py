@@ -67,6 +67,8 @@ def add_options(parser: argparse.ArgumentParser, names: Collection[str]) -> None
             settings["action"] = (
                 argparse.BooleanOptionalAction if default is None else f"store_{str(not default).lower()}"
             )
+        elif option.repeats:
+            settings |= {"action": "append", "metavar": option.metavar}
         else:
             settings["type"] = (
                 as_list if tuple[str, ...] in kinds else next((k for k in (int, float) if k in kinds), str)

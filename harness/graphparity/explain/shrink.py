@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from graphparity.base.inputs import PLAIN
 from graphparity.base.judgement import Finding
 from graphparity.base.words import plural
 from graphparity.base.workload import Batch, Request, Workload
@@ -55,6 +56,16 @@ class Shrinker:
         for switch in ("updated", "crowded"):
             off: dict[str, Any] = {switch: False}
             self._adopt([replace(batch, **off) for batch in self._workload.batches])
+        for name in ("conversation", "adapter"):
+            plain: dict[str, Any] = {name: getattr(PLAIN, name)}
+            self._adopt(
+                [
+                    replace(
+                        b, requests=tuple(replace(r, inputs=replace(r.inputs, **plain)) for r in b.requests)
+                    )
+                    for b in self._workload.batches
+                ]
+            )
         self._cap(lambda request: request.arrives + 1, _with_arrival, guess=1)
 
     def _fewer_rows(self) -> None:
@@ -100,7 +111,7 @@ def _with_arrival(request: Request, cap: int) -> Request:
 
 
 def _with_tokens(request: Request, cap: int) -> Request:
-    return replace(request, prompt=request.prompt[:cap])
+    return replace(request, prompt=request.prompt[: max([cap, *(x.end + 1 for x in request.inputs.images)])])
 
 
 def _lowest(highest: int, guess: int, adopt: Callable[[int], bool]) -> None:
@@ -137,6 +148,7 @@ def trigger_in_words(workload: Workload, finding: Finding) -> str:
         details += ["on updated weights"] * batch.updated
         details += ["arriving apart"] * any(request.arrives for request in batch.requests)
         details += ["in a crowded cache"] * batch.crowded
+        details += dict.fromkeys(words for request in batch.requests for words in request.inputs.words)
         batches.append(f"a batch of {len(batch.rows)}" + (f" ({', '.join(details)})" if details else ""))
     when = f"decode step {finding.step}" if finding.step else "prefill"
     when = "a prompt position" if finding.kind.startswith("prompt-") else when

@@ -70,6 +70,7 @@ def _telling_requests(check: Check) -> list[tuple[tuple[int, ...], list[StepToke
         if (
             is_usable
             and each.step == len(steps[each.request])
+            and not any(requests[each.request].inputs.key)
             and not check.workload.batch_of(each.request).updated
         ):
             steps[each.request].append(each)

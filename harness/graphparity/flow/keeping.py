@@ -64,7 +64,7 @@ class Keeper:
         if kept := found["kept"]:
             if _same_bits(side.trace, kept.trace, _short_batch(found["workload"])[1]):
                 own = {"trace": kept.trace, "prompts": kept.prompts, "kept_noise": kept.measured}
-                return replace(side, workload=found["workload"], **own, key=found["key"], reused=True)
+                return replace(side, workload=kept.workload, **own, key=found["key"], reused=True)
             side = run_side(self._spec, plan, self._progress)
         # A file holds no paths, so only a reference whose evidence is beyond doubt is kept.
         rows = np.arange(len(side.trace.tokens))
@@ -108,7 +108,13 @@ def _short_batch(workload: Workload) -> tuple[Workload, range]:
     """The first steps of a cheap batch that has a real prefill, and its requests' numbers."""
     numbers, batch = min(
         workload.numbered(),
-        key=lambda each: (each[1].updated, each[1].scored, each[1].width == 1, each[1].prefill_tokens),
+        key=lambda each: (
+            any(r.inputs.conversation for r in each[1].requests),
+            each[1].updated,
+            each[1].scored,
+            each[1].width == 1,
+            each[1].prefill_tokens,
+        ),
     )
     requests = tuple(replace(each, steps=min(each.steps, _TRIED_STEPS)) for each in batch.requests)
     return Workload((Batch(requests, scored=batch.scored, updated=batch.updated),)), numbers

@@ -43,7 +43,8 @@ class Memo:
 def reference_key(case: Case) -> object:
     """A memo key made of every field of a case that can change what its reference does."""
     engine = engine_of(case.reference)
-    return [to_data(case) | dict.fromkeys(options_of(Role.CANDIDATES)), case.env, engine and engine.env]
+    options = to_data(case) | dict.fromkeys(options_of(Role.CANDIDATES))
+    return [options, case.env, engine and engine.env, list(map(model_stamps, case.adapter))]
 
 
 def model_stamps(model: str) -> list[str]:

@@ -60,8 +60,14 @@ def require_comparable(spec: RunSpec, reference: Facts, facts: Facts) -> None:
 
 
 def require_same_prompts(reference: Workload, candidate: Workload) -> None:
-    """Refuse sides whose prompts differ, as they may when the sides were run separately."""
-    ours, theirs = ([request.prompt for request in each.requests] for each in (reference, candidate))
+    """Refuse sides whose prompts differ, as they may when the sides were run separately.
+
+    A turn's prompt may hold another answer, which is the finding of an earlier request.
+    """
+    ours, theirs = (
+        [(r.inputs, () if r.inputs.conversation else r.prompt) for r in each.requests]
+        for each in (reference, candidate)
+    )
     if len(ours) != len(theirs):
         raise UsageError(f"the sides have {len(ours)} and {len(theirs)} requests; give both the same prompts")
     for number, (prompt, other) in enumerate(zip(ours, theirs, strict=True)):

@@ -1,15 +1,17 @@
 """The one function that runs a side: a reference, an oracle or a candidate, each in a fresh worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from graphparity.base.dotted import Named
+from graphparity.base.inputs import ADAPTERS, CONVERSATIONS, IMAGES
 from graphparity.base.words import News, Progress
 from graphparity.base.workload import Workload
 from graphparity.engine import engine_of
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.flow.answers import find_wrong_turns
 from graphparity.judges.comparison import unfit_reference
+from graphparity.judges.pairs import incomplete
 from graphparity.judges.run import Side, Waiver
 from graphparity.mode import Stage
 from graphparity.runner import Facts, Runner, RunSpec
@@ -33,7 +35,11 @@ def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFacto
         runner = worker.open(factory or Named(spec.mode.runner), spec)
         facts = replace(runner.describe(), spelling=_spelling(runner))
         workload, guide = plan(facts, runner.encode)
+        if spec.role != "oracle":
+            require_abilities(spec.mode.short_name, workload, facts.abilities)
         trace = runner.run(workload, guide)
+        if guide is None and CONVERSATIONS in facts.abilities and not incomplete(workload, trace):
+            workload = workload.answered(lambda number: trace.tokens[trace.span(number)].tolist())
         if spec.mode.at(Stage.MODEL):  # these parts apply as the run begins, and may change the precision
             now = runner.describe()
             facts = replace(facts, provenance=now.provenance, changed_weights=now.changed_weights)
@@ -45,6 +51,14 @@ def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFacto
     return Side(
         spec.mode.short_name, facts, workload, trace, spec.mode, guide, prompts, _waiver(spec), wrong_turns
     )
+
+
+def require_abilities(name: str, workload: Workload, abilities: Collection[str]) -> None:
+    for need in sorted(workload.needs - set(abilities)):
+        fix = {ADAPTERS: "leave the adapters out", IMAGES: "add --no-images"}.get(
+            need, "take it out of --sampling"
+        )
+        raise CouldNotRun(f"{name} cannot be given {need} with this model; {fix}")
 
 
 def following(reference: Side, admit: Callable[[Facts], None] = lambda facts: None) -> Plan:

@@ -14,6 +14,7 @@ from graphparity.base.workload import Batch, Workload
 from graphparity.case import Case
 from graphparity.engine import engine_of
 from graphparity.judges.comparison import compared_top_k
+from graphparity.judges.inputs import judge_inputs
 from graphparity.judges.run import Run, Side
 from graphparity.mode import Stage, Traits
 from graphparity.runner import UNKNOWN_VOCABULARY, Facts
@@ -73,7 +74,12 @@ def measure_coverage(
     else:
         sizes = [size for batch in plain for size in batch.decode_sizes]
     if traits.serving:
-        goals = [*_events(paths, traits, ran), *_buckets(sizes, traits), *_widths(sizes), *_ids(plain, facts)]
+        goals = [
+            *_events(paths, traits, ran, workload),
+            *_buckets(sizes, traits),
+            *_widths(sizes),
+            *_ids(plain, facts),
+        ]
         goals += [scores, *_landmarks(plain, facts, ran, together=False), *_decodes(plain, facts)]
     else:
         goals = [*_buckets(sizes, traits), *_padding(plain), *_widths(sizes), *_ids(plain, facts), scores]
@@ -107,9 +113,13 @@ def _as_run(workload: Workload, facts: Facts, compared: Sequence[int], paths: Se
     return Workload(tuple(batches))
 
 
-def _events(paths: Sequence[Path], traits: Traits, facts: Facts) -> Iterator[tuple[str, bool]]:
+def _events(
+    paths: Sequence[Path], traits: Traits, facts: Facts, workload: Workload
+) -> Iterator[tuple[str, bool]]:
     seen = {event for path in paths for event in path.events}
     idle = {Event.LAST_CHUNK_OF_DRAFT} if not traits.draft_length else set()
+    idle |= set() if workload.images else {Event.INSIDE_IMAGE}
+    idle |= set() if workload.adapters else {Event.ADAPTER_LOADED}
     if not facts.windows:
         idle |= {Event.HIT_PAST_WINDOW, *WINDOW_EDGES.values()}
     for event in (event for event in Event if event not in idle):
@@ -221,8 +231,10 @@ def judge_coverage(run: Run) -> Judgement:
     compared = np.bincount(pairs.requests, minlength=len(reference.workload.requests)).tolist()
     paths = [candidate.trace.paths[row] for row in pairs.candidate_rows]
     traits = candidate.mode.traits
-    return said + measure_coverage(
-        reference.workload, compared, traits, reference.facts, candidate.facts, paths
+    return (
+        said
+        + judge_inputs(run)
+        + measure_coverage(reference.workload, compared, traits, reference.facts, candidate.facts, paths)
     )
 
 

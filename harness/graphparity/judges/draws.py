@@ -5,13 +5,14 @@ inequality for such sums gives limits that hold at any number of draws.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from textwrap import shorten
 
 import numpy as np
 
 from graphparity.base.judgement import Code, Finding, Judgement, Tally, doubting
 from graphparity.base.precisions import FULL_PRECISION
-from graphparity.base.sampling import Draws, Sampling
+from graphparity.base.sampling import EXTRAS, Draws, Sampling
 from graphparity.base.workload import Workload
 from graphparity.judges.clauses import not_numbers
 from graphparity.judges.pairs import incomplete, with_place
@@ -53,11 +54,12 @@ class _Seats:
     @staticmethod
     def of(workload: Workload, trace: Trace) -> "_Seats":
         seats, contexts = [], dict[object, int]()
-        settings = list(dict.fromkeys(request.sampling for request in workload.requests))
+        each = [r.sampling and replace(r.sampling, seed=None) for r in workload.requests]
+        settings = list(dict.fromkeys(each))
         for index, (numbers, batch) in enumerate(workload.numbered()):
             for row, (number, request) in enumerate(zip(numbers, batch.requests, strict=True)):
                 context = contexts.setdefault(request.prompt, len(contexts))
-                setting = settings.index(request.sampling)
+                setting = settings.index(each[number])
                 for step, token in enumerate(trace.tokens[trace.span(number)].tolist()):
                     seats.append((index, row, step, setting, context))
                     context = contexts.setdefault((context, token), len(contexts))
@@ -94,10 +96,9 @@ def judge_draws(run: Run) -> Judgement:
     coarse = (
         bool(facts.variants or facts.plain_rounding) or (facts.precision or run.case.dtype) != FULL_PRECISION
     )
-    unseen = (
-        "small errors in the logits, and most shapes (drop --sampling)",
-        "penalties and seeded requests",
-    )
+    unseen = ["small errors in the logits, and most shapes (drop --sampling)"]
+    if untried := [name for name in EXTRAS if name not in side.workload.needs]:
+        unseen.append(f"requests with {' or '.join(untried)}")
     return weigh_draws(side.workload, side.trace, run.draws, run.case.seed, coarse) + Judgement(
         notes=(f"its draws were judged by {by_list if facts.variants else 'the oracle'}",),
         unseen=doubting(Code.UNSEEN, *unseen),
@@ -106,7 +107,11 @@ def judge_draws(run: Run) -> Judgement:
 
 def weigh_draws(workload: Workload, trace: Trace, draws: Draws, seed: int, coarse: bool) -> Judgement:
     """`coarse` says that some steps may be far noisier than they were measured to be."""
-    seats, placed = _Seats.of(workload, trace), draws["placed"]
+    seats, counts = _Seats.of(workload, trace), np.diff(trace.offsets)
+    # Seeded requests repeat each other, so they say nothing of independent draws.
+    is_seeded = [bool(r.sampling and r.sampling.seed is not None) for r in workload.requests]
+    draws = draws.copy()
+    draws["placed"] = placed = draws["placed"] & ~np.repeat(is_seeded, counts)
     dither = np.random.default_rng(seed).random((2, len(draws)))
     points = {
         "likelihood": draws["likelier"] + dither[0] * draws["tied"],
@@ -135,10 +140,16 @@ def weigh_draws(workload: Workload, trace: Trace, draws: Draws, seed: int, coars
         smallest_temperature=least,
     )
     few = f"only {tally.draws} draws had a choice of tokens, too few to show a fault; raise the temperature"
+    is_blind, steered = least > constants.BLIND_TEMPERATURE, int(draws["steered"].sum())
+    if not any(each and each.temperature for each in seats.settings):
+        tally = replace(tally, smallest_temperature=None)
+        is_blind, few = (
+            not steered,
+            "no penalty or bias changed a token, so none was tested; make them larger",
+        )
+    notes = (f"a penalty or a bias changed the best token at {steered} steps",) * bool(steered)
     return Judgement(
-        findings,
-        doubting(Code.TOO_LITTLE, few) * (least > constants.BLIND_TEMPERATURE and not findings),
-        tally=tally,
+        findings, doubting(Code.TOO_LITTLE, few) * (is_blind and not findings), notes, tally=tally
     )
 
 
@@ -233,10 +244,13 @@ def _outside(workload: Workload, trace: Trace, draws: Draws, coarse: bool) -> li
     findings = []
     for row in rows[np.argsort(-draws["beyond"][rows])][:_MOST_FINDINGS].tolist():
         request = int(np.searchsorted(trace.offsets, row, side="right")) - 1
+        sampling, beyond = workload.requests[request].sampling, draws["beyond"][row]
         message = (
-            f"it drew token {trace.tokens[row]}, which lies {draws['beyond'][row]:.3g} past any near tie "
-            f"at the cut of {workload.requests[request].sampling}"
+            f"it drew token {trace.tokens[row]}, which lies {beyond:.3g} past any near tie at the cut of "
         )
+        if sampling and not sampling.temperature:
+            message = f"it chose token {trace.tokens[row]}, which lies {beyond:.3g} behind the best under "
+        message += shorten(str(sampling), 120)
         finding = Finding("sampling-outside", message, request, row - int(trace.offsets[request]))
         findings.append(with_place(finding, workload, trace))
     return findings

@@ -99,6 +99,7 @@ def with_place(finding: Finding, workload: Workload, candidate: Trace) -> Findin
             seat += f", {path.rows} still running"
         if path.rows and path.padded_to and path.padded_to > path.rows:
             seat += f", padded to {path.padded_to}"
+    seat = ", ".join([seat, *workload.requests[finding.request].inputs.words])
     if workload.batch_of(finding.request).updated:
         when += ", after the weight update"
     return replace(

@@ -109,6 +109,8 @@ def measured_errors(
     )
     worst = max(constants.WORST_FLOOR, for_worst * float(own.max(initial=0)))
     pooled = max(constants.RMS_FLOOR, for_rms * rms(own))
+    if errors.size == 1 and not arithmetic.is_half:  # nothing averages, so a sum's order counts in full
+        pooled = max(pooled, worst / float(constants.FEW_ELEMENTS.over(1)))
     found = _in_units(np.where(ties, 0.0, errors), units, worst, pooled, int(ties.sum()))
     # A few elements say little, so they get the benefit of a second look.
     ordinary = max(1.0, constants.COARSE_MULTIPLE * constants.SECOND_LOOK.over(errors.size)) * rms(own)

@@ -42,7 +42,8 @@ def changed_flags(case: Case, names: Collection[str]) -> list[str]:
         if name in names and OPTIONS[name].help:
             if isinstance(value, bool):
                 words.append(flag_of(name if value or DEFAULTS[name] else f"no_{name}"))
-            else:
-                text = json.dumps(value) if isinstance(value, tuple) else str(value)
+                continue
+            for each in value if OPTIONS[name].repeats and isinstance(value, tuple) else [value]:
+                text = json.dumps(each) if isinstance(each, tuple) else str(each)
                 words += [f"{flag_of(name)}={text}"] if text[0] in "-[" else [flag_of(name), text]
     return words

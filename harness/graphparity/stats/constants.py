@@ -59,6 +59,7 @@ MOST_KNOWN_ERROR = 4.0
 KNOWN_GROWTH = 4.0  # since an earlier result, a known mismatch has become another if it grew so many times
 # A converted tensor may be so many of its type's steps off, in rms. Any type may have come through bfloat16.
 STORED_STEPS, FINEST_STORED_BITS = 2.5, 10
+LEAST_INPUT_EFFECT = 1e-3  # in nats; an adapter or an image that moves less may have been ignored
 HEADER_ROUNDING = 1e-6  # a GGUF's header holds float32
 
 # ---- Fits along likely errors
@@ -130,6 +131,8 @@ BLIND_TEMPERATURE = 0.5  # a check that would miss a temperature this far off ha
 # Allowance: rounding may move a sum by so many times its scatter over contexts, and this share of its most.
 DRAW_SCATTER, DRAW_BIAS = 2.0, 0.1
 CHAOTIC_DRAWS = 0.001  # Allowance: where rounding is coarse, this share of the draws may fall past the cut
+# The chance that rounding tips a seeded draw, in noises. It is largest along a cumulative sum.
+SEED_TIPPING = 20.0
 MOST_LOST_ANSWERS = 0.02  # Allowance: llama.cpp drops answers that are not UTF-8, and they are drawn again
 
 # ---- Rollouts

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from graphparity.base.files import write_text
+from graphparity.base.inputs import PLAIN
 from graphparity.base.schema import from_data, to_data
 from graphparity.base.workload import BATCH_SWITCHES, Batch, Request, Workload
 from graphparity.completions import bare_step
@@ -188,6 +189,7 @@ def stored_fields(recording: Recording, decimals: int | None = None, whole: bool
         | {name: True for name in BATCH_SWITCHES if getattr(batch, name)}
         | ({"arrives": request.arrives} if request.arrives else {})
         | ({"stop_ids": request.stop_ids, "max_steps": request.steps} if request.stop_ids else {})
+        | ({"inputs": request.inputs} if request.inputs != PLAIN else {})
         | ({"text": recording.prompts[number]} if recording.prompts else {})
         | {"steps": steps[trace.span(number)]}
         | ({"anchor": anchor[trace.span(number)]} if anchor else {})
@@ -284,7 +286,10 @@ def _workload(stored: StoredTrace) -> Workload:
     batches = []
     for _, group in groupby(stored.requests, lambda request: request.batch):
         own = list(group)
-        requests = tuple(Request(r.prompt, r.max_steps or len(r.steps), r.stop_ids, r.arrives) for r in own)
+        requests = tuple(
+            Request(r.prompt, r.max_steps or len(r.steps), r.stop_ids, r.arrives, inputs=r.inputs)
+            for r in own
+        )
         batches.append(Batch(requests, **{name: getattr(own[0], name) for name in BATCH_SWITCHES}))
     return Workload(tuple(batches))
 

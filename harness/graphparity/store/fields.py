@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from graphparity.base.inputs import PLAIN, Inputs
 from graphparity.base.judgement import Finding, Noise
 from graphparity.base.sizes import LARGEST_TOKEN_ID
 from graphparity.errors import UsageError
@@ -61,6 +62,7 @@ class StoredRequest:
     arrives: int = 0
     stop_ids: tuple[int, ...] = ()
     max_steps: int | None = None  # how many were asked for, where a stop id ended it sooner
+    inputs: Inputs = PLAIN
     text: str | None = None  # the end of its prompt
     anchor: tuple[AnchorStep, ...] | None = None
 

@@ -6,12 +6,14 @@ from dataclasses import replace
 from itertools import chain, cycle, groupby, islice
 from typing import cast
 
+from graphparity.base.inputs import Inputs
 from graphparity.base.sizes import require_comparable_size
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.case import Case
 from graphparity.errors import UsageError
 from graphparity.mode import Traits
 from graphparity.runner import Facts
+from graphparity.workloads.inputs import with_adapters, with_images
 from graphparity.workloads.schedules import BatchShape, RowShape
 from graphparity.workloads.shapes import plan_shapes
 from graphparity.workloads.text import PASSAGES
@@ -29,6 +31,11 @@ _REPEATED = 4
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
     """Build a case's workload. Any chat among its prompts must already be token ids."""
     workload = (_from_shapes if case.prompts is None else from_prompts)(case, traits, facts, encode)
+    if case.images or (case.images is None and facts.image_forms and not (traits.text_only or case.prompts)):
+        text = _Text(encode, case.seed)
+        workload = with_images(workload, case, traits, facts, text.words)
+    if names := case.adapter_names:
+        workload = with_adapters(workload, names, case.batch_size)
     if not facts.ragged:
         workload = in_lockstep(workload, traits, facts.context, stretch=case.prompts is None)
     return _with_update(workload, traits) if case.update_weights else workload
@@ -129,6 +136,9 @@ class _Text:
         )
         return Batch(tuple(positions), scored=True)
 
+    def words(self, length: int) -> list[int]:
+        return self._cut(next(self._starts), length)
+
     def _scored_lengths(self, row: RowShape) -> list[int]:
         """A sample of a prompt's positions that holds its last two and its first."""
         ends = [row.length, max(1, row.length - 1), 1]
@@ -157,7 +167,7 @@ class _Text:
             prompt = (*prompt[:-1], row.last_id)
         # Common tokens, and the prompt's last, which a repeating prompt comes back to in mid-proposal.
         stops = {prompt[-1], *self._cut(next(self._starts), _STOP_TOKENS)} if row.stops else set()
-        return Request(prompt, row.steps, tuple(sorted(stops)), row.arrives)
+        return Request(prompt, row.steps, tuple(sorted(stops)), row.arrives, inputs=Inputs(row.conversation))
 
     def _cut(self, start: int, length: int) -> list[int]:
         return list(islice(cycle(self._stream), start, start + length))

@@ -22,6 +22,7 @@ class RowShape:
     last_id: int | None = None  # the prompt ends with this token
     scored: int = 0  # this many of the prompt's positions are requests, and it decodes nothing
     arrives: int = 0
+    conversation: int = 0
 
 
 @dataclass(frozen=True)

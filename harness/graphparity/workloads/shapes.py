@@ -8,6 +8,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from graphparity.base.inputs import CONVERSATIONS
 from graphparity.case import Case
 from graphparity.mode import Traits
 from graphparity.runner import UNKNOWN_VOCABULARY, Facts
@@ -22,6 +23,7 @@ WIDE_BATCHES = (33, 65)  # one row more than the tiles that kernels cut a batch 
 TILES = (8, 16, 32, 64, 128)  # that kernels cut a prefill's tokens into
 # Each leaves one token for a last tile: by its width, with a mask and with none, and then by all its tokens.
 _TAILS = ((9, 5), (17, 9), (33, 33), (65, 33), (129, 65), (129, 129), (43, 17, 9))
+_LONGEST_TURN = 48
 _SCORED_LENGTHS = ((140,), (37, 19))  # a batch with no padding, and one with some
 _SMALL_MODEL = 20_000_000  # weights; below this, twice the furthest position costs next to nothing
 
@@ -134,7 +136,18 @@ class _Planner:
         shapes += self._tile_edges()
         long_decode = max(steps, self._long_decode)
         longest = BatchShape((RowShape(29, long_decode), RowShape(45, long_decode, shared=45)))
-        return [*shapes, longest, replace(first, reload_weights=True)]
+        return [*shapes, longest, *self._conversations(), replace(first, reload_weights=True)]
+
+    def _conversations(self) -> list[BatchShape]:
+        """Two second turns, whose first answers cross into a new block. A third begins on a used cache."""
+        if CONVERSATIONS not in self._facts.abilities or self._facts.context < _LONGEST_TURN:
+            return []
+        steps = min(self._steps, 4)
+        turns = (((14, 1), (30, 2)), ((41, 2), (35, 1)), ((11, 3),))
+        return [
+            BatchShape(tuple(RowShape(length, min(steps, 4 - turn), conversation=n) for length, n in rows))
+            for turn, rows in enumerate(turns)
+        ]
 
     def few_shapes(self) -> list[BatchShape]:
         """A plan of three prefill and three decode shapes, for a mode that recompiles for each shape."""

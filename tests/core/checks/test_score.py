@@ -213,13 +213,14 @@ def test_a_sampler_that_kept_the_previous_weights_or_their_prefixes_is_named(sta
         for ids, own in zip(tokens.tolist(), values.tolist(), strict=True)
     )
     if "KV" in stale:
-        assert (blind := score(folder, path)).ok and "--previous" in str(blind)
+        blind = score(folder, path)
+        assert blind.ok and "--previous" in str(blind)
     result = score(folder, path, previous=MODEL)
-    print(result)
     assert stale in result.findings[0].message if stale else result.ok
 
 
 def test_previous_weights_that_cannot_be_told_apart_are_no_pass(made, saved):
-    assert score(MODEL, path := saved(made("bfloat16")), previous=MODEL).verdict == "unverified"
+    path = saved(made("bfloat16"))
+    assert score(MODEL, path, previous=MODEL).verdict == "unverified"
     with pytest.raises(UsageError, match="has other tensors"):
         score(MODEL, path, previous="tiny:gpt2")

@@ -1,7 +1,7 @@
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-from graphparity.base.sampling import Sampling
+from graphparity.base.sampling import CUTS, REPETITION, Sampling
 from graphparity.base.schema import from_data
 from graphparity.engine import Engine
 from graphparity.errors import UsageError, first_line
@@ -21,7 +21,7 @@ class Generate(Engine):
     name = "generate"
     example = 'generate(cache_implementation="static"), generate(prompt_lookup_num_tokens=5)'
     runner = "graphparity_modes.engines.generate.runner:GenerateRunner"
-    preloads = True
+    preloads = takes_images = True
 
     # generate's options that choose how to compute. Those that change the answer cannot be checked.
     cache_implementation: str | None = None
@@ -111,4 +111,9 @@ class Generate(Engine):
 
 def sampling_config(sampling: Sampling) -> dict[str, Any]:
     """The fields of a GenerationConfig. Its top_k of 0 is none, and its default would be 50."""
-    return asdict(sampling) | {"do_sample": True, "min_p": sampling.min_p or None}
+    cuts = {name: getattr(sampling, name) for name in CUTS} | {"min_p": sampling.min_p or None}
+    fields: dict[str, Any] = cuts | {"do_sample": True} if sampling.temperature else {"do_sample": False}
+    fields |= (
+        {"sequence_bias": {(token,): by for token, by in sampling.logit_bias}} if sampling.logit_bias else {}
+    )
+    return fields | ({REPETITION: sampling.repetition_penalty} if REPETITION in sampling.extras else {})

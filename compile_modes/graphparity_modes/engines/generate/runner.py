@@ -4,37 +4,40 @@ import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from graphparity.base.files import scratch_folder
+from graphparity.base.inputs import ADAPTERS, CONVERSATIONS, IMAGES
 from graphparity.base.precisions import FULL_PRECISION
+from graphparity.base.sampling import BIAS, REPETITION
 from graphparity.base.workload import Request, Workload
 from graphparity.engine import engine_of
-from graphparity.errors import UsageError
+from graphparity.errors import Unavailable, UsageError
 from graphparity.runner import Facts, RunSpec
-from graphparity.trace import Features, Guide, Path, Step, Trace
+from graphparity.trace import Guide, Path, Step, Trace, emitted_in
 from graphparity.workers.serve import heartbeat, progress
 from graphparity_modes.compile.function import CompiledFunction
 from graphparity_modes.engines.driving import Account
+from graphparity_modes.engines.generate.caching import CacheWatch
 from graphparity_modes.engines.generate.part import Generate, sampling_config
+from graphparity_modes.engines.generate.turns import KeptCaches
 from graphparity_modes.inprocess.host import ModelHost
 from graphparity_modes.inprocess.readout import read_steps
+from graphparity_modes.inprocess.row import Row
 from graphparity_modes.inprocess.site import Site, StepTensors
+from graphparity_modes.inprocess.step import cache_keyword, forward_parameters
+from graphparity_modes.models.adapters import folder_of
+from graphparity_modes.models.images import image_arguments
 from graphparity_modes.models.layers import require_transformers
 from graphparity_modes.models.load import load_model
 
 _ROUNDED_CACHE = "graphparity_modes.engines.generate.rounded_cache:RoundedCacheRunner"
-_ORDINARY = "DynamicCache"
-# Every other name is an old one for the static cache.
-_CLASSES = {
-    "dynamic": _ORDINARY,
-    "offloaded": _ORDINARY,
-    "quantized": "QuantizedCache",
-    "paged": "PagedAttentionCache",
-}
+_CACHE_NAMES = ("past_key_values", "cache", "cache_params")
 
 
 class GenerateRunner(ModelHost):
@@ -62,6 +65,8 @@ class GenerateRunner(ModelHost):
         facts = replace(
             self.facts, provenance=provenance, largest_batch=largest, reloads_weights=False, samples=True
         )
+        abilities = (CONVERSATIONS, ADAPTERS, REPETITION, BIAS, *[IMAGES] * bool(facts.image_forms))
+        facts = replace(facts, abilities=abilities)
         if self._part.cache_implementation != "quantized":
             return facts
         dtype = self.spec.case.dtype
@@ -71,7 +76,9 @@ class GenerateRunner(ModelHost):
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         requests: list[list[Step]] = []
-        for index, (numbers, batch) in enumerate(workload.numbered()):
+        self._caches = KeptCaches(workload)
+        self._generator = self._with_adapters(workload.adapters) if workload.adapters else self.model
+        for index, (numbers, batch) in enumerate(workload.numbered(None if guide else emitted_in(requests))):
             progress(*workload.progress_at(index))
             rows = dict(zip(numbers, batch.requests, strict=True))
             # Every row runs as long as the longest, and transformers speculates for one row only.
@@ -79,7 +86,8 @@ class GenerateRunner(ModelHost):
             together = not self._part.speculates and reach <= self.facts.context
             groups: dict[object, dict[int, Request]] = {}
             for number, request in rows.items():  # one call has one way to sample
-                groups.setdefault(request.sampling if together else number, {})[number] = request
+                is_alone = not together or request.inputs.conversation or request.inputs.images
+                groups.setdefault(number if is_alone else request.sampling, {})[number] = request
             answers = {
                 number: steps
                 for group in groups.values()
@@ -105,20 +113,32 @@ class GenerateRunner(ModelHost):
         forcing = _Forcing(guide.tokens[guided].tolist()) if guide and not self._part.speculates else None
         config = copy.deepcopy(self._config)
         config.max_new_tokens = steps
-        if sampling := next(iter(rows.values())).sampling:
-            config.update(**sampling_config(sampling))
-        self._prompt_width, self._widths = width, []
-        output = self.model.generate(
-            input_ids=ids.clamp(min=0),
+        (number, first), shown = next(iter(rows.items())), ids.clamp(min=0)
+        if first.sampling:
+            config.update(**sampling_config(first.sampling))
+            if first.sampling.steers:  # a penalty must not count what is masked, whatever it is
+                shown = ids.where(ids >= 0, shown[(ids >= 0).sum(1).argmax()])
+        cache, kept = self._caches.take(first)
+        options = image_arguments(self.model, first.inputs.images, shown) | self._going_on(
+            first, cache, config
+        )
+        if self._generator is not self.model:
+            options["adapter_names"] = [self._peft_names[each.inputs.adapter] for each in rows.values()]
+        self._prompt_width, self._widths = width - kept, []
+        output = self._generator.generate(
+            **options,
+            input_ids=shown,
             attention_mask=(ids >= 0).long(),
             generation_config=config,
             logits_processor=[forcing] if forcing else None,
             assistant_model=self._assistant,
         )
-        self._count(output, width, steps)
+        cache = next(filter(lambda each: each is not None, map(output.get, _CACHE_NAMES)), None)
+        self._count(cache, width - kept, steps)
         fed = output.sequences[:, width:].tolist()
+        self._caches.keep(Row(number, first, 0, fed[0]), cache)
         emitted = torch.stack(forcing.choices, dim=1).tolist() if forcing else fed
-        path, requests = Path(ran=(str(self._part),), rows=len(rows)), []
+        path, requests = Path(ran=(str(self._part),), rows=len(rows), hit=kept), []
         for row, request in enumerate(rows.values()):
             end = next((n for n in range(1, len(fed[row])) if request.ends_with(fed[row][:n])), len(fed[row]))
             logits = torch.stack([step[row] for step in output.logits[:end]])  # [steps, vocabulary]
@@ -126,8 +146,36 @@ class GenerateRunner(ModelHost):
             requests.append(read_steps(logits, emitted[row][:end], self.spec.case.top_k, probes, path))
         return requests
 
-    def _count(self, output: Any, width: int, steps: int) -> None:
-        self._caching.see(output.get("past_key_values", output.get("cache")), self._widths[0], width, steps)
+    def _going_on(self, request: Request, cache: Any, config: Any) -> dict[str, Any]:
+        """The keyword that passes a conversation's cache in. A static one needs room for all its turns."""
+        if request.inputs.conversation and "static" in (config.cache_implementation or ""):
+            config.max_cache_len = max(config.max_cache_len or 0, self._caches.longest)
+        if cache is None:
+            return {}
+        config.cache_implementation = config.cache_config = config.max_cache_len = None
+        return {cache_keyword(forward_parameters(self.model)): cache}
+
+    def _with_adapters(self, names: Sequence[str]) -> Any:
+        """PEFT's own model, which takes an adapter's name for each row."""
+        if find_spec("peft") is None:
+            raise Unavailable("generate needs peft for adapters; install graphparity's `lora` extra")
+        from peft import PeftConfig, PeftModel
+
+        self._peft_names: dict[str | None, str] = {
+            None: "__base__",
+            **{name: f"adapter{at}" for at, name in enumerate(names)},
+        }
+        with scratch_folder() as scratch:
+            folders = {self._peft_names[name]: folder_of(name, self.model, scratch) for name in names}
+            name, folder = folders.popitem()
+            # A task's own class would put its method in place of the one that is watched.
+            model = PeftModel(self.model, PeftConfig.from_pretrained(folder), name)
+            for each, place in {name: folder, **folders}.items():
+                model.load_adapter(place, each)
+        return model.eval()
+
+    def _count(self, cache: Any, width: int, steps: int) -> None:
+        self._caching.see(cache, self._widths[0], width, steps)
         if self._part.speculates:
             self._drafted += sum(self._widths) - width - (len(self._widths) - 1)
             self._accepted += steps - len(self._widths)
@@ -194,60 +242,3 @@ class _Forcing:
         self.choices.append(scores.argmax(dim=-1))
         forced = self._tokens[:, step, None].to(scores.device)
         return torch.full_like(scores, -torch.inf).scatter_(1, forced, 0.0)
-
-
-class CacheWatch:
-    """Sees the cache and the prefill of each call of generate."""
-
-    def __init__(self, part: Generate) -> None:
-        self._part, self._cache = part, "none"
-        self._chunked = self._lengthened = self._decoded = False
-
-    def see(self, cache: Any, first_width: int, width: int, steps: int) -> None:
-        """`first_width` is that of the first forward pass, and `width` that of the prompts."""
-        if cache is not None:
-            self._cache = "offloaded " * bool(getattr(cache, "offloading", False)) + type(cache).__name__
-        lengths = [getattr(layer, "max_cache_len", 0) for layer in getattr(cache, "layers", ())]
-        self._lengthened |= self._part.max_cache_len == max(lengths, default=0) >= width + steps
-        self._chunked |= first_width < width
-        self._decoded |= steps > 1
-
-    def features(self, against_no_cache: bool) -> Features:
-        """The default cache is no fast path, except beside a reference that has none."""
-        part = self._part
-        chosen = not part.use_cache or part.cache_implementation not in (None, "dynamic")
-        return {
-            "cache": (chosen or against_no_cache) and self._cache,
-            "cache length": self._lengthened and str(part.max_cache_len),
-            "cache config": self._quantized and bool(part.cache_config) and str(part.cache_config),
-            "prefill in chunks of": self._chunked and str(part.prefill_chunk_size),
-        }
-
-    def doubts(self) -> list[str]:
-        part, asked = self._part, self._part.cache_implementation or ""
-        expected = "offloaded " * ("offloaded" in asked) + _CLASSES.get(asked, "StaticCache")
-        causes = {}
-        if asked and self._cache != expected:
-            causes["cache_implementation"] = (
-                f"generate's cache was {self._cache}; choose another, or remove it"
-            )
-        elif asked == "quantized" and not self._decoded:
-            causes["cache_implementation"] = "only decode reads quantized values; use 2 steps or more"
-        if not part.use_cache and self._cache != "none":
-            causes["use_cache"] = f"generate kept a {self._cache} all the same; remove it"
-        if part.cache_config and not self._quantized:
-            causes["cache_config"] = 'only cache_implementation="quantized" reads it; set that, or remove it'
-        if part.max_cache_len and not self._lengthened:
-            causes["max_cache_len"] = (
-                "it lengthened no static cache; use one, and a length above the prompt plus the steps"
-            )
-        if part.prefill_chunk_size and not self._chunked:
-            fix = (
-                "check it without speculation" if part.speculates else "use smaller chunks, or longer prompts"
-            )
-            causes["prefill_chunk_size"] = f"no prompt was split; {fix}"
-        return [f"{option} had no effect: {cause}" for option, cause in causes.items()]
-
-    @property
-    def _quantized(self) -> bool:
-        return self._cache == _CLASSES["quantized"]

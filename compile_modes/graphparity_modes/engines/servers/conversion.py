@@ -33,7 +33,7 @@ _HEADER = {
     "rope.scaling.factor": "factor",
 }
 # Their converters keep each tensor's values. Llama's also reorders the rows of queries and keys.
-_PLAINLY_CONVERTED = {
+PLAINLY_CONVERTED = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
@@ -70,7 +70,7 @@ class Conversion:
         for key, name in _HEADER.items():
             theirs, ours = self._value(key := f"{self._architecture}.{key}"), settings.get(name)
             if (
-                name == "factor" and self._architecture in _PLAINLY_CONVERTED
+                name == "factor" and self._architecture in PLAINLY_CONVERTED
             ):  # other kinds are stored as tensors
                 theirs, ours = theirs or 1, ours if settings.get("rope_type") in ("linear", "yarn") else 1
             are_numbers = isinstance(theirs, int | float) and isinstance(ours, int | float)
@@ -96,7 +96,7 @@ class Conversion:
             yield Finding("tokenizer", message, place="the GGUF's tokenizer")
 
     def _tensors(self, case: Case, config: Any) -> Iterator[Finding]:
-        files, architecture = checkpoint_files(case.model), _PLAINLY_CONVERTED.get(self._architecture)
+        files, architecture = checkpoint_files(case.model), PLAINLY_CONVERTED.get(self._architecture)
         if (
             architecture is None
             or not files
@@ -126,13 +126,18 @@ class Conversion:
                         heartbeat()
                         ours = checkpoint.get_tensor(name).float().numpy()
                         if self._architecture == "llama" and (count := heads.get(tensor.name.split(".")[-2])):
-                            ours = ours.reshape(count, 2, -1, *ours.shape[1:]).swapaxes(1, 2)
+                            ours = interleaved(ours, count)
                         errors[tensor.name] = _error(tensor, ours)
         self.notes.append(f"{len(errors)} of its {len(stored)} tensors were compared with the checkpoint's")
         if wrong := [name for name, (error, limit) in errors.items() if not error <= limit]:
             error, limit = errors[wrong[0]]
             message = f"further from the checkpoint than rounding explains: {first_few(wrong, _SHOWN)}"
             yield Finding("weights", message, place="the GGUF's tensors", error=error, limit=limit)
+
+
+def interleaved(rows: Any, heads: int) -> Any:
+    """The rows of a Llama's queries or keys, in the order that llama.cpp's RoPE takes."""
+    return rows.reshape(heads, 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
 def _bits(kind: Any) -> int:

@@ -83,6 +83,7 @@ class Served:
     command: tuple[str, ...]  # empty unless we launched it
     log: Callable[[], str]  # likewise
     prefix_cache: bool | None = None
+    adapters: tuple[str, ...] = ()  # those that it was launched with, in order
 
 
 class Dialect(ABC):

@@ -13,6 +13,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from graphparity.base.dotted import is_reference
+from graphparity.base.inputs import ADAPTERS
+from graphparity.base.sampling import BIAS, FREQUENCY, PENALTIES, PRESENCE, SEED
 from graphparity.completions import Completion, TopLogprobs, best_of
 from graphparity.engine import engine_of
 from graphparity.errors import CouldNotRun, Unavailable
@@ -80,6 +82,8 @@ class LlamaCppDialect(Dialect):
             precision="float16",  # of its cache and its flash attention, whatever the weights
             computes_in=self._computes_in(),
             largest_batch=self._properties.get("total_slots"),
+            abilities=(FREQUENCY, PRESENCE, BIAS, SEED, *[ADAPTERS] * bool(self.served.adapters)),
+            penalises_prompt=PENALTIES,
             provenance={"version": str(self._properties.get("build_info", ""))},
         )
 
@@ -118,7 +122,7 @@ class LlamaCppDialect(Dialect):
                 for ask, each in zip(asks, super().complete(asks, top_k), strict=True)
             ]
         if self.served.spec.variant == IN_PIECES:
-            starts = [self.answer(ask, top_k, self._feed_in_pieces(ask.prompt)).completion for ask in asks]
+            starts = [self.answer(ask, top_k, self._feed_in_pieces(ask)).completion for ask in asks]
         else:
             starts = super().complete(asks, top_k)
         return [
@@ -151,18 +155,24 @@ class LlamaCppDialect(Dialect):
     def _speculates(self) -> bool:
         return self._speculative or any(timings.get("draft_n") for timings in self._timings)
 
-    def _post(self, prompt: Sequence[int], steps: int, listed: int, **options: Any) -> Any:
-        body = {"prompt": prompt, "n_predict": steps, "n_probs": listed, **_GREEDY, **options}
+    def _post(self, ask: Ask, listed: int, **options: Any) -> Any:
+        body = {"prompt": ask.prompt, "n_predict": ask.steps, "n_probs": listed, **_GREEDY, **options}
+        if names := self.served.adapters:  # each is named, since one that is left out may keep its scale
+            body["lora"] = [
+                {"id": at, "scale": int(name == ask.inputs.adapter)} for at, name in enumerate(names)
+            ]
         return self.client.json("/completion", body)
 
     def answer(self, ask: Ask, top_k: int, primed_slot: int | None = None) -> Answer:
         """Send the request in one call, and keep the usable part of its answer."""
         if ask.sampling:
             return self._sampled(ask, top_k)
-        place: dict[str, Any] = {"cache_prompt": bool(self.served.prefix_cache) and not ask.cold}
+        place: dict[str, Any] = {
+            "cache_prompt": bool(self.served.prefix_cache or ask.inputs.conversation) and not ask.cold
+        }
         place |= {} if primed_slot is None else {"cache_prompt": True, "id_slot": primed_slot}
         try:
-            answer = self._post(ask.prompt, ask.steps, top_k, **place)
+            answer = self._post(ask, top_k, **place)
         except Refused as refusal:
             if refusal.status == 500 and _SPLIT_CHARACTER.search(refusal.reason):
                 return Answer(Completion([], []))
@@ -183,13 +193,29 @@ class LlamaCppDialect(Dialect):
         """Go on after an end token. An answer that is not UTF-8 is lost, and must be drawn again."""
         tokens: list[int] = []
         tops: list[TopLogprobs] = []
-        options = sampling_options(ask, no_top_k=0) | {"samplers": _SAMPLERS, "cache_prompt": False}
+        options: dict[str, Any] = sampling_options(ask, no_top_k=0) | {
+            "samplers": _SAMPLERS,
+            "cache_prompt": False,
+        }
+        is_fixed = SEED in options or not options["temperature"]
+        if options.keys() & PENALTIES:
+            options |= {"samplers": ["penalties", *_SAMPLERS], "repeat_last_n": len(ask.prompt) + ask.steps}
+        options[BIAS] = list(options.get(BIAS, {}).items())
         while len(tokens) < ask.steps:
             try:
-                answer = self._post([*ask.prompt, *tokens], ask.steps - len(tokens), top_k, **options)
+                answer = self._post(
+                    replace(ask, prompt=(*ask.prompt, *tokens), steps=ask.steps - len(tokens)),
+                    top_k,
+                    **options,
+                )
             except Refused as refusal:
                 if refusal.status != 500 or not _SPLIT_CHARACTER.search(refusal.reason):
                     raise
+                if is_fixed:  # it would be lost again
+                    unread = {self._harmless + rank: -1.0 - rank for rank in range(top_k)}
+                    return Answer(
+                        Completion([self._harmless] * ask.steps, [unread] * ask.steps, (), range(ask.steps))
+                    )
                 self._lost += 1
                 if self._lost > MOST_LOST_ANSWERS * max(len(self._timings), 100):
                     raise CouldNotRun(
@@ -210,7 +236,7 @@ class LlamaCppDialect(Dialect):
         for step, token in enumerate(drawn.tokens):
             if not tops[step]:
                 context = (*ask.prompt, *drawn.tokens[:step])
-                top = next(iter(_tops(self._next_token(context, 0, top_k, cached=True))), {})
+                top = next(iter(_tops(self._next_token(ask, context, 0, top_k, cached=True))), {})
                 tops[step] = {token: min(top.values(), default=0.0) - 1, **top}
         return replace(drawn, tops=tops)
 
@@ -224,9 +250,9 @@ class LlamaCppDialect(Dialect):
         self._decoded += max(len(tokens) - 1, 0)
         while (step := len(tokens)) < ask.steps:
             context = (*ask.prompt, *(forced or tokens)[:step])
-            answer = self._next_token(context, slot, top_k, cached=step > 0)
+            answer = self._next_token(ask, context, slot, top_k, cached=step > 0)
             if step and answer["timings"]["prompt_n"] != 1:  # the slot was cleared, and is full again now
-                answer = self._next_token(context, slot, top_k, cached=True)
+                answer = self._next_token(ask, context, slot, top_k, cached=True)
             self._fed_singly += step > 0 and answer["timings"]["prompt_n"] == 1
             self._prefilled += step > 0 and answer["timings"]["prompt_n"] != 1
             tops.append(next(iter(_tops(answer)), {}))
@@ -235,16 +261,22 @@ class LlamaCppDialect(Dialect):
                 break
         return replace(kept, tokens=tokens, tops=tops, paths=kept.paths[: len(kept.tokens)])
 
-    def _next_token(self, context: Sequence[int], slot: int, top_k: int, cached: bool) -> Any:
+    def _next_token(self, ask: Ask, context: Sequence[int], slot: int, top_k: int, cached: bool) -> Any:
         """Get one step's log-probabilities. A bias, applied after them, forces a safe throwaway token."""
         heartbeat()
         bias = [[self._harmless, _CERTAIN]]
-        return self._post(context, 1, top_k, id_slot=slot, cache_prompt=cached, logit_bias=bias)
+        return self._post(
+            replace(ask, prompt=tuple(context), steps=1),
+            top_k,
+            id_slot=slot,
+            cache_prompt=cached,
+            logit_bias=bias,
+        )
 
-    def _feed_in_pieces(self, prompt: Sequence[int]) -> int | None:
-        ends = range(max(1, len(prompt) - _SINGLY_FED), len(prompt))
+    def _feed_in_pieces(self, ask: Ask) -> int | None:
+        ends = range(max(1, len(ask.prompt) - _SINGLY_FED), len(ask.prompt))
         for end in ends:
-            self._next_token(prompt[:end], 0, 0, cached=end != ends[0])
+            self._next_token(ask, ask.prompt[:end], 0, 0, cached=end != ends[0])
         return 0 if ends else None
 
     @cached_property

@@ -333,4 +333,8 @@ class LlamaCpp(BehindHttp):
     def preflight(self, spec: RunSpec) -> None:
         if not Path(file := self.gguf or spec.case.model).is_file():
             raise UsageError(f'there is no GGUF file {file!r}; give one as MODEL, or as llamacpp("FILE")')
+        if spec.case.adapter_names and spec.case.model.lower().endswith(".gguf"):
+            raise UsageError('adapters are made for a checkpoint; give that as MODEL, with llamacpp("FILE")')
+        if spec.case.adapter_names and not find_spec("gguf"):
+            raise Unavailable("giving llama.cpp adapters needs gguf; install graphparity[gguf]")
         super().preflight(spec)

@@ -4,12 +4,14 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from graphparity.base.files import scratch_folder
+from graphparity.base.inputs import CONVERSATIONS
 from graphparity.base.workload import Workload
 from graphparity.errors import CouldNotRun, UsageError, first_line, unknown
 from graphparity.runner import Facts, RunSpec
@@ -20,7 +22,7 @@ from graphparity_modes.engines.servers.client import Client, read_key
 from graphparity_modes.engines.servers.dialect import Dialect, Served
 from graphparity_modes.engines.servers.llamacpp import LlamaCppDialect, variant_flags
 from graphparity_modes.engines.servers.openai import OpenAIDialect
-from graphparity_modes.engines.servers.part import BehindHttp
+from graphparity_modes.engines.servers.part import BehindHttp, LlamaCpp
 from graphparity_modes.engines.servers.process import Process
 from graphparity_modes.engines.servers.sglang import SglangDialect
 from graphparity_modes.engines.servers.vllm import VllmDialect
@@ -51,6 +53,11 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
         assert isinstance(part, BehindHttp)
         self._spec, self._part = spec, part
         key, command = read_key(part.api_key_env), part.command(spec.case) + variant_flags(spec.variant)
+        self._files, adapters = ExitStack(), tuple(spec.case.adapter_names) * isinstance(part, LlamaCpp)
+        if adapters:
+            from graphparity_modes.engines.servers.gguf_adapters import adapter_flags
+
+            command += adapter_flags(spec.case, self._files.enter_context(scratch_folder()))
         self._switches = exact_float32() if command else {}
         self._process = process = Process(command, part.log, key) if command else None
         self._client = Client(process.url if process else part.url or "", key, spec.case.timeout)
@@ -59,7 +66,13 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
             card, self._is_model = self._card(command)
             self._served_as = served_as(card)
             served = Served(
-                spec, self._client, card, command, lambda: process.log if process else "", part.prefix_cache
+                spec,
+                self._client,
+                card,
+                command,
+                lambda: process.log if process else "",
+                part.prefix_cache,
+                adapters,
             )
             self._dialect = DIALECTS.get(part.dialect or card.get("owned_by", ""), OpenAIDialect)(served)
             self._facts = self._dialect.describe()
@@ -67,6 +80,7 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
     def __exit__(self, *exception: object) -> None:
         if self._process:
             self._process.stop()
+        self._files.close()
 
     def describe(self) -> Facts:
         provenance = self._facts.provenance | {"served_model": self._served_as} | self._switches
@@ -78,6 +92,7 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
             provenance=provenance,
             forms_batches=True,
             samples=self._dialect.samples,
+            abilities=(CONVERSATIONS, *self._facts.abilities),
             remote=not self._process,
         )
 

@@ -2,8 +2,10 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import ClassVar
 
+from graphparity.base.sampling import EXTRAS, PENALTIES
 from graphparity.completions import Completion
 from graphparity.errors import CouldNotRun
 from graphparity.runner import Facts
@@ -60,7 +62,8 @@ class VllmDialect(Dialect):
         version = (self.client.optional("/version") or {}).get("version", "")
         dtype = self._settings.get("dtype", "").removeprefix("torch.") or None
         plain = (self._settings.get("quantization"), self._settings.get("kv_cache_dtype")) == ("None", "auto")
-        return self.facts("vllm", version, None, dtype, plain)
+        extras = PENALTIES if _DRAFTED in (self._before or "") else EXTRAS  # its verifier takes no bias
+        return replace(self.facts("vllm", version, None, dtype, plain), abilities=extras)
 
     def answer(self, ask: Ask, top_k: int) -> Answer:
         return Answer(self._complete(ask, top_k))

@@ -29,30 +29,42 @@ _BY_NUMBER = {"1": "PIECEWISE", "2": "FULL"}
 
 
 def run_together(
-    llm: Any, prompts: Sequence[Any], sampling: Sequence[Any], arrivals: Sequence[int]
+    llm: Any,
+    prompts: Sequence[Any],
+    sampling: Sequence[Any],
+    arrivals: Sequence[int],
+    adapters: Sequence[Any],
 ) -> list[Any]:
-    """Each request's output. `generate` sends requests singly to an engine that is already stepping."""
+    """Each request's output. `generate` sends requests singly to an engine that is already stepping.
+
+    Where requests arrive apart, a copy of the first leads the batch and is aborted. It must harm no other.
+    """
+
+    def send(method: Any, places: Sequence[int]) -> list[Any]:
+        lora = {"lora_request": [adapters[at] for at in places]} if any(adapters) else {}
+        return list(
+            method([prompts[at] for at in places], [sampling[at] for at in places], use_tqdm=False, **lora)
+        )
+
     if not hasattr(llm, "enqueue"):
-        return list(llm.generate(prompts, sampling, use_tqdm=False))
+        return send(llm.generate, range(len(prompts)))
     coming = sorted(range(len(prompts)), key=arrivals.__getitem__)
-    outputs: dict[int, Any] = {}
+    outputs: dict[int | None, Any] = {}
     places: dict[str, int] = {}
 
     def admit(until: int) -> None:
-        due = [coming.pop(0) for place in list(coming) if arrivals[place] <= until]
-        names = (
-            llm.enqueue([prompts[at] for at in due], [sampling[at] for at in due], use_tqdm=False)
-            if due
-            else []
-        )
-        places.update(zip(map(_outer, names), due, strict=True))
+        if due := [coming.pop(0) for place in list(coming) if arrivals[place] <= until]:
+            places.update(zip(map(_outer, send(llm.enqueue, due)), due, strict=True))
 
     while coming:
         llm.sleep(level=0)
+        abandoned = send(llm.enqueue, [0]) if any(arrivals) and not places else []
         admit(tick := arrivals[coming[0]])
         llm.wake_up(tags=["scheduling"])
         while llm.llm_engine.has_unfinished_requests():
-            outputs |= {places[each.request_id]: each for each in llm.llm_engine.step() if each.finished}
+            outputs |= {places.get(each.request_id): each for each in llm.llm_engine.step() if each.finished}
+            if abandoned:
+                llm.llm_engine.abort_request([_outer(abandoned.pop())])
             admit(tick := tick + 1)
             heartbeat()
     return [outputs[place] for place in range(len(prompts))]
@@ -67,7 +79,7 @@ def with_paths(
 ) -> list[Completion]:
     """`answers` are in the order of `asks`, by request id."""
     seats = {
-        name: Seat(Row(0, Request(ask.prompt, ask.steps), slot=0))
+        name: Seat(Row(0, Request(ask.prompt, ask.steps, inputs=ask.inputs), slot=0))
         for name, ask in zip(answers, asks, strict=True)
     }
     paths: dict[Seat, list[Path]] = {seat: [] for seat in seats.values()}

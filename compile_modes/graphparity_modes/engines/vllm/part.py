@@ -42,6 +42,7 @@ class Vllm(Engine):
     name = "vllm"
     example = 'vllm(compilation_config={"cudagraph_mode": "FULL"}, max_model_len=2048, env={...})'
     runner = "graphparity_modes.engines.vllm.runner:VllmRunner"
+    takes_images = True
 
     options: dict[str, Any] = field(default_factory=dict, metadata={"rest": True})
     precision: str | None = field(default=None, kw_only=True, compare=False)  # if its weights are quantized

@@ -13,7 +13,10 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
+from graphparity.base.files import scratch_folder
+from graphparity.base.inputs import ADAPTERS, CONVERSATIONS, IMAGES
 from graphparity.base.precisions import DTYPES
+from graphparity.base.sampling import EXTRAS, PENALTIES
 from graphparity.base.workload import Workload
 from graphparity.case import Case
 from graphparity.checks.hand_written import read_output
@@ -34,7 +37,9 @@ from graphparity_modes.engines.driving import (
 )
 from graphparity_modes.engines.vllm import probe
 from graphparity_modes.engines.vllm.evidence import run_together, weigh_counts, with_paths
+from graphparity_modes.engines.vllm.inputs import lora_requests, prompt_of
 from graphparity_modes.engines.vllm.part import Vllm, require_known_keys
+from graphparity_modes.models.image_forms import image_forms
 from graphparity_modes.serve.narrator import Narrator
 
 # With any of these, vLLM runs another model than the one that transformers would load.
@@ -61,6 +66,10 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         self._switches = exact_float32()
         self._vllm = vllm = import_module("vllm")
         arguments = llm_arguments(vllm, part, spec.case)
+        self._files, self._adapters = contextlib.ExitStack(), dict[str | None, Any]()
+        if spec.case.adapter_names:
+            self._adapters, keys = lora_requests(spec.case, self._files.enter_context(scratch_folder()))
+            arguments = keys | arguments
         forces = part.force and not (part.speculates or spec.case.sampling)
         self._feeding, needed = choose_feeding(vllm, arguments) if forces else (None, {})
         self._llm = vllm.LLM(**arguments | needed)
@@ -76,6 +85,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         """Shut vLLM down so that it releases its devices. Whatever is left is killed with the worker."""
         with contextlib.suppress(Exception):
             self._llm.llm_engine.engine_core.shutdown()
+        self._files.close()
 
     def describe(self) -> Facts:
         model = self._config.model_config
@@ -83,7 +93,13 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         plain = not model.quantization and self._config.cache_config.cache_dtype == "auto" and dtype in DTYPES
         oracle = plain and not any(self._part.options.get(key) for key in _OTHER_WEIGHTS)
         variants = (PREFILLED, ALONE) if self._feeding else (PREFILLED,)
+        whole = getattr(model, "hf_config", None)
+        forms = image_forms(whole, lambda: self._tokenizer().get_added_vocab())
+        extras = PENALTIES if self._part.speculates else EXTRAS  # its verifier takes no bias
         return Facts(
+            abilities=(CONVERSATIONS, ADAPTERS, *[IMAGES] * bool(forms), *extras),
+            image_forms=forms,
+            has_vision=hasattr(whole, "vision_config"),
             vocabulary=model.get_vocab_size(),
             context=model.max_model_len - 1,  # vLLM keeps a place for the last token, which is never fed
             engine="vllm",
@@ -117,12 +133,20 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
     def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
         fed = [self._fed(ask) for ask in asks]
         prompts = [
-            {"prompt_token_ids": list(ask.prompt)}
+            prompt_of(ask, getattr(self._config.model_config, "hf_config", None))
             | ({"cache_salt": secrets.token_hex(16)} if ask.cold else {})
             for ask in asks
         ]
         sampling = [self._sampling(ask, top_k, tokens) for ask, tokens in zip(asks, fed, strict=True)]
-        outputs = run_together(self._llm, prompts, sampling, [ask.arrives for ask in asks])
+        adapters = [self._adapters.get(ask.inputs.adapter) for ask in asks]
+        outputs = run_together(self._llm, prompts, sampling, [ask.arrives for ask in asks], adapters)
+        if any(
+            ask.inputs.images and tuple(out.prompt_token_ids) != ask.prompt
+            for ask, out in zip(asks, outputs, strict=True)
+        ):
+            raise CouldNotRun(
+                "vLLM's processor gives an image other tokens than were planned; add --no-images"
+            )
         answers = {
             output.request_id: _with_scores(_own_choices(read_output(output), tokens), output, ask.scored)
             for output, tokens, ask in zip(outputs, fed, asks, strict=True)
