@@ -265,7 +265,7 @@ class Case:
         if self.update_weights and self.golden_answers:
             raise UsageError("other weights give other answers; remove golden_answers or --update-weights")
         for engine in filter(None, map(engine_of, (self.reference, *self.modes))):
-            if self.update_weights:
+            if self.update_weights and not engine.updates_weights:
                 raise UsageError(
                     f"{engine.name} is an engine, whose weights cannot be updated; use another mode"
                 )

@@ -39,6 +39,7 @@ class Engine(Part):
     """Base class of engines. Its runner reports the fast paths that were used in `Trace.features`."""
 
     stage = Stage.ENGINE
+    updates_weights: ClassVar[bool] = False  # its runner honours `Batch.updated`
     takes_images: ClassVar[bool] = False
     # Otherwise its worker starts bare: it sees every accelerator, and imports torch only if it must.
     preloads: ClassVar[bool] = False

@@ -23,6 +23,14 @@ class CouldNotRun(Exception):
         return self.reason
 
 
+class WrongReference(CouldNotRun):
+    """The reference is further from the oracle than rounding explains, which is a bug too."""
+
+    def __init__(self, reason: str, output: str = "", request: int = 0, step: int = 0) -> None:
+        super().__init__(reason, output)
+        self.request, self.step = request, step
+
+
 class Unavailable(CouldNotRun):
     """This machine lacks a device, a package or a compiler."""
 

@@ -46,6 +46,8 @@ class Traits:
     whole_requests: bool = False  # it answers requests, and gives no scores for a prompt's positions
     serving: Serving | None = None  # its scheduler's settings
     text_only: bool = False  # it is known to take no images
+    budget: int = 0  # tokens in an engine's step, where its options or its defaults say so
+    period: int = 0  # its code or settings do something once in so many steps
 
     @staticmethod
     def merged(each: Sequence["Traits"]) -> "Traits":
@@ -57,6 +59,8 @@ class Traits:
             whole_requests=any(traits.whole_requests for traits in each),
             serving=next((traits.serving for traits in each if traits.serving), None),
             text_only=any(traits.text_only for traits in each),
+            budget=max((traits.budget for traits in each), default=0),
+            period=max((traits.period for traits in each), default=0),
         )
 
 
@@ -74,6 +78,9 @@ class Part:
     repeats: ClassVar[bool] = False  # may stand more than once in a mode, in written order
     joins: ClassVar[bool] = False  # an engine that takes in-process parts too
     takes_images: ClassVar[bool] = True
+    hunted: ClassVar[tuple[str, ...]] = ()  # settings that `hunt` crosses, each as `varied` takes it
+    # For `hunt`: the file of a plain script that runs this part, as "package:name.py".
+    script: ClassVar[str | None] = None
     _unnamed: ClassVar[str] = ""  # the argument that its canonical string gives without a name
     _always_written: ClassVar[tuple[str, ...]] = ()  # arguments that it gives even at their defaults
     runner: ClassVar[str | None] = None  # "package.module:Class", in place of the in-process runner
@@ -81,6 +88,23 @@ class Part:
     @property
     def traits(self) -> Traits:
         return Traits()
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether its settings change the numbers by design, as a quantized cache does."""
+        return bool(getattr(self, "precision", None))
+
+    def script_settings(self) -> dict[str, Any]:
+        """What its plain script is to be given."""
+        return {
+            name: value for name, value in self.arguments().items() if name not in ("env", "waive_evidence")
+        }
+
+    def varied(self, setting: str) -> "Part":
+        """This part with further arguments, which are written as in a spec."""
+        own = (f"{key}={literal(value)}" for key, value in self.arguments().items())
+        (part,) = parse_parts(f"{self.name}({', '.join([*own, setting])})")
+        return part
 
     def unproved(self) -> "Part":
         """This part for a run that needs no evidence, where gathering that is costly."""

@@ -76,6 +76,7 @@ class Facts:
     penalises_prompt: tuple[str, ...] = Sampling.on_prompt  # the penalties that count a prompt's tokens
     image_forms: tuple[ImageForm, ...] = ()  # of a vision-language model that images can be made for
     has_vision: bool = False
+    budget: int = 0  # tokens in one of its steps, if it cuts longer prompts
 
 
 class Runner(Protocol):

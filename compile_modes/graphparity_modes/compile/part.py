@@ -16,6 +16,14 @@ class Compile(CompileSettings):
 
     name = "compile"
     stage = Stage.STEP
+    hunted = (
+        "dynamic=True",
+        "fullgraph=True",
+        *(
+            f'options={{"{name}": True}}'
+            for name in ("freezing", "cpp_wrapper", "max_autotune", "aggressive_fusion")
+        ),
+    )
     example = 'compile(backend="pkg:fn", dynamic=True, fullgraph=True, mode=..., options={...})'
 
     @property

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -83,13 +83,23 @@ class Driven(Protocol):
 
 
 def drive(
-    engine: Driven, spec: RunSpec, workload: Workload, guide: Guide | None, top_k: int, scores: bool = False
+    engine: Driven,
+    spec: RunSpec,
+    workload: Workload,
+    guide: Guide | None,
+    top_k: int,
+    scores: bool = False,
+    load_weights: Callable[[bool], None] | None = None,
 ) -> Trace:
     """`scores` says that the engine gives the log-probabilities of a prompt's positions."""
     completions: list[Completion] = []
+    updated = False
     answers = None if guide else lambda number: completions[number].tokens
     for index, (numbers, batch) in enumerate(workload.numbered(answers)):
         progress(*workload.progress_at(index))
+        if batch.updated != updated:
+            assert load_weights, "a case refuses --update-weights for an engine that has no call for it"
+            load_weights(updated := batch.updated)
         asks = [_ask(request, guide, number) for number, request in zip(numbers, batch.requests, strict=True)]
         # With a second entry, a token that is truly certain can be told from a placeholder.
         listed = max(top_k, 2)

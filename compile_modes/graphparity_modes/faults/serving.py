@@ -202,6 +202,22 @@ def table_not_updated_in_decode(injection: Injection) -> None:
     around(ServingLoop, "prepare", prepare)
 
 
+@_serving_fault(_TABLE)
+def arrival_hides_second_new_block(injection: Injection) -> None:
+    """In a step that admits a request, only one of the rows that enter a new block has its table updated."""
+    skipped: set[Seat] = set()
+
+    def step(original: Any, server: ServingLoop, plan: dict[Seat, int]) -> None:
+        entering = [seat for seat in plan if seat.decoding and seat.computed % server.serving.block == 0]
+        admits = any(not seat.chunks for seat in plan) and server.cache.has_attention
+        skipped.clear()
+        skipped.update(entering[1:] if injection.fire(admits and entering[1:]) else ())
+        original(server, plan)
+
+    around(ServingLoop, "step", step)
+    around(ServingLoop, "prepare", lambda original, server, seat: seat in skipped or original(server, seat))
+
+
 @fault(_UPDATE)
 def packed_weight_kept(injection: Injection) -> None:
     """One matmul packs its weight once, and never again."""

@@ -16,6 +16,7 @@ class Graph(Part):
 
     name = "graph"
     stage = Stage.CAPTURE
+    hunted = ("sizes=[3]", "sizes=[1,16]")
     example = "graph(sizes=[1,2,4,8])"
 
     sizes: tuple[int, ...] | None = field(default=None, compare=False)

@@ -135,6 +135,10 @@ class SlotCache:
     def clear(self) -> None:
         for tensor in self.tensors:
             tensor.zero_()
+        # A server's free blocks hold anything, so a kernel that reads past a row's end must not get away.
+        for store in (*self.keys, *self.values) if self.read_by_kernel else ():
+            if store is not None:
+                store[: self.spare_cell] = torch.nan
 
     def cells(self, positions: Tensor, slots: Tensor, span: int) -> tuple[Tensor, Tensor, Tensor]:
         """Where this step writes [B, T], where it reads [B, span], and which of those reads are real."""

@@ -14,6 +14,7 @@ import torch
 
 _MATRIX_GAIN = 1.3
 _HEAD_GAIN = 3.0
+_OUTLIER = 8.0
 _VECTOR_SPREAD = 0.2
 _EMBEDDING_SPREAD = 0.25  # small, as in real models, so that a norm's epsilon matters
 
@@ -40,6 +41,14 @@ def fill_weights(model: Any, seed: int) -> None:
                 gain = _HEAD_GAIN if module is head else _MATRIX_GAIN
                 values = noise * (gain / math.sqrt(weight.shape[-2 if transposed else -1]))
             weight.data.copy_(values)
+
+
+def roughen(model: Any) -> None:
+    """Give each matrix the rows that trained ones have, and on which a quantizer meets its edge cases."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear) and len(weight := layer.weight.data) >= 8:
+            weight[0], weight[1], weight[2], weight[3] = weight[0].abs(), -weight[1].abs(), weight[2, 0], 0
+            weight[4, 1] = _OUTLIER * weight[4].abs().max()
 
 
 def unit_noise(label: str, shape: torch.Size) -> torch.Tensor:

@@ -9,7 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from graphparity.errors import UsageError, first_line, unknown
 from graphparity_modes.models.image_forms import SEEING
-from graphparity_modes.models.seeded import fill_weights
+from graphparity_modes.models.seeded import fill_weights, roughen
 from graphparity_modes.models.towers import build_with_tower, with_tower
 
 LAYERS = 3
@@ -161,9 +161,9 @@ def build_tiny(name: str) -> Any:
         close = unknown("tiny model", architecture, [*CAUSAL_TYPES, *SEEING])
         fallback = f"unknown tiny model {architecture!r}; name a transformers model type, as in tiny:llama"
         raise close if "did you mean" in str(close) else UsageError(fallback)
-    options = {"layers": LAYERS, "seed": 0}
+    options = {"layers": LAYERS, "seed": 0, "harsh": 0}
     for setting in settings:
-        if not (match := re.fullmatch(r"(layers|seed)=(\d{1,9})", setting.strip())):
+        if not (match := re.fullmatch(r"(layers|seed|harsh)=(\d{1,9})", setting.strip())):
             raise UsageError(f"unknown setting {setting!r} in {name}; write layers=N or seed=N")
         options[match[1]] = int(match[2])
     if not 1 <= options["layers"] <= 64:
@@ -184,4 +184,6 @@ def build_tiny(name: str) -> Any:
             f"{architecture} cannot be built small ({first_line(error)}); use package.module:factory"
         ) from None
     fill_weights(model, options["seed"])
+    if options["harsh"]:
+        roughen(model)
     return model

@@ -3,8 +3,9 @@ from functools import partial
 from typing import Any
 
 from graphparity.base.dotted import is_reference, resolve, resolve_function
+from graphparity.base.periods import period_in_code
 from graphparity.errors import UsageError
-from graphparity.mode import Mode, Part, Stage, spell_precision
+from graphparity.mode import Mode, Part, Stage, Traits, spell_precision
 from graphparity.runner import RunSpec
 from graphparity_modes.inprocess.site import Site
 
@@ -36,6 +37,10 @@ class Patch(Part):
         if self.proof and self.waive_evidence:
             raise UsageError("patch is given both a proof and waive_evidence; keep one")
 
+    @property
+    def traits(self) -> Traits:
+        return Traits(period=period_in_code(self.target))
+
     def unproved(self) -> Part:
         return replace(self, proof=None, waive_evidence=True)
 
@@ -48,6 +53,7 @@ class Patch(Part):
         from graphparity_modes.patch.difference import StepWatcher, StockSteps, leaving_no_cache
         from graphparity_modes.triton_kernels.launches import interpret_triton
         from graphparity_modes.watch.fallbacks import Fallbacks
+        from graphparity_modes.watch.lines import note_unreached
 
         assert site.spec and site.workload, "only a model is patched"
         if site.device.type == "cpu":
@@ -76,6 +82,8 @@ class Patch(Part):
                 site.log.closers.append(compare)
             else:
                 compare()
+        if not (site.spec.mode.at(Stage.STEP) or private.graphs_compiled()):  # Dynamo would trace the tracer
+            note_unreached(site, self.target)
         return model
 
     def _patched(self, model: Any, site: Site) -> Any:

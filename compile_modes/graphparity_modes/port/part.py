@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 from graphparity.base.dotted import is_reference, resolve_function
+from graphparity.base.periods import period_in_code
 from graphparity.base.serving import Serving
 from graphparity.engine import Engine
 from graphparity.errors import UsageError
@@ -37,9 +38,10 @@ class Port(Engine):
 
     @property
     def traits(self) -> Traits:
-        if not (self.block or self.budget):
-            return Traits()
-        return Traits(serving=Serving(self.block or Serving.block, self.budget or Serving.budget))
+        serving = Serving(self.block or Serving.block, self.budget or Serving.budget)
+        return Traits(
+            serving=serving if self.block or self.budget else None, period=period_in_code(self.factory)
+        )
 
     @property
     def is_port(self) -> bool:

@@ -1,7 +1,7 @@
 """Calls a port's factory, and gives what it returns the runner of that shape."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from graphparity.base.dotted import resolve
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.engine import engine_of
 from graphparity.errors import UsageError
+from graphparity.mode import Stage
 from graphparity.runner import Facts, RunSpec
 from graphparity.trace import Guide, Path, Step, Trace
 from graphparity.workers.serve import heartbeat, progress
@@ -25,6 +26,8 @@ from graphparity_modes.models.load import load_outline
 from graphparity_modes.port.logits import as_logits
 from graphparity_modes.port.part import Port
 from graphparity_modes.port.scheduling import Scheduling
+from graphparity_modes.watch.fallbacks import own_files
+from graphparity_modes.watch.lines import LineCounter, note_unreached
 
 _for_life = ExitStack()
 _ROWS_AT_ONCE = 32
@@ -74,6 +77,8 @@ class DecoderRunner(ModelRunner):
         super().__init__(spec)
         self.site.mark_always(port := port_of(spec))
         self.facts = replace(self.facts, engine=port.name)
+        if not (spec.mode.at(Stage.STEP) or spec.mode.at(Stage.MODEL)):
+            note_unreached(self.site, port.factory)
 
     def load(self, updated: bool = False) -> tuple[Any, Any, dict[str, Any]]:
         return self._decoder, load_outline(self.spec.case)[1], {}
@@ -104,14 +109,21 @@ class _Outside(AbstractContextManager["_Outside"]):
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         requests: list[list[Step]] = []
+        lines = LineCounter(own_files(self._port.factory))
         for index, (numbers, batch) in enumerate(workload.numbered()):
             progress(*workload.progress_at(index))
-            requests += self._run_batch(numbers, batch, guide)
+            with nullcontext() if private.graphs_compiled() else lines.counting():
+                requests += self._run_batch(numbers, batch, guide)
         tokens = sorted(
             {step.token for steps in requests for step in steps if 0 <= step.token < self._facts.vocabulary}
         )
         texts = dict(zip(tokens, self.decode([[token] for token in tokens]), strict=True))
-        return Trace.of(requests, forced=guide is not None and self._forces, texts=texts)
+        return Trace.of(
+            requests,
+            forced=guide is not None and self._forces,
+            texts=texts,
+            notes=tuple(f"{self._port.factory} has {gap}" for gap in lines.gaps),
+        )
 
     @property
     def _forces(self) -> bool:

@@ -27,6 +27,9 @@ class Narrator:
                 yield Event.DECODE_BEFORE_CHUNK if row < chunks[0] else between
             if start % self.block == 0:
                 yield Event.NEW_BLOCK
+                entering = sum(each.decoding and each.computed % self.block == 0 for each in plan)
+                if entering > 1 and any(not (each.chunks or each.preempted) for each in plan):
+                    yield Event.COINCIDING
         elif seat.chunks:
             yield Event.LATER_CHUNK
             if any(image.start < start < image.end for image in seat.row.request.inputs.images):

@@ -18,6 +18,7 @@ class Serve(Part):
 
     name = "serve"
     stage = Stage.SCHEDULE
+    hunted = ("block=4", "block=32", "budget=9", "budget=128", "prefix_cache=False")
     example = "serve(block=16, budget=48, blocks=None, prefix_cache=True)"
 
     block: int = Serving.block

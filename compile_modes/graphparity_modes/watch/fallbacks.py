@@ -5,7 +5,7 @@ Such code computes the right numbers by other ops, so neither its numbers nor it
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -49,20 +49,20 @@ class Caught:
         return f"{self.what} at {Path(self.file).name}:{self.line}"
 
 
-class Fallbacks:
-    """Watches the user's own files, and the installed package that `target` names."""
+def own_files(target: str) -> Callable[[str], bool]:
+    """A test for the user's own files, and those of the installed package that `target` names."""
+    package = f"-packages/{target.partition(':')[0].partition('.')[0]}"
 
+    def is_own(file: str) -> bool:
+        is_named = f"{package}/" in file or f"{package}." in file
+        return file.startswith("/") and not file.startswith(_OURS) and (is_named or not is_installed(file))
+
+    return cache(is_own)
+
+
+class Fallbacks:
     def __init__(self, target: str = "") -> None:
-        package = f"/{target.partition(':')[0].partition('.')[0]}"
-        self._is_own = cache(
-            lambda file: (
-                file.startswith("/")
-                and not file.startswith(_OURS)
-                and (
-                    not is_installed(file) or f"-packages{package}/" in file or f"-packages{package}." in file
-                )
-            )
-        )
+        self._is_own = own_files(target)
         self._caught: dict[Caught, None] = {}
         self._read: set[CodeType] = set()
         self._names = False

@@ -48,6 +48,7 @@ class Event(StrEnum):
     AT_WINDOW = "a chunk edge at a window"
     OVER_WINDOW = "a chunk edge just over a window"
     LATE_ARRIVAL = "an arrival while others run"
+    COINCIDING = "an arrival as several rows enter new blocks"
     INSIDE_IMAGE = "a chunk edge inside an image"
     ADAPTER_LOADED = "an adapter loaded while others run"
 
@@ -62,5 +63,6 @@ PAGED = (
     *BLOCK_EDGES.values(),
     Event.OUT_OF_ORDER,
     Event.NEW_BLOCK,
+    Event.COINCIDING,
     Event.EVICTION,
 )

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from graphparity.base.judgement import Judgement
-from graphparity.base.words import Progress, silent
+from graphparity.base.words import Progress, silent, within
 from graphparity.case import Case
 from graphparity.checks.greedy import GREEDY, run_check
 from graphparity.checks.sampled import run_sampled
+from graphparity.engine import engine_of
 from graphparity.errors import CouldNotRun, first_line
 from graphparity.flow.baseline import Baseline, LiveBaseline, live_baselines, opening_baseline
 from graphparity.flow.memo import Memo
@@ -29,6 +30,7 @@ from graphparity.workers.concurrency import side_by_side, sides_at_once
 T = TypeVar("T")
 
 _Ran = tuple[OpenCheck, Facts | None]
+_HARSH = "weights with one-sided, constant and outlying rows"
 _STOPPED = "it was not run, since --fail-fast stopped at a finding"
 
 
@@ -66,8 +68,11 @@ def run_case(
         if case.fail_fast and any(check.findings for checks in done.values() for check in checks):
             settle(open_check(case, modes[0]).not_run(CouldNotRun(_STOPPED)))
             continue
-        for check, facts in run.together(case, modes, progress, None if wants_twin(case) else settle):
+        for check, facts in run.together(
+            case, modes, progress, None if wants_twin(case) or _may_quantize(case) else settle
+        ):
             wanted = wants_twin(case) and not (case.fail_fast and check.findings)
+            check = run.on_harsh_weights(check, facts, progress) if facts else check
             settle(*with_twin(check, facts, run.twin, progress) if facts and wanted else [check])
     return Result(tuple(check for mode in case.modes for check in done[str(mode)]))
 
@@ -78,6 +83,14 @@ def _waves(case: Case, modes: list[Mode]) -> list[list[Mode]]:
     if case.fail_fast:
         return [[mode] for mode in cheap + costly]
     return list(filter(None, [cheap, costly] if wants_twin(case) else [cheap + costly]))
+
+
+def _may_quantize(case: Case) -> bool:
+    """Whether a tiny model's even weights may hide a quantizer's edge cases."""
+    rounds = case.quantization or case.reference.at(Stage.MODEL) or any(mode.precision for mode in case.modes)
+    return (
+        bool(rounds) and case.model.startswith("tiny:") and "harsh=" not in case.model and not case.sampling
+    )
 
 
 def _is_costly(mode: Mode) -> bool:
@@ -143,6 +156,21 @@ class _CaseRun:
     def twin(self, case: Case, progress: Progress) -> OpenCheck:
         case = replace(case, modules=None) if case.modules else case  # its logits are sharp enough
         return self.together(case, case.modes, progress, twin=True)[0][0]
+
+    def on_harsh_weights(self, check: OpenCheck, facts: Facts, progress: Progress) -> OpenCheck:
+        """A short run on rough weights. It takes the check's place if it finds a fault."""
+        case = check.case
+        if not (case and _may_quantize(case)) or self.plan or check.findings or engine_of(case.modes[0]):
+            return check
+        if not (case.quantization or facts.changed_weights or case.modes[0].precision):
+            return check
+        short = replace(
+            case, model=f"{case.model},harsh=1", effort="quick", golden_answers=None, modules=False
+        )
+        harsh = self.together(short, short.modes, within(_HARSH, progress))[0][0]
+        if harsh.findings:
+            return harsh + Judgement(notes=(f"only {_HARSH} show this; the usual ones gave no finding",))
+        return check + (Judgement(reached=(_HARSH,)) if harsh.compared_steps else Judgement(missed=(_HARSH,)))
 
     def _opening(self, case: Case, mode: Mode, progress: Progress) -> OpenCheck | None:
         """The built workload's first batches as a check of their own, if that finds a fault."""

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TextIO, cast
 
 from graphparity.base import __version__
 from graphparity.base.words import printable
-from graphparity.cli import checks, machine, project, traces  # noqa: F401 - each registers its commands
+from graphparity.cli import checks, hunt, machine, project, traces  # noqa: F401 - each registers its commands
 from graphparity.cli.flags import COMMANDS
 from graphparity.cli.outputs import retire_reports
 from graphparity.errors import CouldNotRun, UsageError

@@ -1,6 +1,5 @@
 """What `explain` has learnt so far, and the short pytest file that fails as the check did."""
 
-import json
 import os
 import runpy
 from collections.abc import Sequence
@@ -123,4 +122,4 @@ def _batch_lines(batch: Batch) -> list[str]:
 
 
 def _request(request: Request) -> str:
-    return json.dumps({name: value for name, value in to_data(request).items() if value})
+    return repr({name: value for name, value in to_data(request).items() if value})

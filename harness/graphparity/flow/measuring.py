@@ -7,21 +7,22 @@ from functools import partial
 import numpy as np
 
 from graphparity.base import registry
+from graphparity.base.judgement import Finding
 from graphparity.base.precisions import DTYPES, FULL_PRECISION, QUANTIZED
 from graphparity.base.words import Progress
 from graphparity.case import Case
 from graphparity.engine import engine_of
-from graphparity.errors import CouldNotRun, UsageError
+from graphparity.errors import CouldNotRun, UsageError, WrongReference
 from graphparity.flow.preflight import vocabulary_clash
 from graphparity.flow.side import Plan, RunnerFactory, following, run_side
-from graphparity.judges.pairs import align
+from graphparity.judges.pairs import align, with_place
 from graphparity.judges.routes import can_follow, routes_taken, with_followed
 from graphparity.judges.run import Side
 from graphparity.mode import Mode, Stage
 from graphparity.runner import Facts, RunSpec
 from graphparity.stats.constants import MOST_DECLARED_NOISE, PRECISIONS, USUAL_LOGIT
 from graphparity.stats.measure import measure_rounding
-from graphparity.stats.noise import Measured, implausible, measure_noise
+from graphparity.stats.noise import Measured, implausible, measure_noise, probe_errors
 from graphparity.trace import Trace
 
 DECLARED = "rounded_to"  # in the oracle's provenance, if the noise is that of a declared precision
@@ -46,8 +47,19 @@ def measure_tolerance(case: Case, reference: Side, progress: Progress) -> Measur
     measured = measure_rounding(
         reference.workload, reference.trace, oracle.trace, facts.precision or case.dtype, source
     )
-    return _plausible(
-        replace(measured, strict_prefill=case.strict_prefill, oracle_provenance=oracle.facts.provenance)
+    if problem := implausible(measured.noise):
+        raise _wrong_reference(problem, reference, oracle.trace)
+    return replace(measured, strict_prefill=case.strict_prefill, oracle_provenance=oracle.facts.provenance)
+
+
+def _wrong_reference(problem: str, reference: Side, oracle: Trace) -> WrongReference:
+    trace, rows = reference.trace, np.arange(len(reference.trace.tokens))
+    errors = np.abs(probe_errors(oracle, rows, trace, rows, trace.top_ids)[0]).max(axis=1)
+    request = int(np.searchsorted(trace.offsets, row := int(errors.argmax()), side="right")) - 1
+    step = row - int(trace.offsets[request])
+    place = with_place(Finding("", "", request, step), reference.workload, trace).place
+    return WrongReference(
+        f"{problem}; it is furthest off at {place}, by {errors[row]:.2g}", "", request, step
     )
 
 

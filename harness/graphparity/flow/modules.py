@@ -33,7 +33,14 @@ def run_modules(case: Case, mode: Mode, reference: Side, progress: Progress) -> 
     quick = case.effort == "quick" and case.prompts is None  # a far decode costs no far prefill here
     reach = min(_FAR, reference.facts.context) * quick
     facts = reference.facts
-    sample = sample_of(reference.workload, reference.guide(), facts.weight_count, reach, facts.own_cache)
+    sample = sample_of(
+        reference.workload,
+        reference.guide(),
+        facts.weight_count,
+        reach,
+        facts.own_cache,
+        chunks=bool(mode.at(Stage.SCHEDULE)),
+    )
     try:
         with scratch_folder() as folder:
             with worker_for(case, "the candidate's modules", progress) as worker:
@@ -41,12 +48,14 @@ def run_modules(case: Case, mode: Mode, reference: Side, progress: Progress) -> 
                     _record, RunSpec(case, mode), reference.workload, sample, folder
                 )
             with worker_for(case, "the plain modules", progress) as worker:
-                plain = RunSpec(case, case.reference, role="reference")
+                plain = RunSpec(
+                    case, Mode((*case.reference.at(Stage.MODEL), *mode.at(Stage.SCHEDULE))), role="reference"
+                )
                 report = worker.call(_examine, plain, reference.workload, sample, recording)
     except OSError as error:
         raise CouldNotRun(f"no temporary folder could hold the modules' inputs: {error}") from None
     if not (report.right or report.wrong):
         raise CouldNotRun("the two sides share no module")
-    if left_out := [part.name for part in mode.parts if part.stage is not Stage.MODEL]:
+    if left_out := [part.name for part in mode.parts if part.stage not in (Stage.MODEL, Stage.SCHEDULE)]:
         notes = (f"the modules were judged without {' and '.join(left_out)}", *notes)
     return replace(report, notes=notes)

@@ -276,5 +276,5 @@ def _of_run(case: Case, candidate: Side) -> Iterator[str | Doubt]:
     elif not mode.at(Stage.SCHEDULE):
         yield f"chunks, prefix hits and preemption (add +{registry.SCHEDULER})"
     if not candidate.workload.updates_weights:
-        yield "weight updates" + " (--update-weights)" * (not engine_of(mode))
+        yield "weight updates" + " (--update-weights)" * (not engine or engine.updates_weights)
     yield "reused output buffers"

@@ -16,6 +16,7 @@ class _Budget:
 
 _SMALL_MODEL = 20_000_000  # weights; below this, tokens cost next to nothing
 _SMALL, _LARGE = _Budget(rows=65, prompt_tokens=200, steps=3), _Budget(rows=4, prompt_tokens=48, steps=3)
+_CHUNKS, _CHUNKED_ROWS = (11, 19), 4
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,18 @@ Sample = tuple[tuple[ModelCall, ...], ...]  # by batch
 
 
 def sample_of(
-    workload: Workload, guide: Guide, weight_count: int, reach: int = 0, own_cache: bool = False
+    workload: Workload,
+    guide: Guide,
+    weight_count: int,
+    reach: int = 0,
+    own_cache: bool = False,
+    chunks: bool = False,
 ) -> Sample:
     """The first steps of a batch of one, a padded batch, the widest, the furthest and a scored one.
 
     A long prompt is cut short, yet its decode steps keep their positions. If none comes as far as `reach`,
     the longest stands for one that does. Nothing can fill in a model's `own_cache`, so there
-    they follow the cut.
+    they follow the cut. With `chunks`, one more batch is prefilled in two of them.
     """
     budget = _SMALL if weight_count < _SMALL_MODEL else _LARGE
     generating = [_lengths(*each) for each in workload.numbered() if not each[1].scored]
@@ -66,8 +72,25 @@ def sample_of(
         *scored[-1:],
     ]
     distinct = {tuple(rows.items()): _fewer(rows, budget.rows) for rows in chosen}
-    sample = (_calls(number, rows, workload, guide, budget) for number, rows in enumerate(distinct.values()))
-    return tuple(map(_without_gaps, sample) if own_cache else sample)
+    whole = (_calls(number, rows, workload, guide, budget) for number, rows in enumerate(distinct.values()))
+    sample = tuple(map(_without_gaps, whole) if own_cache else whole)
+    return (*sample, *_in_two_chunks(len(sample), workload, budget)) if chunks else sample
+
+
+def _in_two_chunks(batch: int, workload: Workload, budget: _Budget) -> Sample:
+    """Rows of one length, since a recurrent layer takes no padding. Neither chunk ends on a scan's edge."""
+    first, second = (length * budget.prompt_tokens // _SMALL.prompt_tokens + 2 for length in _CHUNKS)
+    prompts = {
+        r.prompt[: first + second]: n
+        for n, r in enumerate(workload.requests)
+        if r.prompt[first + second - 1 :]
+    }
+    rows = list(enumerate(prompts.items()))[:_CHUNKED_ROWS]
+    calls = (
+        ModelCall(batch, step, tuple(Piece(n, slot, start, prompt[start:end]) for slot, (prompt, n) in rows))
+        for step, (start, end) in enumerate(((0, first), (first, first + second)))
+    )
+    return (tuple(calls),) if rows else ()
 
 
 def _without_gaps(calls: tuple[ModelCall, ...]) -> tuple[ModelCall, ...]:

@@ -41,7 +41,14 @@ class Schedules:
 
     def all_triggers(self) -> list[BatchShape]:
         hits = self._hits() if self._serving.prefix_cache else []
-        return [*self._chunk_edges(), self._mixed(), *hits, *self._preemptions(), self._rush()]
+        return [
+            *self._chunk_edges(),
+            self._mixed(),
+            *hits,
+            *self._preemptions(),
+            self._rush(),
+            self._coinciding(),
+        ]
 
     def _chunk_edges(self) -> list[BatchShape]:
         edges = [self._edge + offset for offset in (0, -1, 1)]
@@ -115,6 +122,13 @@ class Schedules:
             for row in range(6)
         )
         return BatchShape(tuple(rows), crowded=True)
+
+    def _coinciding(self) -> BatchShape:
+        """Two rows enter a new block in the same step, and a request arrives in each step around that."""
+        length = max(1, min(self._edge - 3, self._serving.budget // 2))
+        before = -length % self._serving.block + 1  # steps
+        arriving = (RowShape(2, 1, arrives=before + offset) for offset in (-1, 0, 1))
+        return BatchShape((*[RowShape(length, before + 3)] * 2, *arriving))
 
     def _calls(self, length: int) -> int:
         """How many steps prefill such a prompt, beside one row that decodes."""

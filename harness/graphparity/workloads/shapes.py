@@ -23,7 +23,7 @@ WIDE_BATCHES = (33, 65)  # one row more than the tiles that kernels cut a batch 
 TILES = (8, 16, 32, 64, 128)  # that kernels cut a prefill's tokens into
 # Each leaves one token for a last tile: by its width, with a mask and with none, and then by all its tokens.
 _TAILS = ((9, 5), (17, 9), (33, 33), (65, 33), (129, 65), (129, 129), (43, 17, 9))
-_LONGEST_TURN = 48
+_LONGEST_TURN, _LARGEST_BUDGET = 48, 8192
 _SCORED_LENGTHS = ((140,), (37, 19))  # a batch with no padding, and one with some
 _SMALL_MODEL = 20_000_000  # weights; below this, twice the furthest position costs next to nothing
 
@@ -104,6 +104,8 @@ class _Planner:
         self._steps = case.steps or (32 if traits.draft_length else self._reach.steps)
         self._is_lean = case.effort == "default" and not (case.steps or traits.draft_length)
         self._long_decode = case.steps or self._reach.long_decode
+        if self._reach.long_decode and not case.steps:
+            self._long_decode = max(self._long_decode, traits.period + 4)
 
     def all_triggers(self) -> list[BatchShape]:
         steps, sizes = self._steps, self._sizes()
@@ -133,7 +135,7 @@ class _Planner:
         shapes += [shared, *self._wide(), *self._scored(), *self._landmarks(), *self._far_positions()]
         # Every other width leaves a kernel a tail; this one leaves it none. It is long, yet has no mask.
         shapes += [BatchShape((RowShape(WHOLE_BLOCKS, steps),) * 2)] * bool(self._reach.boundaries)
-        shapes += self._tile_edges()
+        shapes += [*self._tile_edges(), *self._past_budgets()]
         long_decode = max(steps, self._long_decode)
         longest = BatchShape((RowShape(29, long_decode), RowShape(45, long_decode, shared=45)))
         return [*shapes, longest, *self._conversations(), replace(first, reload_weights=True)]
@@ -216,6 +218,12 @@ class _Planner:
         steps = min(self._steps, 3 if self._traits.draft_length else 2)
         edges = (*_TAILS, (WHOLE_BLOCKS, WHOLE_BLOCKS // 2))
         return [BatchShape(tuple(RowShape(length, steps) for length in lengths)) for lengths in edges]
+
+    def _past_budgets(self) -> list[BatchShape]:
+        """An engine's whole chunk, and then a short tail."""
+        most = min(self._facts.context - 8, _LARGEST_BUDGET) if self._reach.boundaries else 0
+        budgets = sorted(each for each in {self._traits.budget, self._facts.budget} if 0 < each <= most)
+        return [BatchShape((RowShape(budget + 3, min(self._steps, 3)),)) for budget in budgets]
 
     def _scored(self) -> list[BatchShape]:
         if self._traits.whole_requests or not self._facts.scores_prompts:

@@ -4,6 +4,8 @@ import importlib.util
 import json
 import shutil
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -175,3 +177,46 @@ def test_a_quantized_gguf_is_held_to_its_checkpoint_and_a_slip_in_it_is_named(gg
     said = {finding.kind: finding.message for finding in against_the_checkpoint().findings}
     assert "is 1e-06, and the checkpoint's rms_norm_eps is 1e-05" in said["header"]
     assert said["weights"].endswith("blk.7.ffn_norm.weight")
+
+
+def test_adapters_pass_and_two_that_change_places_are_caught(gguf, tmp_path):
+    swapping = tmp_path / "llama-server"
+    swapping.write_text(
+        "#!/usr/bin/env python3\nimport os, sys\nwords = sys.argv[1:]\nat = words.index('--lora') + 1\n"
+        "words[at] = ','.join(words[at].split(',')[::-1])\n"
+        "os.execvp('llama-server', ['llama-server', *words])\n"
+    )
+    swapping.chmod(0o755)
+    modes = [
+        f'llamacpp("{gguf}", args="{SMALL}", binary="{binary}")' for binary in ("llama-server", swapping)
+    ]
+    right, wrong = check(MODEL, modes, prompts=SHORT_PROMPTS[:3], steps=3, adapters=2).checks
+    assert right.ok, right
+    assert "with the adapter" in next(each.place for each in wrong.findings if each.request is not None)
+
+
+def test_penalties_pass_and_a_gateway_that_halves_them_is_caught(gguf, tmp_path):
+    class Halving(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+            if body and "presence_penalty" in body:
+                body["presence_penalty"] /= 2
+            status, _, answer = Client(process.url, "", 60).send(self.path, body, 60)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(answer.encode())
+
+        do_POST = do_GET
+
+    process = Process(["llama-server", "--model", gguf, *SMALL.split()], str(tmp_path / "log"), "")
+    try:
+        with ThreadingHTTPServer(("127.0.0.1", 0), Halving) as gateway:
+            threading.Thread(target=gateway.serve_forever, daemon=True).start()
+            urls = process.url, f"http://127.0.0.1:{gateway.server_port}"
+            modes = [f'server("{url}", startup=120)' for url in urls]
+            right, wrong = check(gguf, modes, sampling="temperature=0, presence_penalty=2", steps=12).checks
+            gateway.shutdown()
+    finally:
+        process.stop()
+    assert right.ok, right
+    assert "presence_penalty" in wrong.findings[0].message

@@ -142,3 +142,51 @@ def test_a_running_server_is_invariant(served, tmp_path):
         process.stop()
     print(repr(result))
     assert len(result.assert_ok().checks) == 3
+
+
+@pytest.fixture(scope="module")
+def miniature(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mini") / "model"
+    assert main(["mini", MODEL, "-o", str(folder)]) == 0
+    return str(folder)
+
+
+def against_transformers(model, mode, **options):
+    result = check(model, mode, **{"effort": "quick", "twin": False} | options)
+    print(repr(result))
+    return result.checks
+
+
+EAGER = {"enforce_eager": True, "waive_evidence": True, "max_model_len": 512}
+
+
+def test_adapters_pass_and_a_stale_table_of_slots_is_caught(miniature):
+    modes = [
+        spec(**EAGER, worker_extension_cls=f"vllm_faults.{name}") for name in ("MendedLora", "StaleLoraTable")
+    ]
+    right, wrong = against_transformers(miniature, modes, reference="eager", adapters=3)
+    assert right.ok and "rows with other adapters in one batch" in right.coverage.reached
+    assert "with the adapter" in wrong.findings[0].place
+
+
+def test_penalties_pass_and_those_on_other_rows_are_caught(miniature):
+    modes = [spec(**EAGER), spec(**EAGER, worker_extension_cls="vllm_faults.PenaltiesOnOtherRows")]
+    right, wrong = against_transformers(miniature, modes, sampling="temperature=0.8, top_k=20")
+    assert right.ok and any("seeded requests ran in other batches" in note for note in right.notes)
+    assert "penalty" in wrong.findings[0].message
+
+
+def test_an_update_of_its_weights_and_an_abort_harm_nothing(miniature):
+    mode = spec(**EAGER, serving=True, max_num_batched_tokens=64, max_num_seqs=8, block_size=32)
+    (found,) = against_transformers(miniature, mode, reference="eager", update_weights=True)
+    assert found.ok and "other weights loaded in place" in found.coverage.reached
+
+
+def test_images_pass_against_transformers():
+    model, options = (
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        {"prompts": SHORT_PROMPTS[:2], "images": True, "steps": 4},
+    )
+    mode = spec(**EAGER, limit_mm_per_prompt={"image": 2}, skip_mm_profiling=True)
+    (found,) = against_transformers(model, mode, reference="eager", **options)
+    assert found.ok and "two images in one request" in found.coverage.reached

@@ -22,6 +22,15 @@ class Generate(Engine):
     example = 'generate(cache_implementation="static"), generate(prompt_lookup_num_tokens=5)'
     runner = "graphparity_modes.engines.generate.runner:GenerateRunner"
     preloads = takes_images = True
+    script = "graphparity_modes.engines.generate:script.py.txt"
+    hunted = (
+        'cache_implementation="static", disable_compile=True',
+        "use_cache=False",
+        "prefill_chunk_size=3",
+        "prefill_chunk_size=16",
+        "prompt_lookup_num_tokens=3",
+        'assistant_model="{model}"',
+    )
 
     # generate's options that choose how to compute. Those that change the answer cannot be checked.
     cache_implementation: str | None = None
@@ -61,6 +70,10 @@ class Generate(Engine):
     @property
     def compiles(self) -> bool:
         return "static" in (self.cache_implementation or "") and not self.disable_compile
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.cache_implementation == "quantized"
 
     @property
     def speculates(self) -> bool:

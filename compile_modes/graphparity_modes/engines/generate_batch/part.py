@@ -10,6 +10,7 @@ from graphparity_modes.machine.devices import require_device, require_versions
 
 # Logits are read on the host after each step, which a graph or a second stream would hide.
 _WATCHABLE = {"use_cuda_graph": False, "use_async_batching": False}
+_SCRIPT_BLOCKS = 512
 _LARGEST_BUDGET = 2048  # it allocates buffers for all of it
 
 
@@ -21,6 +22,14 @@ class GenerateBatch(Engine):
     example = "generate_batch(page_size=16, max_batch_tokens=48, num_blocks=None)"
     runner = "graphparity_modes.engines.generate_batch.runner:GenerateBatchRunner"
     preloads = True
+    script = "graphparity_modes.engines.generate_batch:script.py.txt"
+    hunted = (
+        "page_size=4",
+        "max_batch_tokens=7",
+        "max_requests_per_batch=2",
+        "allow_block_sharing=False",
+        'scheduler_type="prefill_first"',
+    )
 
     # Fields of its ContinuousBatchingConfig. The first two are small here, so that short prompts are cut.
     page_size: int = Serving.block
@@ -53,13 +62,19 @@ class GenerateBatch(Engine):
             self, max_batch_tokens=budget, allow_block_sharing=serving.prefix_cache, num_blocks=None
         )
 
+    def script_settings(self, blocks: int = _SCRIPT_BLOCKS) -> dict[str, Any]:
+        own = {field.name for field in fields(self)} - {field.name for field in fields(Engine)}
+        return (
+            {name: getattr(self, name) for name in own}
+            | {"num_blocks": self.num_blocks or blocks}
+            | _WATCHABLE
+        )
+
     def config(self, blocks: int) -> Any:
         import transformers
 
-        own = {field.name for field in fields(self)} - {field.name for field in fields(Engine)}
-        options = {name: getattr(self, name) for name in own} | {"num_blocks": self.num_blocks or blocks}
         try:
-            return transformers.ContinuousBatchingConfig(**options, **_WATCHABLE)
+            return transformers.ContinuousBatchingConfig(**self.script_settings(blocks))
         except (AttributeError, TypeError) as error:
             version = transformers.__version__
             raise Unavailable(

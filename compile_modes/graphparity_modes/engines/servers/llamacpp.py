@@ -199,6 +199,7 @@ class LlamaCppDialect(Dialect):
         }
         is_fixed = SEED in options or not options["temperature"]
         if options.keys() & PENALTIES:
+            options = dict.fromkeys((FREQUENCY, PRESENCE), 0) | {"repeat_penalty": 1} | options
             options |= {"samplers": ["penalties", *_SAMPLERS], "repeat_last_n": len(ask.prompt) + ask.steps}
         options[BIAS] = list(options.get(BIAS, {}).items())
         while len(tokens) < ask.steps:

@@ -47,6 +47,7 @@ class SchedulerFlags:
     rows: str = ""  # which may not exceed the budget
     no_cache: str = ""
     smallest_budget: int = 1
+    usual_budget: int = 0  # if it is the same on every device
     budget_in_blocks: bool = False  # it must be a multiple of the block
 
 
@@ -66,7 +67,9 @@ SCHEDULERS = {
         no_cache="--disable-radix-cache",
         budget_in_blocks=True,
     ),
-    "llamacpp": SchedulerFlags(("-b", "--batch-size", "-ub", "--ubatch-size"), smallest_budget=32),
+    "llamacpp": SchedulerFlags(
+        ("-b", "--batch-size", "-ub", "--ubatch-size"), smallest_budget=32, usual_budget=512
+    ),
 }
 
 
@@ -113,10 +116,18 @@ class BehindHttp(Engine):
     @property
     def traits(self) -> Traits:
         speculates = any(word.startswith(_SPECULATION_FLAGS) and word != "--special" for word in self.words)
+        flags = self._scheduler_flags
         return Traits(
             draft_length=_USUAL_DRAFT_LENGTH if speculates else 0,
             serving=self._scheduler if self.serving else None,
+            budget=(flags and (self._number(*flags.budget) or flags.usual_budget)) or 0,
         )
+
+    def varied(self, setting: str) -> Self:
+        """A launched server's settings are flags."""
+        if not self.words:
+            raise UsageError("the settings of a server that is running cannot be varied; use launch")
+        return self.with_words([*self.words, *split_words(setting, "a setting")])
 
     def with_words(self, words: Sequence[str]) -> Self:
         """This side with another command line."""
@@ -313,6 +324,15 @@ class LlamaCpp(BehindHttp):
     """llama.cpp's server, launched on a GGUF file: the one named here, or else MODEL."""
 
     name = "llamacpp"
+    hunted = (
+        "-fa on",
+        "-fa off",
+        "-ub 32",
+        "-np 1",
+        "-np 4 --kv-unified",
+        "-ctk f32 -ctv f32",
+        "--spec-type ngram-simple",
+    )
     example = 'llamacpp("model.gguf", args="-fa on", binary="build/bin/llama-server")'
 
     gguf: str | None = None

@@ -93,6 +93,7 @@ class ServerRunner(AbstractContextManager["ServerRunner"]):
             forms_batches=True,
             samples=self._dialect.samples,
             abilities=(CONVERSATIONS, *self._facts.abilities),
+            budget=self._dialect.budget or 0,
             remote=not self._process,
         )
 

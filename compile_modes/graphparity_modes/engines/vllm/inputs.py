@@ -35,10 +35,14 @@ def prompt_of(ask: Ask, config: Any) -> dict[str, Any]:
     for image in reversed(images):
         ids[image.start : image.end] = [config.image_token_id]
     # Each image has a size that the tower takes as it is.
-    options = (
-        {"do_image_splitting": False, "size": {"longest_edge": images[0].width}}
-        if config.model_type in TILED
-        else {}
-    )
+    options = {"size": {"longest_edge": images[0].width}} if config.model_type in TILED else {}
     pictures = [picture(image.pixels()) for image in images]
     return {"prompt_token_ids": ids, "multi_modal_data": {"image": pictures}, "mm_processor_kwargs": options}
+
+
+def count_whole_images(config: Any) -> None:
+    """transformers counts no patch for an image that is not split, and vLLM then drops its pixels."""
+    if getattr(config, "model_type", "") in TILED:
+        info = import_module("vllm.model_executor.models.idefics3").Idefics3ProcessingInfo
+        count = info.get_num_patches
+        info.get_num_patches = lambda *args, **kwargs: max(1, count(*args, **kwargs))

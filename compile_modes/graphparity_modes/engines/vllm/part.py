@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from graphparity.base.periods import period_in_settings
 from graphparity.base.serving import UNCUT, WHOLE, Serving
 from graphparity.engine import Engine, Settings, require_valid_variables, split_variables, variable_switches
 from graphparity.environment import Variables
@@ -42,7 +43,14 @@ class Vllm(Engine):
     name = "vllm"
     example = 'vllm(compilation_config={"cudagraph_mode": "FULL"}, max_model_len=2048, env={...})'
     runner = "graphparity_modes.engines.vllm.runner:VllmRunner"
-    takes_images = True
+    takes_images = updates_weights = True
+    hunted = (
+        "block_size=32",
+        "max_num_batched_tokens=40, max_num_seqs=8, serving=True",
+        "enable_prefix_caching=False",
+        "async_scheduling=False",
+        'speculative_config={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}',
+    )
 
     options: dict[str, Any] = field(default_factory=dict, metadata={"rest": True})
     precision: str | None = field(default=None, kw_only=True, compare=False)  # if its weights are quantized
@@ -111,7 +119,13 @@ class Vllm(Engine):
             ),
             draft_length=length if self.speculates else 0,
             serving=self._scheduler if self.serving else None,
+            budget=budget if type(budget := self.options.get("max_num_batched_tokens")) is int else 0,
+            period=period_in_settings(self.options),
         )
+
+    @property
+    def is_lossy(self) -> bool:
+        return super().is_lossy or self.options.get("kv_cache_dtype", "auto") != "auto"
 
     @property
     def _scheduler(self) -> Serving:

@@ -37,7 +37,7 @@ from graphparity_modes.engines.driving import (
 )
 from graphparity_modes.engines.vllm import probe
 from graphparity_modes.engines.vllm.evidence import run_together, weigh_counts, with_paths
-from graphparity_modes.engines.vllm.inputs import lora_requests, prompt_of
+from graphparity_modes.engines.vllm.inputs import count_whole_images, lora_requests, prompt_of
 from graphparity_modes.engines.vllm.part import Vllm, require_known_keys
 from graphparity_modes.models.image_forms import image_forms
 from graphparity_modes.serve.narrator import Narrator
@@ -78,6 +78,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         sides = [part] if spec.role == "candidate" else [part, *map(engine_of, spec.case.modes)]
         proofs = sorted({side.proof for side in sides if isinstance(side, Vllm) and side.proof})
         self._llm.collective_rpc("graphparity_watch", args=(proofs,))
+        count_whole_images(getattr(self._config.model_config, "hf_config", None))
         self._narrator = Narrator(self._config.cache_config.block_size, (), part.traits.draft_length + 1)
         self._ticks = 0
 
@@ -99,6 +100,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         return Facts(
             abilities=(CONVERSATIONS, ADAPTERS, *[IMAGES] * bool(forms), *extras),
             image_forms=forms,
+            budget=self._budget,
             has_vision=hasattr(whole, "vision_config"),
             vocabulary=model.get_vocab_size(),
             context=model.max_model_len - 1,  # vLLM keeps a place for the last token, which is never fed
@@ -128,7 +130,21 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
 
     def run(self, workload: Workload, guide: Guide | None) -> Trace:
         top_k = min(self._spec.case.top_k, self._config.model_config.get_vocab_size())
-        return drive(self, self._spec, workload, guide, top_k, scores=True)
+        return drive(self, self._spec, workload, guide, top_k, scores=True, load_weights=self._load_weights)
+
+    def _load_weights(self, updated: bool) -> None:
+        """As an RL loop does it: other weights in place, and then the cached prefixes go."""
+        from graphparity_modes.models.load import read_model
+        from graphparity_modes.models.seeded import change_weights
+
+        case = self._spec.case
+        with scratch_folder() as folder:
+            model = read_model(case.model, self.describe().provenance["dtype"], case.trust_remote_code)[0]
+            if updated:
+                change_weights(model, case.seed)
+            model.save_pretrained(folder)
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+        self._llm.reset_prefix_cache()
 
     def complete(self, asks: Sequence[Ask], top_k: int) -> list[Completion]:
         fed = [self._fed(ask) for ask in asks]
@@ -161,8 +177,7 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
         captures = graph_mode != "NONE" and bool(compilation.cudagraph_capture_sizes)
         reports = self._llm.collective_rpc("graphparity_report")
         account = weigh_counts(self._part, reports, captures, self._spec.role == "candidate")
-        scheduler = self._config.scheduler_config
-        account.budget = scheduler.max_num_batched_tokens if scheduler.enable_chunked_prefill else 0
+        account.budget = self._budget
         account.caches_prefixes = bool(self._config.cache_config.enable_prefix_caching)
         if str(self._config.model_config.dtype) == "torch.float32" and reports[0]["device"].startswith(
             "cuda"
@@ -183,6 +198,11 @@ class VllmRunner(AbstractContextManager["VllmRunner"]):
             dropped = sorted(self._part.options.keys() - reference[0].options.keys())
             account.notes += [f"the reference ran without {', '.join(dropped)}"] * bool(dropped)
         return account
+
+    @property
+    def _budget(self) -> int:
+        scheduler = self._config.scheduler_config
+        return int(scheduler.max_num_batched_tokens if scheduler.enable_chunked_prefill else 0)
 
     def _fed(self, ask: Ask) -> list[int]:
         """The tokens to force. A processor omits the last, never fed back, to test vLLM's own sampler."""

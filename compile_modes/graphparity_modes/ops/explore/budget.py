@@ -8,7 +8,7 @@ from graphparity.stats import constants
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.explore import shapes
 from graphparity_modes.ops.explore.given import Given
-from graphparity_modes.ops.explore.reading import TooCostly
+from graphparity_modes.watch.lines import TooCostly
 
 
 class Budget:

@@ -11,7 +11,6 @@ from textwrap import shorten
 import numpy as np
 
 from graphparity.base.judgement import Code, Finding, Judgement, doubting
-from graphparity.base.words import first_few
 from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.ops.compare import VALUE_KINDS, Truth, compare_outcomes
 from graphparity.ops.outcome import Outcome
@@ -24,18 +23,19 @@ from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.explore import branches, cells, shapes
 from graphparity_modes.ops.explore.budget import Budget
 from graphparity_modes.ops.explore.given import Derived, Given, can_be_derived_from
-from graphparity_modes.ops.explore.reading import LineCounter, TooCostly, Uses
+from graphparity_modes.ops.explore.reading import Uses
 from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.side import OpCall, OpSide, seeded
 from graphparity_modes.ops.ties import OtherOrder
 from graphparity_modes.ops.trial import OpTrial, qualified
 from graphparity_modes.triton_kernels.launches import intercept_launches
 from graphparity_modes.triton_kernels.log import LaunchLog
+from graphparity_modes.watch.lines import LineCounter, TooCostly
 
 # Sharing memory depends on sizes even in torch, and an rms has no place that could show again.
 _NOT_BLAMED = ("aliasing", "precision", "exception")
 _REFUSED, _COSTLY, _AGREED = "refused_by_the_candidate", "too_costly", "agreed"
-_MOST_LINES_SHOWN, _MOST_SHRINKS = 6, 8
+_MOST_SHRINKS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +69,7 @@ def explore(trial: OpTrial) -> tuple[Judgement, Arguments | None]:
     if found:
         return found
     unseen = [text for each in explorers for text in each.unseen]
-    if unreached := lines.unreached():
-        unseen.append(f"code that never ran, from {first_few(unreached, _MOST_LINES_SHOWN)}")
+    unseen += lines.gaps
     if trial.trained and len(explorers) == 1:
         unseen.append("gradients on any other input")
     for each in explorers:
