@@ -98,7 +98,8 @@ class Record:
         return {str(outcome): seen[outcome] for outcome in Outcome if seen[outcome]}
 
     def models_of(self, cause: Cause) -> list[str]:
-        return sorted({cell.model for cell in self.members.get(cause, ())})
+        caught = [self.catches[cause].cell] if cause in self.catches else []
+        return sorted({cell.model for cell in (*caught, *self.members.get(cause, ()))})
 
     def to_data(self) -> dict[str, Any]:
         findings = [

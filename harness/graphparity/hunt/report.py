@@ -15,7 +15,7 @@ from graphparity.base.files import write_text
 from graphparity.base.judgement import Finding
 from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.words import printable, silent
-from graphparity.base.workload import Workload
+from graphparity.base.workload import Request, Workload
 from graphparity.case import Case
 from graphparity.errors import CouldNotRun, UsageError
 from graphparity.explain.rerunner import OutOfTime, Rerunner
@@ -27,7 +27,7 @@ from graphparity.results.result import Result, write_json
 from graphparity.workers.worker import worker_for
 
 SCRIPT, REPORT, RESULT = "reproduce.py", "report.md", "result.json"
-_SHRINKING_SECONDS = 20
+_SHRINKING_SECONDS, _LONGER = 15, 32
 _SHOWN = 7  # the script's exit code when its control is right and the fast path is not
 
 _model_source: Callable[[Case], tuple[str, dict[str, str]]] = registry.MODEL_SOURCE
@@ -42,7 +42,7 @@ def write_report(folder: Path, catch: Catch, case: Case, first: Screened, confir
         model, versions = worker.call(_model_source, case)
     printed = ""
     # The script draws other weights, on which a trigger that was shrunk to its edge may not fire.
-    for each in dict.fromkeys(filter(None, (workload, whole))):
+    for each in dict.fromkeys(filter(None, (workload, whole and _longer(whole)))):
         printed = printed or _offer_script(folder / SCRIPT, case, each, model)
     catch = replace(catch, smallest=smallest, rerun=open_check(case, case.modes[0]).rerun, script=printed)
     if confirmed.check:
@@ -62,6 +62,17 @@ def write_report(folder: Path, catch: Catch, case: Case, first: Screened, confir
     text = (_indented(line) if line in (printed, catch.rerun) else _escaped(line) for line in lines if line)
     write_text(folder / REPORT, "\n\n".join(text) + "\n")
     return catch
+
+
+def _longer(workload: Workload) -> Workload:
+    """With more steps, in which a speculator is sure to propose something. A turn keeps its length."""
+
+    def longer(request: Request) -> Request:
+        return request if request.inputs.conversation else replace(request, steps=max(request.steps, _LONGER))
+
+    return Workload(
+        tuple(replace(x, requests=tuple(map(longer, x.requests))) for x in workload.batches if not x.scored)
+    )
 
 
 def _indented(text: str) -> str:

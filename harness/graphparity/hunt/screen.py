@@ -109,6 +109,11 @@ def _of_check(check: Check, facts: Facts | None) -> Screened:
             trigger_of(check.workload, facts, x.request or 0, x.step or 0): x.request or 0
             for x in placed[::-1]
         }
+        if check.case.modes[0].traits.draft_length and found.keys() & {
+            BATCHED,
+            PADDED,
+        }:  # it drafts by chance
+            found = {ALONE: found.get(BATCHED, found.get(PADDED, 0))} | found
         # A fault that a simpler trigger shows is seen under the others too.
         simplest = next((each for each in (ALONE, BATCHED) if each in found), None)
         implied = set(found) if simplest == ALONE else {PADDED} if simplest else set()

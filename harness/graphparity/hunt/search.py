@@ -19,7 +19,8 @@ PLAINEST_MODEL = "tiny:llama"  # a fault that it shows too is not the fault of o
 ANY_MODEL = "any model"
 _CELLS_A_VISIT = 7
 _BLIND_ONE_IN = 60  # a screen's workload is short, so some cells get the default one
-_MOST_TRIES = 3  # models on which one cause is followed up, until a plain script shows it
+_SPECULATIVE_STEPS = 8  # a quarter of the usual, since an engine may run each request alone
+_MOST_TRIES = 2  # models on which one cause is followed up, until a plain script shows it
 _WRONG = (Outcome.WRONG, Outcome.WRONG_REFERENCE)
 
 
@@ -124,6 +125,8 @@ class Hunt:
         self.progress(News(f"confirming {cause}", side="the hunt"))
         case, first = cell.case(self.base), self._screened(cell, full)
         again = replace(case, seed=case.seed + 1, effort="default" if full else "quick")
+        if case.modes[0].traits.draft_length and not (full or case.steps):
+            again = replace(again, steps=_SPECULATIVE_STEPS)
         confirmed = screen(again, Memo(), full=True)
         if (
             confirmed.sighting.outcome is not first.sighting.outcome
