@@ -9,7 +9,7 @@ from graphparity.case import Case
 from graphparity.errors import Unavailable, UsageError
 from graphparity.mode import Stage
 from graphparity.runner import RunSpec
-from graphparity_modes.machine.devices import require_device, require_versions
+from graphparity_modes.machine.versions import require_versions
 
 _MODES = ("compile", "graph", "export", "export(aot=True)", "ngram", "tp(size=2)", "serve")
 _PACKAGES = {
@@ -25,6 +25,8 @@ _PACKAGES = {
 def preflight(spec: RunSpec) -> None:
     if not spec.mode.at(Stage.ENGINE):
         require_versions()
+        from graphparity_modes.machine.devices import require_device
+
         require_device(spec.case.device)
         if spec.case.quantization is not None:
             from graphparity_modes.quantization import require_scheme
@@ -32,6 +34,10 @@ def preflight(spec: RunSpec) -> None:
             require_scheme(spec.case.quantization, spec.case.device)
     for part in spec.mode.parts:
         part.preflight(spec)
+    if not spec.mode.at(Stage.ENGINE):
+        from graphparity_modes.planning import require_room
+
+        require_room(spec)
 
 
 def examine(device: str) -> list[tuple[str, bool, str]]:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from graphparity.errors import Unavailable, UsageError, first_line, unknown
+from graphparity_modes.machine.devices import multiplies_float8
 from graphparity_modes.models.layers import output_head
 
 INT4_GROUP = 32
-_FLOAT8_CAPABILITY = (8, 9)
 _READ_DIRECTLY = ".dt_proj"  # Mamba multiplies by this layer's weight without calling the layer
 
 
@@ -65,7 +65,7 @@ def require_scheme(name: str, device: str) -> Scheme:
     scheme = find_scheme(name)
     if find_spec("torchao") is None:
         raise Unavailable("quantization needs torchao; install graphparity[quantization]")
-    if scheme.name == "float8-dynamic" and not _multiplies_float8(torch.device(device)):
+    if scheme.name == "float8-dynamic" and not multiplies_float8(torch.device(device)):
         raise Unavailable(
             f"{name} needs a CUDA device of capability 8.9 or later; float8 (weights only) runs anywhere"
         )
@@ -85,10 +85,6 @@ def import_torchao() -> Any:
         ) from None
     finally:
         logging.disable(disabled)
-
-
-def _multiplies_float8(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FLOAT8_CAPABILITY
 
 
 def quantize(model: Any, scheme: Scheme) -> dict[str, Any]:
@@ -134,7 +130,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype, at_once: bool) -> None:
 class _DequantizedWhileRunning(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.stored, self.bias = layer.weight.detach(), layer.bias
+        self.stored, self.bias = layer.weight, layer.bias
 
     def forward(self, hidden: Tensor) -> Tensor:
         return nn.functional.linear(hidden, _values(self.stored, hidden.dtype), self.bias)

@@ -93,7 +93,11 @@ _catalogue: Callable[[], dict[str, Change]] = registry.FAULT_CATALOGUE
 
 
 def run_audit(
-    case: Case, names: Sequence[str] = (), progress: Progress = silent, memo: Memo | None = None
+    case: Case,
+    names: Sequence[str] = (),
+    progress: Progress = silent,
+    memo: Memo | None = None,
+    with_fixed_rule: bool = True,
 ) -> Audit:
     """Try the named changes, or the whole library."""
     if len(case.modes) != 1:
@@ -107,7 +111,7 @@ def run_audit(
     if not clean.ok:  # every fault would look caught
         return Audit(clean.checks)
     auditor = _Auditor(case, [check.dtype for check in clean.checks], memo, progress)
-    return Audit(clean.checks, tuple(map(auditor.trial, changes)))
+    return Audit(clean.checks, tuple(auditor.trial(change, with_fixed_rule) for change in changes))
 
 
 def with_change(mode: Mode, name: str, size: float | None = None) -> Mode:
@@ -130,16 +134,17 @@ class _Auditor:
         plain |= {"prompts": FIXED_RULE_PROMPTS, "steps": HAND_WRITTEN_STEPS, "atol": DEFAULT_ATOL}
         self._fixed = replace(case, **plain)
 
-    def trial(self, change: Change) -> Trial:
+    def trial(self, change: Change, with_fixed_rule: bool) -> Trial:
         if obstacle := self._obstacle(change):
             return Trial(change, Detection.NOT_APPLICABLE, Detection.NOT_APPLICABLE, reason=obstacle)
         size, check = self._smallest(change) if change.sizes else (None, self._measured(change, None))
         if _never_fired(check):
             return Trial(change, Detection.NOT_APPLICABLE, Detection.NOT_APPLICABLE, reason="it never fired")
+        by_fixed_rule = self._run(self._fixed, change, size) if with_fixed_rule else None
         return Trial(
             change,
             measured=_outcome(change, check),
-            fixed=_outcome(change, self._run(self._fixed, change, size)),
+            fixed=_outcome(change, by_fixed_rule) if by_fixed_rule else Detection.NOT_APPLICABLE,
             mode=check.mode,
             dtype=check.dtype,
             size=size,

@@ -18,6 +18,7 @@ from graphparity.errors import Unavailable
 from graphparity_modes.compile.settings import CompileSettings
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.machine import private
+from graphparity_modes.machine.devices import has_compiler_graphs
 from graphparity_modes.machine.storage import call_opaque, elements_of, is_strided, tensors_in
 
 _for_good = ExitStack()
@@ -64,6 +65,10 @@ def watching_own_compiles(site: Site) -> Iterator[None]:
     site.log.closers.append(partial(doubt_recompile_limit, site))
     with mock.patch.object(torch, "compile", watched):
         yield
+
+
+def makes_cuda_graphs(part: CompileSettings, device: str) -> bool:
+    return has_compiler_graphs(torch.device(device)) and asks_for_cuda_graphs(part)
 
 
 def asks_for_cuda_graphs(part: CompileSettings) -> bool:
@@ -168,7 +173,7 @@ class ReplayCounter(NoReplays):
 def replays_for(part: CompileSettings, site: Site) -> NoReplays:
     if not asks_for_cuda_graphs(part):
         return NoReplays(part, site)
-    if site.device.type == "cuda":
+    if has_compiler_graphs(site.device):
         return ReplayCounter(part, site)
     site.counts(part)["cuda_graphs"] = f"not checked (there are none on {site.device.type})"
     return NoReplays(part, site)

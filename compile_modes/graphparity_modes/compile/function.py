@@ -23,6 +23,7 @@ from graphparity_modes.compile.evidence import (
 from graphparity_modes.compile.settings import CompileSettings
 from graphparity_modes.inprocess.site import Site, TensorFunction
 from graphparity_modes.machine import private
+from graphparity_modes.machine.devices import has_compiler_graphs
 from graphparity_modes.machine.memory import without_collection
 
 
@@ -39,7 +40,7 @@ def find_backend(part: CompileSettings, device: str) -> Callable[..., Any]:
     except RuntimeError as error:
         reason = str(error).partition(", known options")[0].partition("\n")[0]
         raise UsageError(f"torch.compile refuses {part}: {reason}") from None
-    if backend == "cudagraphs" and not device.startswith("cuda"):
+    if backend == "cudagraphs" and not has_compiler_graphs(torch.device(device)):
         raise Unavailable(f"the cudagraphs back end does nothing on {device}; use a CUDA device, or graph")
     if backend == "inductor" and device == "cpu" and not private.cpp_compiler_works():
         raise Unavailable("Inductor needs a C++ compiler and found none; install g++, or point CXX at one")
@@ -116,7 +117,7 @@ class CompiledFunction:
         counts["graph_breaks"] = private.graph_breaks() - self._breaks_before
         share = len(self._weights_read) / len(self._weights) if self._weights else 1.0
         doubt_recompile_limit(site)
-        if private.skipped_cuda_graphs() and site.device.type == "cuda":
+        if private.skipped_cuda_graphs() and has_compiler_graphs(site.device):
             site.doubt(SKIPPED)
         if not self._graph_calls:
             doubt_switches(site)

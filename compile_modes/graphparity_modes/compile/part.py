@@ -31,11 +31,11 @@ class Compile(CompileSettings):
         return Traits(costly_shapes=self.dynamic is False)
 
     def preflight(self, spec: RunSpec) -> None:
-        from graphparity_modes.compile.evidence import asks_for_cuda_graphs, refuse_nesting
+        from graphparity_modes.compile.evidence import makes_cuda_graphs, refuse_nesting
         from graphparity_modes.compile.function import find_backend
 
         find_backend(self, spec.case.device)
-        if spec.case.device.startswith("cuda") and spec.mode.at(Stage.CAPTURE) and asks_for_cuda_graphs(self):
+        if spec.mode.at(Stage.CAPTURE) and makes_cuda_graphs(self, spec.case.device):
             refuse_nesting(self)
 
     def apply(self, subject: TensorFunction, site: Site) -> TensorFunction:

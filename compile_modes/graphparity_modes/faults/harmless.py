@@ -12,6 +12,7 @@ from torch.nn import functional
 from graphparity_modes.faults.library import Injection, around, harmless
 from graphparity_modes.inprocess.executor import Executor
 from graphparity_modes.inprocess.row import Feed
+from graphparity_modes.machine.devices import has_float64
 from graphparity_modes.models.layers import input_embeddings, output_head, text_config
 
 # From queries, keys, values, a float32 mask to add and the scale, to the output.
@@ -93,7 +94,8 @@ def wider_head(injection: Injection) -> None:
         bias = None if head.bias is None else head.bias.to(wide)
         return functional.linear(values.to(wide), head.weight.to(wide), bias).float()
 
-    if injection.fire(type(head) is torch.nn.Linear and type(head.weight) is torch.nn.Parameter):
+    is_plain = type(head) is torch.nn.Linear and type(head.weight) is torch.nn.Parameter
+    if injection.fire(is_plain and (wide is torch.float32 or has_float64(head.weight.device))):
         head.forward = forward
 
 

@@ -4,9 +4,8 @@ Like a CUDA graph, a tape knows addresses and not objects. So a host value is fr
 created afterwards is not followed, and a tensor that outlives the capture is overwritten by each replay.
 """
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, Protocol
 from unittest import mock
@@ -15,13 +14,12 @@ import torch
 
 from graphparity.errors import Unavailable, first_line
 from graphparity_modes.graph.tape import CaptureError, HostRead, NumpyRead, Tape
-from graphparity_modes.machine import private
+from graphparity_modes.machine import devices, private
 from graphparity_modes.machine.memory import without_collection
 from graphparity_modes.machine.storage import call_opaque
 from graphparity_modes.triton_kernels.launches import intercept_launches
 
 _WARM_UP_RUNS = 2
-_SIGNS_OF_WAITING = ("synchronizing CUDA operation", "Cannot copy between CPU and CUDA")
 
 
 class CpuRecorder:
@@ -83,15 +81,13 @@ def _watching(tape: Tape, method: str, refusal: type[HostRead]) -> AbstractConte
 
 
 class DeviceRecorder:
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, generators: Sequence[torch.Generator] = ()) -> None:
+        self._kind, self._generators = kind, generators
         self._backend: Any = getattr(torch, kind, None)
         self._class_name = f"{kind.upper()}Graph"
         self.name = f"torch.{kind}.{self._class_name}"
         if not (hasattr(self._backend, self._class_name) and hasattr(self._backend, "graph")):
             raise Unavailable(f"there is no graph recorder for {kind}: it has no {self.name}; use compile")
-        # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-        self._options = {"capture_error_mode": "thread_local"} if kind == "cuda" else {}
-        self._guard = _refusing_to_wait if kind == "cuda" else nullcontext
         # Graphs share one pool, as in serving engines. That is safe because they never run at once,
         # and each output is copied out before the next replay.
         self._pool: Any = None
@@ -110,11 +106,20 @@ class DeviceRecorder:
 
     def capture(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         graph = getattr(self._backend, self._class_name)()
-        capturing = self._backend.graph(graph, self._pool, self._stream, **self._options)
+        for generator in self._generators if hasattr(graph, "register_generator_state") else ():
+            graph.register_generator_state(generator)
+        capturing = self._backend.graph(
+            graph, self._pool, self._stream, **devices.capture_options(self._kind)
+        )
         try:
             # Collecting an older graph would destroy it, which CUDA forbids during a capture.
             # When a capture fails to end, torch leaves its stream the current one.
-            with without_collection(), self._backend.stream(self._stream), capturing, self._guard():
+            with (
+                without_collection(),
+                self._backend.stream(self._stream),
+                capturing,
+                _refusing_to_wait(self._kind),
+            ):
                 output = call()
         except RuntimeError as error:
             if "previous error during capture" in str(error) and error.__context__:
@@ -125,22 +130,17 @@ class DeviceRecorder:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Make torch raise on a host sync before CUDA does, whose error would spoil the caller's process."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
+def _refusing_to_wait(kind: str) -> Iterator[None]:
     try:
-        yield
+        with devices.refusing_to_wait(kind):
+            yield
     except RuntimeError as error:
-        if any(sign in str(error) for sign in _SIGNS_OF_WAITING):
+        if devices.is_refused_wait(error):
             raise HostRead(
                 "it waits for the device (as .item() does, or a copy to or from the host) during capture: "
                 f"{first_line(error)}"
             ) from error
         raise
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 class Recorder(Protocol):
@@ -153,7 +153,15 @@ class Recorder(Protocol):
         """Record the call. Returns its output, and a function that replays into that same output."""
 
 
-def recorder_for(device: str | torch.device, host_tensors: Sequence[torch.Tensor] = ()) -> Recorder:
+def recorder_for(
+    device: str | torch.device,
+    host_tensors: Sequence[torch.Tensor] = (),
+    generators: Sequence[torch.Generator] = (),
+) -> Recorder:
     """The device's recorder. `host_tensors` tells the CPU's which tensors a GPU run keeps on the host."""
     kind = torch.device(device).type
-    return CpuRecorder(host_tensors) if kind == "cpu" else DeviceRecorder(kind)
+    return (
+        CpuRecorder(host_tensors)
+        if kind == "cpu"
+        else DeviceRecorder(kind, [x for x in generators if x.device.type == kind])
+    )

@@ -12,12 +12,13 @@ import transformers
 
 from graphparity.flow.own_code import has_loaded_own_code, names_own_code
 from graphparity.judges.tokens import SHOWN_TOKENS
-from graphparity.mode import Stage
+from graphparity.mode import Mode, Part, Stage
 from graphparity.runner import Facts, RunSpec
 from graphparity.trace import Step
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.cache import layer_kinds
 from graphparity_modes.machine import private
+from graphparity_modes.machine.devices import hardware_name, make_current, runtime_version
 from graphparity_modes.machine.group import own_device
 from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.machine.precision import precision_now, settle_precision
@@ -48,7 +49,10 @@ class ModelHost(AbstractContextManager["ModelHost"]):
 
     def __init__(self, spec: RunSpec) -> None:
         self.spec, case = spec, spec.case
-        self.device = own_device(case.device)
+        self._scheme = scheme = require_scheme(case.quantization, case.device) if case.quantization else None
+        # Rounded activations are as coarse as half precision, whatever the dtype.
+        coarser = "float16" if scheme and scheme.dynamic and case.dtype == "float32" else None
+        self.device = self.choose_device(coarser or case.dtype)
         _settle_torch(self.device, case.seed)
         self._for_life = ExitStack()
         if spec.mode.parts and (
@@ -57,7 +61,6 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             self._for_life.enter_context(private.uncached_compilers())
         free_memory = free_bytes(self.device)
         progress(f"loading {case.model} in {case.dtype}")
-        self._scheme = scheme = require_scheme(case.quantization, case.device) if case.quantization else None
         self.model, self.tokenizer, self.quantized = self.load()
         config, decoder = text_config(self.model), own_decoder(self.model)
         self.facts = Facts(
@@ -73,21 +76,24 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             image_forms=image_forms(whole, getattr(self.tokenizer, "get_added_vocab", dict)),
             own_cache=decoder is not None,
             ragged=bool(getattr(decoder, "ragged", True)),
-            # Rounded activations are as coarse as half precision, whatever the dtype.
-            precision="float16" if scheme and scheme.dynamic and case.dtype == "float32" else None,
+            precision=coarser,
             provenance=_provenance(self.model, self.device, case.dtype)
             | ({"quantization": scheme.name, "torchao": version("torchao")} if scheme else {}),
         )
+
+    def choose_device(self, precision: str) -> torch.device:
+        return own_device(self.spec.case.device)
 
     def load(self, updated: bool = False) -> tuple[Any, Any, dict[str, Any]]:
         """A fresh model, its tokenizer, and what was quantized in it. `updated` gives it other weights."""
         case = self.spec.case
         sharded = shards_as_it_loads(self.spec)
+        on_host = self.device.type == "cpu"
+        mapped = not updated and (sharded or not (on_host or self._scheme))
         model, tokenizer = read_model(
-            case.model, case.dtype, case.trust_remote_code, case.round_all_weights, sharded and not updated
+            case.model, case.dtype, case.trust_remote_code, case.round_all_weights, mapped
         )
-        model = model if sharded else place(model, self.device)
-        if self.exact or self.device.type == "cuda":  # only now, since a model's own code may set them
+        if self.exact or not on_host:  # only now, since a model's own code may set them
             settle_precision(self.exact)
         if drops_soft_cap(model) and not is_factory(case.model):  # transformers 5.17 chooses so by default
             model.set_attn_implementation("eager")
@@ -95,7 +101,8 @@ class ModelHost(AbstractContextManager["ModelHost"]):
             drop_hub_kernels(model)
         if updated:
             change_weights(model, case.seed)
-        return model, tokenizer, quantize(model, self._scheme) if self._scheme else {}
+        quantized = quantize(model, self._scheme) if self._scheme else {}  # first, since it may then fit
+        return model if sharded else place(model, self.device), tokenizer, quantized
 
     def __exit__(self, *exception: object) -> None:
         """Does nothing: the process ends with the runner, and that frees everything."""
@@ -125,6 +132,11 @@ def shards_as_it_loads(spec: RunSpec) -> bool:
     return spec.mode.processes > 1 and not (spec.mode.at(Stage.MODEL) or spec.case.quantization)
 
 
+def needing_whole_model(mode: Mode) -> Part | None:
+    """The first part that cannot work on a model that is spread over devices."""
+    return next(iter((*mode.at(Stage.LAUNCH), *mode.at(Stage.STEP), *mode.at(Stage.CAPTURE))), None)
+
+
 def drops_soft_cap(model: Any) -> bool:
     config = text_config(model)
     return bool(getattr(config, "attn_logit_softcapping", None)) and config._attn_implementation == "sdpa"
@@ -140,17 +152,16 @@ def _settle_torch(device: torch.device, seed: int) -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(seed)
     transformers.logging.disable_progress_bar()
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
+    make_current(device)
+    if device.type != "cpu":
         make_eager_mask_capturable()
 
 
 def _provenance(model: Any, device: torch.device, dtype: str) -> dict[str, Any]:
-    on_gpu = device.type == "cuda"
     return {
         "dtype": dtype,
         "device": str(device),
-        "hardware": torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability(),
+        "hardware": hardware_name(device),
         "threads": torch.get_num_threads(),
         "attention": text_config(model)._attn_implementation,
         "python": platform.python_version(),
@@ -160,10 +171,10 @@ def _provenance(model: Any, device: torch.device, dtype: str) -> dict[str, Any]:
 
 
 def _gpu_provenance(device: torch.device) -> dict[str, Any]:
-    if device.type != "cuda":
+    if device.type == "cpu":
         return {}
     precision = precision_now()
-    return {"cuda": torch.version.cuda, "tf32": precision["matmul_tf32"], "precision": precision}
+    return {**runtime_version(device), "tf32": precision["matmul_tf32"], "precision": precision}
 
 
 def first_position(model: Any) -> int:

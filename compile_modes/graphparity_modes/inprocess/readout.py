@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from graphparity.trace import RULED_OUT, Ints, Path, Step
+from graphparity_modes.machine.devices import has_float64
 
 
 def sample(logits: Tensor) -> list[int]:
@@ -17,7 +18,7 @@ def read_steps(
     logits: Tensor, tokens: Sequence[int], top_k: int, probes: Ints | None, path: Path
 ) -> list[Step]:
     """Reduce logits [N, vocabulary] to a Step for each row, given its emitted token and probes [N, K]."""
-    wide = logits.to(torch.float64 if logits.device.type in ("cpu", "cuda") else torch.float32)
+    wide = logits.to(torch.float64 if has_float64(logits.device) else torch.float32)
     logprobs = wide.log_softmax(dim=-1)
     logprobs = logprobs.masked_fill(logprobs < RULED_OUT, -torch.inf)
     finite = logprobs.isfinite()

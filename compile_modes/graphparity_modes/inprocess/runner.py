@@ -17,7 +17,7 @@ from graphparity.trace import Experts, Guide, Routes, Step, Trace, emitted_in
 from graphparity.workers.serve import progress
 from graphparity_modes.inprocess.cache import is_recurrent
 from graphparity_modes.inprocess.executor import Executor, Layout, Wrap
-from graphparity_modes.inprocess.host import ModelHost, drops_soft_cap
+from graphparity_modes.inprocess.host import ModelHost, drops_soft_cap, needing_whole_model
 from graphparity_modes.inprocess.loop import BatchByBatch, PlainLoop, Sampler
 from graphparity_modes.inprocess.lora import AdapterBank
 from graphparity_modes.inprocess.row import Row
@@ -61,13 +61,12 @@ class ModelRunner(ModelHost):
         self._weights: dict[bool, dict[str, Any]] = {}  # by `Batch.updated`
 
     def _refuse_or_note(self, places: str) -> None:
-        mode = self.spec.mode
-        if whole := (*mode.at(Stage.LAUNCH), *mode.at(Stage.STEP), *mode.at(Stage.CAPTURE)):
+        if whole := needing_whole_model(self.spec.mode):
             raise Unavailable(
-                f"the model does not fit {self.device}, and {whole[0].name} needs it there in this mode; "
+                f"the model does not fit {self.device}, and {whole.name} needs it there in this mode; "
                 "add +tp(size=N) to a mode with no patch or quantization, or check mini:MODEL"
             )
-        self.site.note(f"the model does not fit {self.device}, so some layers waited on {places}")
+        self.site.note(f"the model does not fit {self.device}, so some layers lay on {places}")
 
     def prepare_model(self, workload: Workload) -> None:
         """Apply the parts that change the model. They wait for the workload, on which a patch is proved."""

@@ -12,6 +12,7 @@ import torch
 # By the controller that /proc/self/cgroup names: its folder, the file with its limit, and the figure in
 # memory.stat for what it cannot give back.
 _CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
+_IDLE = 0.9  # of its memory is free
 _PROCESS_LIMITS = {resource.RLIMIT_DATA: "VmData", resource.RLIMIT_AS: "VmSize"}
 
 
@@ -20,7 +21,20 @@ def free_bytes(device: torch.device) -> int | None:
     if device.type == "cpu":
         return free_host_bytes(Path("/"))
     backend = getattr(torch, device.type)
-    return int(backend.mem_get_info(device)[0]) if hasattr(backend, "mem_get_info") else None
+    if not hasattr(backend, "mem_get_info"):
+        return None
+    backend.empty_cache()  # the driver counts the blocks that torch has cached as used
+    return int(backend.mem_get_info(device)[0])
+
+
+def idle_neighbours(device: torch.device) -> Iterator[tuple[torch.device, int]]:
+    """The other devices of its kind that nobody uses, with their free memory. Asking one wakes it."""
+    backend = getattr(torch, device.type)
+    for other in (torch.device(device.type, at) for at in range(backend.device_count())):
+        if other.index != (device.index or 0):
+            free, total = backend.mem_get_info(other)
+            if free >= _IDLE * total:
+                yield other, free
 
 
 def free_host_bytes(root: Path) -> int | None:

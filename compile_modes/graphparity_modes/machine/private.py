@@ -337,10 +337,20 @@ def on_suppressed_error(notify: Callable[[str], None]) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def collectives_so_far() -> int:
-    """The process group's own count of collectives, which includes those made by compiled code."""
+def collectives_so_far() -> int | None:
+    """The process group's own count, which includes those of compiled code. A plugin's may keep none."""
     world: Any = torch.distributed.group.WORLD
-    return int(world._get_sequence_number_for_group())
+    try:
+        return int(world._get_sequence_number_for_group())
+    except RuntimeError:
+        return None
+
+
+def choose_kernels_without_timing() -> None:
+    """Or else each rank may choose another reduction, and round differently."""
+    from torch._inductor import config
+
+    config.deterministic = True
 
 
 def save_aot_package(program: torch.export.ExportedProgram, path: str) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from graphparity.base.inputs import SEEDED_ADAPTER
 from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity_modes.models.checkpoint import ADAPTER_WEIGHTS
-from graphparity_modes.models.layers import decoder_layers, unwrapped
+from graphparity_modes.models.layers import decoder_layers, for_this_thread, unwrapped
 from graphparity_modes.models.seeded import unit_noise
 
 # By the linear layer's name: A [rank, inputs] and B [outputs, rank]. B holds the adapter's scale too.
@@ -132,6 +132,8 @@ def applied(adapter: Adapter, model: Any) -> Iterator[None]:
     with ExitStack() as undo:
         for path, pair in adapter.items():
             undo.enter_context(
-                unwrapped(model).get_submodule(path).register_forward_hook(partial(add, *pair))
+                unwrapped(model)
+                .get_submodule(path)
+                .register_forward_hook(for_this_thread(partial(add, *pair)))
             )
         yield

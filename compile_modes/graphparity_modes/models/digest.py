@@ -23,6 +23,7 @@ from graphparity.case import Case
 from graphparity.flow.own_code import has_loaded_own_code
 from graphparity.runner import RunSpec
 from graphparity.store.fields import Weights
+from graphparity.store.shelf import file_digest
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.models.adapters import ADAPTER_CONFIG
 from graphparity_modes.models.checkpoint import ADAPTER_WEIGHTS, base_of_adapter
@@ -92,8 +93,7 @@ def _cached_folder(hub_id: str) -> Path | None:
 
 def _of_file(path: Path) -> bytes:
     heartbeat()
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    return file_digest(path)
 
 
 def _combine(digests: Iterable[bytes]) -> str:

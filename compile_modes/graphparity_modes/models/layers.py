@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import threading
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -117,3 +119,9 @@ def eager_mask(dtype: torch.dtype = torch.float32, **options: Any) -> torch.Tens
     if visible is None:
         return None
     return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+
+def for_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook that belongs to one pass, where several take turns on one model."""
+    own = threading.get_ident()
+    return lambda *arguments: hook(*arguments) if threading.get_ident() == own else None

@@ -1,15 +1,17 @@
 """Loads a model from a hub id, a folder, `tiny:ARCH`, `mini:MODEL` or `package.module:factory`."""
 
 from collections.abc import Container, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from graphparity.base.dotted import is_reference, resolve, resolve_function
 from graphparity.case import Case
 from graphparity.errors import UsageError
+from graphparity.workers.serve import heartbeat_while_reading
 from graphparity_modes.models.checkpoint import (
     auto_class,
     load_checkpoint,
@@ -21,7 +23,7 @@ from graphparity_modes.models.decoder import require_decoder
 from graphparity_modes.models.hub import ByteTokenizer
 from graphparity_modes.models.layers import kept_in_float32, own_decoder, text_config
 from graphparity_modes.models.mini import MINI_PREFIX, build_mini, mini_config
-from graphparity_modes.models.placement import place
+from graphparity_modes.models.placement import change_while_running, place
 from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
 
 _SCALES = "_scale_inv"
@@ -39,14 +41,16 @@ def is_factory(name: str) -> bool:
 def load_model(
     name: str, dtype_name: str, device: torch.device, trust_remote_code: bool, round_all_weights: bool = False
 ) -> tuple[Any, Any]:
-    model, tokenizer = read_model(name, dtype_name, trust_remote_code, round_all_weights)
+    model, tokenizer = read_model(
+        name, dtype_name, trust_remote_code, round_all_weights, device.type != "cpu"
+    )
     return place(model, device), tokenizer
 
 
 def read_model(
     name: str, dtype_name: str, trust_remote_code: bool, round_all_weights: bool = False, mapped: bool = False
 ) -> tuple[Any, Any]:
-    """The model, not yet on its device, and its tokenizer. A `mapped` one is fit only to be sharded."""
+    """The model, not yet on its device, and its tokenizer. A `mapped` one is cast as it goes there."""
     dtype = getattr(torch, dtype_name)
     if is_seeded(name) or is_factory(name):
         model, tokenizer = _built(name, trust_remote_code)
@@ -55,7 +59,8 @@ def read_model(
         if not round_all_weights:
             _cast_weights(model, dtype, kept_in_float32(model, dtype))
     else:
-        model, tokenizer = load_checkpoint(name, dtype, trust_remote_code, mapped)
+        with heartbeat_while_reading():
+            model, tokenizer = load_checkpoint(name, dtype, trust_remote_code, mapped)
     return model.eval().requires_grad_(False), tokenizer or ByteTokenizer(text_config(model).vocab_size)
 
 
@@ -119,13 +124,22 @@ def scaled_names(model: Any) -> set[str]:
     return {f"{path}.{name}{end}" for path, _, name in _scaled(model) for end in ("", _SCALES)}
 
 
-def apply_scales(model: Any, dtype: torch.dtype) -> None:
-    """Put each weight's values in its place. transformers' FP8 layers then multiply plainly."""
-    for _, layer, name in list(_scaled(model)):
-        weight, scales = getattr(layer, name), getattr(layer, name + _SCALES).to(dtype)
+def apply_scales(model: Any, dtype: torch.dtype, at_once: bool) -> None:
+    """Put each weight's values in its place, or do so for each call. FP8 layers then multiply plainly."""
+
+    def values(layer: Any, name: str, weight: Tensor) -> Tensor:
+        if weight is not getattr(layer, name):
+            return weight
+        scales: Tensor = getattr(layer, name + _SCALES).to(weight.device, dtype)
         for dimension, block in zip((-2, -1), layer.block_size or (), strict=False):
             scales = scales.repeat_interleave(block, dimension).narrow(dimension, 0, weight.shape[dimension])
-        setattr(layer, name, nn.Parameter(weight.to(dtype) * scales, requires_grad=False))
+        return weight.to(dtype) * scales
+
+    for _, layer, name in list(_scaled(model)):
+        if at_once:
+            setattr(layer, name, nn.Parameter(values(layer, name, getattr(layer, name)), requires_grad=False))
+        else:
+            change_while_running(layer, partial(values, layer, name), recurse=False)
 
 
 def _scaled(model: Any) -> Iterator[tuple[str, Any, str]]:

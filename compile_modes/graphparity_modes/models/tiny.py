@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
+from graphparity.base import registry
 from graphparity.errors import UsageError, first_line, unknown
 from graphparity_modes.models.image_forms import SEEING
 from graphparity_modes.models.seeded import fill_weights, roughen
@@ -53,7 +54,7 @@ _EAR = dict.fromkeys(
     ("num_blocks", "ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels"), 16
 )
 
-TINY_PREFIX = "tiny:"
+TINY_PREFIX = registry.TINY_PREFIX
 _MAX_WEIGHTS = 20_000_000
 
 

@@ -17,6 +17,7 @@ from graphparity.stats.modules import Outputs, near_ties
 from graphparity.trace import Bools, Floats
 from graphparity.workers.serve import progress_through
 from graphparity.workloads.sample import ModelCall, Sample
+from graphparity_modes.machine.devices import has_float64
 from graphparity_modes.machine.precision import settle_precision
 from graphparity_modes.models.layers import decoder_layers, unwrapped
 from graphparity_modes.modules.replay import Choice, Output, Replay, Replays, chose_others, closeness
@@ -39,6 +40,9 @@ def holds(outer: str, inner: str) -> bool:
 
 class PlainModules:
     def __init__(self, spec: RunSpec, workload: Workload, sample: Sample, recording: ModuleRecording) -> None:
+        wide = torch.float64 if spec.case.dtype == FULL_PRECISION else torch.float32
+        if wide is torch.float64 and not has_float64(torch.device(spec.case.device)):
+            spec = replace(spec, case=replace(spec.case, device="cpu"))
         host = ModuleHost(spec, workload, recording.masked)
         self.sample, self._recording, self._spool = sample, recording, Spool(recording.file)
         self.precision = host.facts.precision or spec.case.dtype
@@ -49,7 +53,7 @@ class PlainModules:
         self.levels = self._levels([name for name in recorded if name in self._own or name == LOGITS])
         self._plain = self._run_levels(f"in {spec.case.dtype}")
         settle_precision(True)
-        widen(host.model, torch.float64 if spec.case.dtype == FULL_PRECISION else torch.float32, host.device)
+        widen(host.model, wide, host.device)
         self._wide = self._run_levels("at higher precision")
         self._rescaled = self._run_rescaled()
 

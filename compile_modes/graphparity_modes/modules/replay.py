@@ -63,7 +63,7 @@ def closeness(plain: Sequence[Choice], wide: Sequence[Choice]) -> tuple[Tensor, 
     """
     gaps, wobbles = [], []
     for rounded, exact in zip(plain, wide, strict=True):
-        ours, scores = rounded.scores.double(), exact.scores.double()
+        ours, scores = rounded.scores.cpu().double(), exact.scores.cpu().double()
         open_ = scores.isfinite() & (scores != 0)
         best = scores.topk(exact.count + 1).values
         span = (best[..., 0] - scores.where(open_, torch.inf).amin(-1)).clamp(min=1e-30)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from graphparity.ops.outcome import GRADIENT
+from graphparity_modes.machine.devices import for_float64
 from graphparity_modes.machine.storage import is_strided, overlap
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.observe import Differentiated, named_leaves
@@ -78,7 +79,9 @@ class Backward:
     def in_float64(self, function: Callable[..., Any]) -> tuple[Callable[..., Any], "Backward"]:
         """A copy of a module, since a parameter's gradient has that parameter's dtype."""
         wide = {
-            id(x): torch.nn.Parameter(x.detach().to(torch.promote_types(x.dtype, torch.float64)))
+            id(x): torch.nn.Parameter(
+                x.detach().to(for_float64(x.device)).to(torch.promote_types(x.dtype, torch.float64))
+            )
             for x in self.own.values()
         }
         return copy.deepcopy(function, dict(wide)), replace(

@@ -189,7 +189,7 @@ def _picks(shape: tuple[int, ...]) -> Array:
 def _array(tensor: torch.Tensor) -> Array:
     if tensor.is_complex():
         tensor = tensor.real + math.pi * tensor.imag
-    return (tensor.double() if tensor.is_floating_point() else tensor.long()).cpu().numpy()
+    return tensor.cpu().to(torch.float64 if tensor.is_floating_point() else torch.long).numpy()
 
 
 def _is_constant(*samples: Array) -> bool:

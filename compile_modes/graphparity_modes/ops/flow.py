@@ -16,7 +16,7 @@ from graphparity.ops.api import OpCase
 from graphparity.ops.compare import Expectation
 from graphparity.results.check import OpenCheck
 from graphparity_modes.machine import private
-from graphparity_modes.machine.devices import require_device
+from graphparity_modes.machine.devices import require_device, triton_device
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.explore.explorer import explore
 from graphparity_modes.ops.explore.invariance import judge_invariance
@@ -48,7 +48,7 @@ def settled(action: Callable[[OpCase], T], case: OpCase) -> T | OpenCheck:
         try:
             return action(case)
         except WantsGpu:
-            return action(replace(case, options=replace(case.options, device="cuda")))
+            return action(replace(case, options=replace(case.options, device=triton_device())))
 
 
 def _run(case: OpCase) -> OpenCheck:

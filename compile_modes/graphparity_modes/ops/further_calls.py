@@ -9,6 +9,7 @@ from graphparity.base.judgement import Finding
 from graphparity.errors import CouldNotRun, first_line
 from graphparity.ops.compare import Truth, compare_outcomes
 from graphparity.ops.outcome import Array, Mask, Outcome, at_element, whole
+from graphparity_modes.machine.devices import has_compiler_graphs
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.draws import DrawCollector
@@ -54,7 +55,7 @@ def second_run(side: OpSide, baseline: OpBaseline, first: OpCall, seed: int, exa
         changed = {}
     if not changed:
         # Inductor's CUDA graphs reuse their outputs by design.
-        excused = not side.watched and side.main_device(baseline.arguments).type == "cuda"
+        excused = not side.watched and has_compiler_graphs(side.main_device(baseline.arguments))
         reused = set() if excused else first.shared_with(second) - baseline.reused
         message = "each call returns the same memory, so the next call overwrites this one's"
         return [whole("aliasing", name, message) for name in sorted(reused)]

@@ -82,7 +82,7 @@ def _provenance(trial: OpTrial) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         **({"triton": import_module("triton").__version__} if trial.candidate.launches.kernels else {}),
-        **({"precision": precision_now()} if trial.device.type == "cuda" else {}),
+        **({"precision": precision_now()} if trial.device.type != "cpu" else {}),
         "inputs": str(trial.arguments),
         "seed": trial.case.options.seed,
     }

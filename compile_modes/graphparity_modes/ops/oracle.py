@@ -14,6 +14,7 @@ from graphparity.ops.compare import Truth
 from graphparity.ops.outcome import Array, Outcome
 from graphparity.stats.constants import KEPT_SQUARES, NOISE_POOL, REACH_DIRECTIONS, REACH_NUDGE
 from graphparity_modes.machine import private
+from graphparity_modes.machine.devices import for_float64
 from graphparity_modes.machine.precision import exact_precision
 from graphparity_modes.machine.storage import elements_of, is_strided
 from graphparity_modes.ops.arguments import Arguments
@@ -35,6 +36,7 @@ class _Widen(private.DispatchMode):
     def __init__(self, nudge: float, direction: int) -> None:
         super().__init__()
         self._nudge, self._offsets = nudge, random.Random(direction)
+        self.moves_to_host = False  # those weights, and whatever it makes on a device with no float64
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -64,6 +66,8 @@ class _Widen(private.DispatchMode):
     def _widen(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return _WORKING.get(value, value)
+        if self.moves_to_host and isinstance(value, torch.Tensor | torch.device):
+            value = value.cpu() if isinstance(value, torch.Tensor) else CPU
         if not isinstance(value, torch.Tensor):
             return value
         wide = value.to(_WIDER.get(value.dtype, value.dtype))
@@ -120,9 +124,9 @@ def measure_truth(side: OpSide, arguments: Arguments, expected: Outcome, seed: i
 
 
 def _run_wide(side: OpSide, arguments: Arguments, mode: _Widen, seed: int) -> Outcome:
-    device = side.main_device(arguments)
-    if device.type not in ("cpu", "cuda"):
-        device = CPU  # few other devices have float64
+    own = side.main_device(arguments)
+    device = for_float64(own)
+    mode.moves_to_host = device != own
 
     def relocate(views: dict[str, torch.Tensor]) -> tuple[torch.UntypedStorage, torch.dtype | None]:
         first = next(iter(views.values()))
@@ -140,7 +144,7 @@ def _run_wide(side: OpSide, arguments: Arguments, mode: _Widen, seed: int) -> Ou
             side = replace(side, function=function, backward=backward)
         with (
             seeded(device, seed),
-            exact_precision() if device.type == "cuda" else nullcontext(),
+            exact_precision() if device.type != "cpu" else nullcontext(),
             intercept_launches(LaunchLog()),
             torch.compiler.set_stance("force_eager"),
             mode,

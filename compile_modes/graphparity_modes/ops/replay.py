@@ -4,19 +4,22 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from graphparity.base.judgement import Finding
 from graphparity.errors import CouldNotRun, first_line
 from graphparity.ops.compare import Truth, compare_outcomes
 from graphparity.ops.outcome import Outcome, whole
 from graphparity_modes.graph.recorders import recorder_for
 from graphparity_modes.graph.tape import CaptureError
+from graphparity_modes.machine.devices import synchronize
 from graphparity_modes.machine.storage import is_strided
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
 from graphparity_modes.ops.draws import DrawCollector
 from graphparity_modes.ops.guards import FIRST, Arena, Watch
 from graphparity_modes.ops.observe import observe
-from graphparity_modes.ops.side import OpCall, OpSide, load_all, seeded, synchronize
+from graphparity_modes.ops.side import OpCall, OpSide, load_all, seeded
 from graphparity_modes.triton_kernels.launches import intercept_launches
 
 # Other seeds on which replays must equal calls: all of these, or until this many gave another result.
@@ -44,7 +47,8 @@ class _Graph:
         # Taken now, since the call may put other tensors in a list or reshape these in place.
         self._targets = {name: tensor.detach() for name, tensor in self.buffers.tensors().items()}
         host = [x for name, x in self._targets.items() if side.is_on_host(name) and is_strided(x)]
-        self.recorder = recorder_for(self._device, host)
+        self._generators = {name: x for name, x in self.buffers.items() if isinstance(x, torch.Generator)}
+        self.recorder = recorder_for(self._device, host, list(self._generators.values()))
         spare = side.place(arguments, Arena(FIRST, side.guarded))
         with seeded(self._device, seed), intercept_launches(side.launches):
             try:
@@ -61,6 +65,9 @@ class _Graph:
 
     def replay(self, arguments: Arguments, seed: int) -> Outcome:
         load_all(self._targets, arguments)
+        for name, given in arguments.items():
+            if name in self._generators:  # a call gets a copy in this state
+                self._generators[name].set_state(given.get_state())
         with seeded(self._device, seed):
             try:
                 with self._poisoning():
@@ -79,6 +86,14 @@ class _Graph:
         """Poison new allocations on a CPU, since reused memory could still hold the right answer."""
         on_cpu = self._device.type == "cpu" and self._side.watched
         return Watch(Arena(FIRST, guarded=False)) if on_cpu else nullcontext()
+
+
+def is_capturable(side: OpSide, baseline: OpBaseline) -> bool:
+    try:
+        _Graph(side, baseline.arguments, baseline.options.seed)
+    except (Uncapturable, CouldNotRun):
+        return False
+    return True
 
 
 def replay(

@@ -11,6 +11,7 @@ from graphparity.base.judgement import Finding
 from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.ops.outcome import Outcome, whole
 from graphparity_modes.machine import private
+from graphparity_modes.machine.devices import as_current, reaches_pinned_memory, synchronize
 from graphparity_modes.machine.storage import gaps_between, is_strided, overlap
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.backward import Backward
@@ -65,8 +66,7 @@ class OpSide:
         return self.device or next((x.device for x in arguments.tensors().values() if not x.is_cpu), CPU)
 
     def place(self, arguments: Arguments, arena: Arena) -> Arguments:
-        # A GPU can reach host memory only if it is pinned.
-        pins = self.main_device(arguments).type == "cuda"
+        pins = reaches_pinned_memory(self.main_device(arguments))
 
         def relocate(views: dict[str, torch.Tensor]) -> tuple[torch.UntypedStorage, None]:
             first, stays = next(iter(views.values())), any(map(self.is_on_host, views))
@@ -137,12 +137,6 @@ def is_within(name: str, parameter: str) -> bool:
     return name == parameter or name.startswith((f"{parameter}[", f"{parameter}."))
 
 
-def synchronize(device: torch.device) -> None:
-    """Wait for the device, so that a kernel's failure surfaces and its writes to the host are complete."""
-    if device.type != "cpu":
-        torch.get_device_module(device).synchronize(device)
-
-
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[Callable[[], bool]]:
     """Seed the generators, and restore them afterwards. Yields a test of whether numbers were drawn."""
@@ -160,8 +154,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[Callable[[], bool]]:
     places = [CPU, device] if module else [CPU]
     restore(start := [torch.Generator(place).manual_seed(seed).get_state() for place in places])
     try:
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with as_current(device):
             yield lambda: not all(map(torch.equal, start, state()))
     finally:
         restore(callers)

@@ -17,6 +17,7 @@ from graphparity.workers.serve import heartbeat
 from graphparity_modes.graph.tape import CaptureError, HostRead, NumpyRead
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.machine import private
+from graphparity_modes.machine.devices import triton_device
 from graphparity_modes.ops.accumulators import half_accumulators
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
@@ -33,7 +34,7 @@ from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.library import opcheck
 from graphparity_modes.ops.modes import ModeFunction
 from graphparity_modes.ops.observe import observe
-from graphparity_modes.ops.replay import NotRecordable, Uncapturable, replay
+from graphparity_modes.ops.replay import NotRecordable, Uncapturable, is_capturable, replay
 from graphparity_modes.ops.side import OpCall, OpSide, new_values, seeded
 from graphparity_modes.triton_kernels.log import LaunchLog, describe_config
 from graphparity_modes.watch.fallbacks import Fallbacks
@@ -74,7 +75,7 @@ class OpTrial:
         )
         self.candidate = OpSide("the candidate", case.reference, _device(options.device), options.on_host)
         self.device = self.candidate.main_device(arguments)
-        wants_gpu = options.device is None and torch.cuda.is_available()
+        wants_gpu = options.device is None and triton_device() is not None
         self.candidate.launches = LaunchLog(
             options.gpu_compile, prefer_gpu=wants_gpu and self.device.type == "cpu", tries_configs=True
         )
@@ -278,8 +279,7 @@ class OpTrial:
         try:
             replayed = replay(side, baseline, first, fresh, self._sampler)
         except Uncapturable as refusal:
-            cause = refusal.__cause__
-            if isinstance(cause, CaptureError) and not self._is_to_blame(cause, baseline, first):
+            if not self._is_to_blame(refusal.__cause__, side, baseline, first):
                 self._not_replayed(NotRecordable(str(refusal)))
             else:
                 hint = "" if self.mode else "; if it is never to run in a graph, pass capture=False"
@@ -290,13 +290,17 @@ class OpTrial:
             self.findings += replayed.findings
             self.evidence["graph"] = replayed.evidence
 
-    def _is_to_blame(self, refusal: CaptureError, baseline: OpBaseline, first: OpCall) -> bool:
+    def _is_to_blame(
+        self, cause: BaseException | None, side: OpSide, baseline: OpBaseline, first: OpCall
+    ) -> bool:
         """Whether a failed capture is a finding. It is not for host code as uncapturable as its reference."""
-        if not isinstance(refusal, HostRead):
+        if isinstance(cause, CaptureError) and not isinstance(cause, HostRead):
             return False
-        if self.mode or self.candidate.launches.count or first.watch.library_calls:
+        reads_values = self.device.type == "cpu" or first.watch.reads_on_host
+        if self.mode or (reads_values and (side.launches.count or first.watch.library_calls)):
             return True
-        return not isinstance(refusal, NumpyRead) and not baseline.run.watch.reads_on_host
+        reference = replace(baseline.side, device=side.device, launches=LaunchLog())
+        return not isinstance(cause, NumpyRead) and is_capturable(reference, baseline)
 
     def _not_replayed(self, reason: CouldNotRun) -> None:
         if self.mode:

@@ -14,8 +14,8 @@ from graphparity.stats.constants import LIKELY_ERRORS, NUDGED_ONE_IN
 from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.models.layers import input_embeddings, own_decoder
 from graphparity_modes.models.load import apply_scales
-from graphparity_modes.models.placement import change_while_running
-from graphparity_modes.quantization import dequantize
+from graphparity_modes.models.placement import change_while_running, spread_of
+from graphparity_modes.quantization import dequantize, is_quantized
 
 _SCALES = ("scaling", "inv_norm_factor")
 ACTIVATIONS = ("act_fn", "act", "activation_fn", "activation", "gelu_impl")
@@ -27,10 +27,10 @@ def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:
     """Cast the weights to `dtype`: all at once if memory allows, or else each module while it runs."""
     if hasattr(model, "set_experts_implementation") and any("experts" in n for n, _ in model.named_modules()):
         model.set_experts_implementation("eager")  # the grouped kernels have no float64
-    free = free_bytes(device)
-    fits = free is None or 2 * dtype.itemsize * sum(weight.numel() for weight in model.parameters()) < free
+    fits = widens_at_once(sum(each.numel() for each in model.parameters()), dtype, free_bytes(device))
+    fits &= spread_of(model) is None
     fits |= own_decoder(model) is not None  # which gives its cache the dtype of its weights
-    apply_scales(model, dtype if fits else torch.float32)
+    apply_scales(model, dtype, at_once=fits)
     dequantize(model, dtype, at_once=fits)
     if fits:
         for tensor in (*model.parameters(), *model.buffers()):
@@ -39,9 +39,13 @@ def widen(model: Any, dtype: torch.dtype, device: torch.device) -> None:
         widen_layer_by_layer(model, dtype)
 
 
+def widens_at_once(weight_count: int, dtype: torch.dtype, free: int | None) -> bool:
+    return free is None or 2 * dtype.itemsize * weight_count < free
+
+
 def widen_layer_by_layer(model: Any, dtype: torch.dtype) -> None:
     def wide(weight: torch.Tensor) -> torch.Tensor:
-        return weight.to(dtype) if weight.is_floating_point() else weight
+        return weight.to(dtype) if weight.is_floating_point() and not is_quantized(weight) else weight
 
     for buffer in model.buffers():
         _widen_tensor(buffer, dtype)
@@ -70,11 +74,12 @@ def nudged(model: Any, seed: int) -> Iterator[None]:
         bit = max(torch.finfo(embedded.dtype).eps, torch.finfo(torch.float16).eps)
         return (embedded.float() * (1 + 0.75 * bit * signs)).to(embedded.dtype)
 
+    on_cpu = all(weight.is_cpu for weight in model.parameters())
     with ExitStack() as undo:
         undo.enter_context(input_embeddings(model).register_forward_hook(nudge))
         for layer in model.modules():
             stock = type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer)
-            if stock and type(layer.weight) is nn.Parameter and layer.weight.is_cpu:
+            if stock and type(layer.weight) is nn.Parameter and on_cpu:
                 undo.enter_context(mock.patch.object(layer, "forward", partial(_through_float32, layer)))
         yield
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
+from threading import get_ident
 from typing import Any
 from unittest import mock
 
@@ -25,6 +27,7 @@ from graphparity_modes.models.experts import choosers
 from graphparity_modes.models.images import image_arguments
 from graphparity_modes.models.layers import output_head, own_decoder
 from graphparity_modes.oracle.routing import Following, NearTies, Routing
+from graphparity_modes.oracle.turns import in_turns
 
 _POSITIONS_AT_ONCE = 32
 _TOKENS_AT_ONCE = 256
@@ -54,6 +57,7 @@ class Passes:
         self._model, self._device, self._guide, self._read = model, device, guide, read
         self._accepted, self._blocks = forward_parameters(model), choosers(model)
         self._takes_positions = "logits_to_keep" in self._accepted and _takes_positions(model, device)
+        self._decoded: dict[int, Any] = {}  # by thread: the decoder's output for its pass
         self._offset = first_position(model)
         self._adapters = {name: read_adapter(name, model) for name in workload.adapters}
         sequences, self._own = list(_sequences(workload, guide)), own_decoder(model)
@@ -65,7 +69,8 @@ class Passes:
         if routes := self._guide.routes:
             shape = (*routes.experts.shape[:2], 2)
             routes = replace(routes, lead=np.zeros(shape), scale=np.zeros(shape))
-        for index, sequences in enumerate(self._passes):
+
+        def score(index: int, sequences: list[_Sequence]) -> None:
             progress_through(f"{doing}pass", index, len(self._passes))
             ties = NearTies(near_tie) if near_tie else None
             found = self._follow(sequences, routes) if routes else self._steps(sequences, ties)
@@ -73,7 +78,10 @@ class Passes:
                 others = [self._steps(sequences, ties)] if routes else []
                 others += [self._steps(sequences, flipped) for flipped in ties.alternatives()]
                 found = {row: _with_jump(step, [run[row] for run in others]) for row, step in found.items()}
-            steps |= found
+            steps.update(found)
+
+        with _decoder_run_once(self._model, self._decoded) if self._takes_positions else nullcontext():
+            in_turns(self._model, [partial(score, *each) for each in enumerate(self._passes)])
         requests = [[steps[row] for row in range(*ends)] for ends in pairwise(self._guide.offsets.tolist())]
         return Trace.of(requests, forced=True, routes=routes)
 
@@ -127,9 +135,9 @@ class Passes:
             yield last, run(len(last))[:, -len(last) :]
             return
         size = max(1, _POSITIONS_AT_ONCE // len(tokens))
-        with _decoder_run_once(self._model):
-            for piece in (positions[first : first + size] for first in range(0, len(positions), size)):
-                yield piece, run(torch.tensor(piece, device=self._device))
+        for piece in (positions[first : first + size] for first in range(0, len(positions), size)):
+            yield piece, run(torch.tensor(piece, device=self._device))
+        self._decoded.pop(get_ident(), None)
 
 
 def _in_fresh_cache(model: Any, decoder: Any, tokens: Tensor) -> Tensor:
@@ -151,6 +159,14 @@ def _takes_positions(model: Any, device: torch.device) -> bool:
     except (TypeError, ValueError, RuntimeError, IndexError):
         return False
     return bool(logits.shape[1] == 2)
+
+
+def count_passes(workload: Workload) -> tuple[int, int]:
+    """How many passes one run of the oracle makes, and over how many tokens."""
+    offsets = np.cumsum([0, *(request.steps for request in workload.requests)])
+    tokens = np.zeros(offsets[-1], np.int64)
+    passes = _grouped(list(_sequences(workload, Guide(offsets, tokens, tokens[:, None]))))
+    return len(passes), sum(len(each) * len(each[0].tokens) for each in passes)
 
 
 def _sequences(workload: Workload, guide: Guide) -> Iterator[_Sequence]:
@@ -184,18 +200,17 @@ def _grouped(sequences: list[_Sequence]) -> list[list[_Sequence]]:
 
 
 @contextmanager
-def _decoder_run_once(model: Any) -> Iterator[None]:
+def _decoder_run_once(model: Any, outputs: dict[int, Any]) -> Iterator[None]:
     """Cache the decoder's output, so later calls with the same tokens run only the head and any capping."""
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
     forward = decoder.forward
-    outputs: list[Any] = []
     head = output_head(model)
     has_head = head is None or any(module is head for module in decoder.modules())
 
     def remembered(*args: Any, **kwargs: Any) -> Any:
-        if not outputs:
-            outputs.append(forward(*args, **kwargs))
-        return outputs[0]
+        if get_ident() not in outputs:
+            outputs[get_ident()] = forward(*args, **kwargs)
+        return outputs[get_ident()]
 
     with nullcontext() if has_head else mock.patch.object(decoder, "forward", remembered):
         yield

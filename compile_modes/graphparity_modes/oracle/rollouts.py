@@ -19,6 +19,7 @@ from graphparity.trace import Floats, Guide, Ints, Path, Step
 from graphparity.workers.serve import heartbeat
 from graphparity.workloads.rollouts import Rollout
 from graphparity_modes.inprocess.cache import is_recurrent
+from graphparity_modes.machine.devices import in_float64
 from graphparity_modes.models.layers import text_config
 from graphparity_modes.oracle.alterations import MAKERS, nudged, with_error
 from graphparity_modes.oracle.passes import Passes
@@ -43,13 +44,13 @@ class RolloutScorer(OracleRunner):
     def readings(self, chunk: Sequence[Rollout], declared: Sampling | None) -> dict[str, Reading]:
         scored = np.flatnonzero(np.concatenate([each.scored for each in chunk]))
         rows = np.random.default_rng(0).permutation(scored)[:_SAMPLED_TOKENS]
-        wanted, kept = set(rows.tolist()), dict[int, Floats]()
+        wanted, kept = set(rows.tolist()), dict[int, Tensor]()
 
-        def keep(logits: Floats, tokens: Ints, own: list[int]) -> None:
-            kept.update({row: logits[at].copy() for at, row in enumerate(own) if row in wanted})
+        def keep(logits: Tensor, tokens: Ints, own: list[int]) -> None:
+            kept.update({row: logits[at].clone() for at, row in enumerate(own) if row in wanted})
 
         tokens = self._scan(chunk, keep)[rows]
-        logits = np.stack([kept[row] for row in rows.tolist()])
+        logits = torch.stack([kept[row] for row in rows.tolist()])
 
         def values(side: str, shift: int) -> Floats:
             own = (np.where(each.scored, each.values[side], np.nan) for each in chunk)
@@ -92,26 +93,26 @@ class RolloutScorer(OracleRunner):
             heartbeat()
             following = rollout.tokens[at + 1 : at + 1 + _SAMPLED_TOKENS]
             output = self.model(tokens[:, at : at + len(following)], past_key_values=cache, use_cache=True)
-            cache, logits = output.past_key_values, output.logits[0].cpu().double().numpy()
+            cache, logits = output.past_key_values, in_float64(output.logits[0])
             yield np.array([bounds(logits, following, sampling) for sampling in settings])
 
     def _bounds(self, chunk: Sequence[Rollout], settings: Sequence[Sampling]) -> Floats:
         found = np.zeros((len(settings), sum(len(each.scored) for each in chunk), 2))
 
-        def fill(logits: Floats, tokens: Ints, rows: list[int]) -> None:
+        def fill(logits: Tensor, tokens: Ints, rows: list[int]) -> None:
             found[:, rows] = [bounds(logits, tokens, sampling) for sampling in settings]
 
         self._scan(chunk, fill)
         return found
 
-    def _scan(self, chunk: Sequence[Rollout], see: Callable[[Floats, Ints, list[int]], None]) -> Ints:
+    def _scan(self, chunk: Sequence[Rollout], see: Callable[[Tensor, Ints, list[int]], None]) -> Ints:
         """Show `see` the logits before each token from a rollout's first scored one. Returns those tokens."""
         requests = (Request(tuple(each.tokens[: each.first].tolist()), len(each.scored)) for each in chunk)
         tokens = np.concatenate([each.tokens[each.first :] for each in chunk])
         guide = Guide(np.cumsum([0, *(len(each.scored) for each in chunk)]), tokens, tokens[:, None])
 
         def read(logits: Tensor, rows: list[int]) -> list[Step]:
-            see(logits.double().cpu().numpy(), tokens[rows], rows)
+            see(in_float64(logits), tokens[rows], rows)
             return [bare_step(0, Path())] * len(rows)
 
         Passes(self.model, self.device, Workload((Batch(tuple(requests)),)), guide, read).run("")

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphparity.trace import END_OF_EXPERTS
 from graphparity_modes.models.experts import as_mask, key_budget, watch_choice
+from graphparity_modes.models.layers import for_this_thread
 
 # Flips can cancel, so they are tried all at once and also in interleaved groups of layers.
 _GROUPS = 3
@@ -55,9 +56,11 @@ class Following(Routing):
             raise CannotFollow
         with ExitStack() as hooks:
             for layer, block in enumerate(self._blocks):
-                hooks.enter_context(block.register_forward_pre_hook(partial(self._enter, layer)))
-                hooks.enter_context(block.register_forward_hook(partial(self._enter, None)))
-                for hook in watch_choice(block, partial(self._see, layer)):
+                hooks.enter_context(
+                    block.register_forward_pre_hook(for_this_thread(partial(self._enter, layer)))
+                )
+                hooks.enter_context(block.register_forward_hook(for_this_thread(partial(self._enter, None))))
+                for hook in watch_choice(block, for_this_thread(partial(self._see, layer))):
                     hooks.enter_context(hook)
             yield
         if not all(self._followed):

@@ -14,12 +14,14 @@ from graphparity.base.workload import Workload
 from graphparity.case import Case
 from graphparity.completions import bare_step
 from graphparity.runner import Facts, RunSpec
+from graphparity.stats.arrays import like, on_host
 from graphparity.stats.constants import DECLARED_RERUNS, JUMP_ALLOWANCE, LEAST_DRAW_NOISE, PRECISIONS, RERUNS
 from graphparity.stats.draws import place_draws
 from graphparity.trace import Floats, Guide, OracleTrace, Path, Step, Trace
 from graphparity_modes.inprocess.host import ModelHost, context_of
 from graphparity_modes.inprocess.loop import Sampler
 from graphparity_modes.inprocess.site import Site
+from graphparity_modes.machine.devices import for_float64, in_float64
 from graphparity_modes.models.experts import choosers
 from graphparity_modes.models.load import load_model
 from graphparity_modes.oracle.alterations import MAKERS, nudged, widen, with_error
@@ -40,10 +42,11 @@ class OracleRunner(ModelHost):
         torch.compiler.set_stance("force_eager")
         self._precision = spec.precision or self.facts.precision or spec.case.dtype
         self._dtype = torch.float64 if self._precision == FULL_PRECISION else torch.float32
-        if self._dtype is torch.float64 and self.device.type not in ("cpu", "cuda"):
-            self.device = torch.device("cpu")  # few other devices have float64
-            self.model.to(self.device)
         self._widened = self._updated = self._patched = False
+
+    def choose_device(self, precision: str) -> torch.device:
+        device, precision = super().choose_device(precision), self.spec.precision or precision
+        return for_float64(device) if precision == FULL_PRECISION and not self.spec.case.sampling else device
 
     def describe(self) -> Facts:
         dtype = str(self._dtype).removeprefix("torch.")
@@ -162,26 +165,25 @@ class Placing:
         self.draws = np.zeros(len(guide.tokens), DRAW)
 
     def __call__(self, logits: Tensor, rows: list[int]) -> list[Step]:
-        values, own = logits.cpu().double().numpy().copy(), np.array(rows)
+        values, own = in_float64(logits).clone(), np.array(rows)
         noise, settings = self._noise(values, rows), [self._settings[row] for row in rows]
-        draft, best = self._drafted(rows, logits.shape[1]), values.argmax(axis=1)
+        draft, best = self._drafted(rows, logits.shape[1]), values.argmax(1)
         for at, row in enumerate(rows):
             request, first = self._steps[row]
-            if request.sampling and request.sampling.steers:
-                values[at] = request.sampling.steered(
-                    values[at], request.prompt, self._tokens[first:row].tolist()
-                )
-                noise[at] *= max(factor := request.sampling.repetition_penalty, 1 / factor)
+            if (sampling := request.sampling) and sampling.steers:
+                generated = self._tokens[first:row].tolist()
+                values[at] = like(sampling.steered(on_host(values[at]), request.prompt, generated), values)
+                noise[at] *= max(sampling.repetition_penalty, 1 / sampling.repetition_penalty)
         for sampling in filter(None, set(settings)):
-            alike = np.array([each == sampling for each in settings])
+            alike = [at for at, each in enumerate(settings) if each == sampling]
             self.draws[own[alike]] = place_draws(
                 values[alike],
                 self._tokens[own[alike]],
                 sampling,
                 noise[alike],
-                draft=None if draft is None else draft[alike],
+                draft=None if draft is None else like(draft[alike], values),
             )
-        self.draws["steered"][own] = values.argmax(axis=1) != best
+        self.draws["steered"][own] = on_host(values.argmax(1) != best)
         return [bare_step(int(token), Path()) for token in self._tokens[rows]]
 
     def _drafted(self, rows: list[int], vocabulary: int) -> Floats | None:
@@ -192,13 +194,13 @@ class Placing:
         settings = list(filter(None, (self._settings[row] for row in rows)))
         return self._sampler.probabilities(torch.from_numpy(logits), settings).double().numpy()
 
-    def _noise(self, logits: Floats, rows: list[int]) -> Floats:
+    def _noise(self, logits: Tensor, rows: list[int]) -> Floats:
         """How rounding moves each step's best tokens against each other; never less than is usual."""
         if self._rounded is None:
             return np.full(len(rows), LEAST_DRAW_NOISE)
         with np.errstate(invalid="ignore"):
-            errors = self._rounded.top_logprobs[rows] - np.take_along_axis(
-                logits, self._rounded.top_ids[rows], 1
+            errors = self._rounded.top_logprobs[rows] - on_host(
+                logits.gather(1, like(self._rounded.top_ids[rows], logits).long())
             )
         each = np.ma.masked_invalid(errors).std(axis=1).filled(0)
         self._medians.append(float(np.median(each)))

@@ -52,7 +52,10 @@ def counted(part: Part, site: Site, step: TensorFunction) -> TensorFunction:
     def run(*arguments: Any) -> Any:
         before = private.collectives_so_far()
         logits = step(*arguments)
-        if made := private.collectives_so_far() - before:
+        if before is None:  # each rank holds a share of the weights, so right logits are the proof
+            site.counts(part)["collectives"] = "not counted by this back end"
+            site.mark(part)
+        elif made := (private.collectives_so_far() or 0) - before:
             site.count(part, "collectives", made)
             site.mark(part)
         return logits

@@ -113,7 +113,7 @@ class _OpDigests(TorchFunctionMode):
         readable = tensor.is_floating_point() and is_strided(tensor) and type(tensor) is Tensor
         if not readable or (vectors := self._tokens.read(tensor.contiguous())) is None:
             return {}
-        values = (vectors.double() + 0.0).cpu().numpy()  # the sum makes minus zero a zero
+        values = (vectors.cpu().double() + 0.0).numpy()  # the sum makes minus zero a zero
         return {
             position: (len(own), zlib.crc32(own.tobytes()))
             for (request, position), own in zip(self._tokens.places(len(values)), values, strict=True)

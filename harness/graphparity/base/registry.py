@@ -7,6 +7,7 @@ from graphparity.base.dotted import Named
 
 ENTRY_POINT_GROUP = "graphparity.modes"
 
+TINY_PREFIX = "tiny:"
 PLAIN = "eager"  # the mode with no parts
 DEFAULT_MODE = "compile"
 CHEAP_MODE = "graph(sizes=[3])"  # for tests that need any mode as a reference
@@ -62,6 +63,8 @@ DOCTOR = Named("graphparity_modes.preflight:examine")
 PREFLIGHT = Named("graphparity_modes.preflight:preflight")
 MODE_DEMAND = Named("graphparity_modes.engines.demand:demand_of")
 GPU_COUNT = Named("graphparity_modes.machine.devices:count_gpus")
+ACCELERATOR = Named("graphparity_modes.machine.devices:accelerator")
+PLANNER = Named("graphparity_modes.planning:plan")
 DEVICE_TRIAL = Named("graphparity_modes.machine.devices:try_device")
 
 OP_FLOW = Named("graphparity_modes.ops.flow:run_op_case")
@@ -95,7 +98,7 @@ PRELOAD = (
     "graphparity_modes.preflight",
     "graphparity_modes.patch.named_kernel",
     "graphparity_modes.watch.crossings",
-    "graphparity_modes.models.digest",
+    "graphparity_modes.planning",
     "transformers.models.llama.modeling_llama",  # the first model of any kind costs most of this
     "transformers.tokenization_python",
     "transformers.modeling_utils",

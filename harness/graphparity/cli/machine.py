@@ -2,34 +2,74 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from graphparity.base import registry
 from graphparity.base.words import printable
 from graphparity.case import Case
-from graphparity.cli.flags import command
-from graphparity.errors import UsageError, first_line
+from graphparity.cli.flags import add_case_flags, case_from, command
+from graphparity.cli.outputs import add_quiet
+from graphparity.cli.progress import show_progress
+from graphparity.errors import CouldNotRun, UsageError, first_line
+from graphparity.flow.baseline import without_chats
 from graphparity.mode import part_class
-from graphparity.workers.worker import Worker
+from graphparity.reports.terminal import table_lines
+from graphparity.results.check import Verdict
+from graphparity.self_check import check_self, self_check_lines
+from graphparity.workers.worker import Worker, worker_for
 
 _examine: Callable[[str], list[tuple[str, bool, str]]] = registry.DOCTOR
-
+_plan: Callable[[Case, int | None, float | None], tuple[list[tuple[str, ...]], list[str]]] = registry.PLANNER
+_MOST = 2**16
 _save: Callable[[str, Path, bool], str] = registry.MINI_SAVER
 
 
 def _doctor_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default=Case.device, metavar="D", help="default: %(default)s")
+    parser.add_argument("--device", metavar="D", help="also test graphparity's own limits on this device")
+    add_quiet(parser)
 
 
 @command("doctor", _doctor_flags)
 def run_doctor_command(arguments: argparse.Namespace) -> int:
-    """Show what this machine can run, and why not."""
-    with Worker("the doctor", timeout=Case.timeout, device=arguments.device) as worker:
-        rows = worker.call(_examine, arguments.device)
+    """Show what this machine can run, and whether a verdict on a device can be trusted."""
+    device = arguments.device or Case.device
+    with Worker("the doctor", timeout=Case.timeout, device=device) as worker:
+        rows = worker.call(_examine, device)
     width = max(len(name) for name, _, _ in rows)
     for name, present, detail in rows:
-        print(printable(f"{'yes' if present else 'NO':<4}{name:<{width}}  {detail}".rstrip()))
-    return 0
+        print(printable(f"{'yes' if present else 'NO':<4}{name:<{width}}  {detail}".rstrip()), flush=True)
+    if not arguments.device:
+        return 0
+    present_here = {name for name, present, _ in rows if present}
+    if not (mode := next((x for x in ("graph", "serve") if f"{x} on {device}" in present_here), None)):
+        raise CouldNotRun(f"nothing can run on {device}, so its limits were not tested")
+    with show_progress(arguments.quiet) as progress:
+        audits = check_self(device, mode, progress)
+    print("", *map(printable, self_check_lines(audits)), sep="\n")
+    return Verdict.worst(audit.verdict for audit in audits).exit_code
+
+
+def _plan_flags(parser: argparse.ArgumentParser) -> None:
+    add_case_flags(parser, without=("sampling",))
+    flag = parser.add_argument_group("another machine").add_argument
+    flag("--device-memory", type=float, metavar="GIB", help="plan for devices with this much memory each")
+    flag("--devices", type=int, metavar="N", help="and for this many of them (default: 1)")
+
+
+@command("plan", _plan_flags)
+def run_plan_command(arguments: argparse.Namespace) -> int:
+    """Show each side's memory and passes, from the model's config alone."""
+    case, memory, count = without_chats(case_from(arguments)), arguments.device_memory, arguments.devices
+    if (memory is not None and not 0 < memory < _MOST) or (
+        count is not None and not (memory and 0 < count < _MOST)
+    ):
+        raise UsageError("give --device-memory a number of GiB above 0, and --devices a count beside it")
+    with worker_for(case if memory is None else replace(case, device=Case.device), "the planner") as worker:
+        rows, refusals = worker.call(_plan, case, count, memory)
+    lines = [f"PLAN  {case.model}  {case.dtype}", *table_lines(rows), *(f"  {each}" for each in refusals)]
+    print(*map(printable, lines), "These are estimates, without activations. Nothing was run.", sep="\n")
+    return Verdict.UNVERIFIED.exit_code if refusals else 0
 
 
 @command("modes")

@@ -24,6 +24,7 @@ from graphparity.stats.constants import MOST_DECLARED_NOISE, PRECISIONS, USUAL_L
 from graphparity.stats.measure import measure_rounding
 from graphparity.stats.noise import Measured, implausible, measure_noise, probe_errors
 from graphparity.trace import Trace
+from graphparity.workers.accelerator import spare_accelerator
 
 DECLARED = "rounded_to"  # in the oracle's provenance, if the noise is that of a declared precision
 _oracle_runner: RunnerFactory = registry.ORACLE_RUNNER
@@ -115,6 +116,8 @@ def run_oracle(
 ) -> Side:
     if engine_of(reference.mode) and (dtype := reference.facts.provenance.get("dtype")) in DTYPES:
         case = replace(case, dtype=dtype)  # the weights as the engine rounded them
+    if engine_of(reference.mode) and case.device == Case.device and not reference.facts.remote:
+        case = replace(case, device=spare_accelerator(case) or case.device)  # the engine has let go of it
     patches = Mode(reference.mode.at(Stage.MODEL) if reference.facts.changed_weights else ())
     spec = RunSpec(case, patches, variant, role="oracle", precision=precision)
     return run_side(spec, plan, progress, _oracle_runner)

@@ -24,6 +24,10 @@ def wants_twin(case: Case) -> bool:
     return case.dtype != FULL_PRECISION and not case.exact
 
 
+def fits_twin(facts: Facts) -> bool:
+    return facts.free_memory is None or facts.free_memory >= _TWIN_BYTES_PER_WEIGHT * facts.weight_count
+
+
 def with_twin(
     check: OpenCheck, facts: Facts, run: Callable[[Case, Progress], OpenCheck], progress: Progress
 ) -> list[OpenCheck]:
@@ -35,8 +39,8 @@ def with_twin(
         obstacle = f"it always computes in {declared}"
     elif any(engine and not engine.follows_dtype for engine in map(engine_of, (*case.modes, case.reference))):
         obstacle = "the engine's own options set its dtype"
-    elif facts.free_memory is not None and facts.free_memory < _TWIN_BYTES_PER_WEIGHT * facts.weight_count:
-        obstacle = f"it would not fit in the {facts.free_memory / 2**30:.1f} GiB that are free"
+    elif not fits_twin(facts):
+        obstacle = f"it would not fit in the {(facts.free_memory or 0) / 2**30:.1f} GiB that are free"
         code = Code.NO_ROOM_FOR_TWIN
     else:
         twin = run(replace(case, dtype=FULL_PRECISION), within(TWIN, progress))

@@ -16,7 +16,7 @@ def render_audit(audit: Audit) -> str:
     check = audit.clean[0]
     lines = [f"AUDIT  {check.model}  {check.mode}  {check.dtype}", ""]
     for rows in audit_tables(audit):
-        lines += [*_table(rows), ""]
+        lines += [*table_lines(rows), ""]
     return "\n".join(map(printable, [*lines, *audit_totals(audit), audit.verdict.upper()]))
 
 
@@ -52,7 +52,7 @@ def _row(trial: Trial, dtype: str) -> tuple[str, str, str, str]:
     )
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table_lines(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphparity.base.sampling import Sampling
 from graphparity.stats import constants
+from graphparity.stats.arrays import Values, best_first, like, namespace, on_host, picked
 from graphparity.stats.draws import cuts
 from graphparity.trace import Floats, Ints
 
@@ -31,28 +32,29 @@ class Reading:
         return "raw" if self.sampling == RAW else f"taken after {self.sampling}"
 
 
-def bounds(logits: Floats, tokens: Ints, sampling: Sampling) -> Floats:
+def bounds(logits: Values, tokens: Ints, sampling: Sampling) -> Floats:
     """[N, 2]: each token's least and greatest log-probability, wherever a near tie puts the cut."""
-    values = (logits - logits.max(axis=1, keepdims=True)) / sampling.temperature
-    own, weights = values[np.arange(len(tokens)), tokens], np.exp(values)
+    xp = namespace(logits)
+    values = logits - xp.amax(logits, 1)[:, None]
+    values /= sampling.temperature
+    own, weights = picked(values, like(tokens.astype(int), values)), xp.exp(values)
     if replace(sampling, temperature=1.0) == RAW:
-        return np.stack([own - np.log(weights.sum(axis=1))] * 2, axis=1)
-    slack = np.full(len(tokens), constants.STEP_MULTIPLE * constants.LEAST_DRAW_NOISE)
-    above, below = cuts(np.sort(values, axis=1)[:, ::-1], sampling, slack)
-    most, least = (
-        (weights * kept).sum(axis=1) for kept in (values >= below[:, None], values > above[:, None])
+        return np.stack([on_host(own - xp.log(weights.sum(1)))] * 2, axis=1)
+    above, below = cuts(
+        values, sampling, xp.full_like(own, constants.STEP_MULTIPLE * constants.LEAST_DRAW_NOISE)
     )
-    return np.stack([own - np.log(most), own - np.log(np.maximum(least, 1.0))], axis=1)
+    most, least = ((weights * kept).sum(1) for kept in (values >= below[:, None], values > above[:, None]))
+    return np.stack([on_host(own - xp.log(most)), on_host(own - xp.log(least.clip(min=1.0)))], axis=1)
 
 
-def recognise(logits: Floats, tokens: Ints, shifted: dict[int, Floats], declared: Sampling | None) -> Reading:
+def recognise(logits: Values, tokens: Ints, shifted: dict[int, Floats], declared: Sampling | None) -> Reading:
     """The reading that fits a sample best. `shifted` has the side's values for each shift that is tried."""
     # Readings are compared on the same tokens, and a rollout's ends have no value under a shift.
     if np.isfinite(list(shifted.values())).all(axis=0).sum() < constants.FEWEST_ROLLOUT_TOKENS:
         shifted = {0: shifted[0]}
     if not (kept := np.isfinite(list(shifted.values())).all(axis=0)).any():
         return Reading()
-    logits, tokens = logits[kept], tokens[kept]
+    logits, tokens = logits[like(kept, logits)], tokens[kept]
 
     def error(truth: Floats, shift: int) -> float:
         return float(np.fmin(np.abs(shifted[shift][kept] - truth), 1.0).mean())
@@ -73,24 +75,18 @@ def recognise(logits: Floats, tokens: Ints, shifted: dict[int, Floats], declared
     return best
 
 
-def _round_settings(logits: Floats, tokens: Ints) -> Iterator[tuple[Sampling, Floats]]:
-    centred = (logits - logits.max(axis=1, keepdims=True)).astype(np.float32)
-    ranked, every = np.sort(centred, axis=1)[:, ::-1], np.arange(len(tokens))
+def _round_settings(logits: Values, tokens: Ints) -> Iterator[tuple[Sampling, Floats]]:
+    xp = namespace(logits)
+    centred = xp.asarray(logits - xp.amax(logits, 1)[:, None], dtype=xp.float32)
+    ranked, own = best_first(centred, _SEARCHED_TOKENS), picked(centred, like(tokens.astype(int), centred))
     for temperature in _TEMPERATURES:
-        weights = np.exp(ranked / np.float32(temperature))
-        own, whole = centred[every, tokens] / temperature, weights.sum(axis=1)
-        yield Sampling(temperature), own - np.log(whole)
-        best = weights[:, :_SEARCHED_TOKENS]
-        total = np.column_stack([best.cumsum(axis=1), whole])
+        best, whole = xp.exp(ranked / temperature), xp.exp(centred / temperature).sum(1)
+        yield Sampling(temperature), on_host(own / temperature - xp.log(whole))
+        total = xp.column_stack([best.cumsum(1), whole])
         for cut in _CUTS:
             sampling = Sampling(temperature, **cut)
-            last = (
-                (total[:, :-1] < sampling.top_p * whole[:, None]).sum(axis=1)
-                if "top_p" in cut
-                else best.shape[1]
-            )
-            last = np.minimum(last, (best >= sampling.min_p).sum(axis=1) - 1) if "min_p" in cut else last
-            yield (
-                sampling,
-                own - np.log(total[every, np.minimum(last, (sampling.top_k or total.shape[1]) - 1)]),
-            )
+            if "top_p" in cut:
+                last = (total[:, :-1] < sampling.top_p * whole[:, None]).sum(1)
+            else:
+                last = (best >= sampling.min_p).sum(1).clip(max=sampling.top_k or _SEARCHED_TOKENS) - 1
+            yield sampling, on_host(own / temperature - xp.log(picked(total, last)))

@@ -1,16 +1,19 @@
 """The folder in which baselines are kept between runs. Whatever goes wrong with it costs only time."""
 
+import hashlib
 import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 
-from graphparity.base.files import replace_file
+from graphparity.base.files import replace_file, stamp_of
 from graphparity.errors import UsageError
 from graphparity.store.baseline import Recording, kept_bytes, read_kept
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "GRAPHPARITY_CACHE_DIR", "GRAPHPARITY_CACHE_MB"
 _USUAL_MEGABYTES = 512
+_LARGE_FILE, _CLOCK_STEP = 2**24, 2.0  # bytes; and seconds, within which a second write may not show
 _ENTRY = re.compile(r"[0-9a-f]{64}\.[.\w]+")
 
 
@@ -38,6 +41,23 @@ def put(recording: Recording) -> None:
         if len(content := kept_bytes(recording)) <= capacity():
             replace_file(_folder() / f"{recording.name}.json.gz", content)
         _drop_least_used()
+
+
+def file_digest(path: Path) -> bytes:
+    """A large file's sha256 is kept until the file is written again, which always moves its ctime."""
+    status = path.stat()
+    known = f"{path.resolve()} {stamp_of(path)} {status.st_ctime_ns}".encode(errors="surrogateescape")
+    entry = _folder() / f"{hashlib.sha256(known).hexdigest()}.sha256"
+    keeps = capacity() and status.st_size >= _LARGE_FILE and time.time() - status.st_ctime > _CLOCK_STEP
+    with suppress(OSError):
+        if keeps and len(digest := entry.read_bytes()) == hashlib.sha256().digest_size:
+            return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    with suppress(OSError, UsageError):
+        if keeps:
+            replace_file(entry, digest)
+    return digest
 
 
 def _folder() -> Path:

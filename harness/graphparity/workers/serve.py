@@ -2,11 +2,13 @@
 
 import faulthandler
 import os
+import resource
 import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import invalidate_caches
 from multiprocessing.connection import Connection
 from typing import Any
@@ -14,6 +16,7 @@ from typing import Any
 from graphparity.base.words import News
 from graphparity.errors import CouldNotRun, UsageError, first_line
 
+_READING_SECONDS, _LEAST_READING = 0.25, 256  # blocks and pages
 _parent: Connection | None = None
 _last_beat = 0.0
 _sending = threading.Lock()
@@ -59,6 +62,30 @@ def heartbeat() -> None:
         tell(None)
 
 
+@contextmanager
+def heartbeat_while_reading() -> Iterator[None]:
+    """For a library's long download or read. It beats only while data comes in, so a hang still shows."""
+    ended = threading.Event()
+
+    def moved() -> int:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        return usage.ru_inblock + usage.ru_oublock + usage.ru_majflt + usage.ru_minflt
+
+    def watch() -> None:
+        last = moved()
+        while not ended.wait(_READING_SECONDS):
+            if (now := moved()) > last + _LEAST_READING:
+                last = now
+                heartbeat()
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+
+
 def serve(channel: int) -> None:
     global _parent
     _parent = parent = Connection(channel)
@@ -81,7 +108,7 @@ def serve(channel: int) -> None:
                     value = stack.close()  # type: ignore[func-returns-value]
                 else:
                     value = function(opened) if verb == "method" else function()
-                parent.send(("value", value))
+                _tell("value", value)
             except (UsageError, CouldNotRun) as error:
                 parent.send(("error", error))
             except BaseException as error:  # user code may even call sys.exit

@@ -7,7 +7,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -26,6 +26,7 @@ from graphparity.errors import CouldNotRun, UsageError
 from graphparity.mode import Mode
 from graphparity.outside import UNCACHED_COMPILERS
 from graphparity.workers.launch import fork_worker, import_path
+from graphparity.workers.sharing import own_turn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -208,10 +209,19 @@ def _fork_reaches(device: str, env: Mapping[str, str | None]) -> bool:
     return _forks_reach[key]
 
 
-def worker_for(case: Case, name: str, progress: Progress = silent, mode: Mode | None = None) -> Worker:
+@contextlib.contextmanager
+def worker_for(
+    case: Case, name: str, progress: Progress = silent, mode: Mode | None = None
+) -> Iterator[Worker]:
     """A fresh worker with the case's timeout, device and variables, and with those of the mode's engine."""
     engine = mode and engine_of(mode)
     env, preload = (case.env | engine.env, engine.preloads) if engine else (case.env, True)
     if not preload:  # any plugin may be installed in an engine
         env = {**{name: x for name, x in UNCACHED_COMPILERS.items() if name not in os.environ}, **env}
-    return Worker(name, timeout=case.timeout, device=case.device, env=env, preload=preload, progress=progress)
+    with (
+        contextlib.nullcontext() if case.model.startswith(registry.TINY_PREFIX) else own_turn(case.device),
+        Worker(
+            name, timeout=case.timeout, device=case.device, env=env, preload=preload, progress=progress
+        ) as worker,
+    ):
+        yield worker

@@ -8,7 +8,7 @@ from graphparity.errors import UsageError, first_line
 from graphparity.mode import Traits
 from graphparity.runner import RunSpec
 from graphparity_modes.compile.part import Compile
-from graphparity_modes.machine.devices import require_device, require_versions
+from graphparity_modes.machine.versions import require_versions
 
 _USUAL_DRAFT_LENGTH = 5
 _NOT_IN_CONFIG = ("env", "waive_evidence", "compile_config", "assistant_model")
@@ -116,6 +116,8 @@ class Generate(Engine):
 
     def preflight(self, spec: RunSpec) -> None:
         require_versions()
+        from graphparity_modes.machine.devices import require_device
+
         require_device(spec.case.device)
         self.generation_config()
         if self.compiles:

@@ -6,7 +6,7 @@ from graphparity.engine import Engine
 from graphparity.errors import Unavailable, UsageError
 from graphparity.mode import Traits
 from graphparity.runner import RunSpec
-from graphparity_modes.machine.devices import require_device, require_versions
+from graphparity_modes.machine.versions import require_versions
 
 # Logits are read on the host after each step, which a graph or a second stream would hide.
 _WATCHABLE = {"use_cuda_graph": False, "use_async_batching": False}
@@ -83,5 +83,7 @@ class GenerateBatch(Engine):
 
     def preflight(self, spec: RunSpec) -> None:
         require_versions()
+        from graphparity_modes.machine.devices import require_device
+
         require_device(spec.case.device)
         self.config(blocks=1)

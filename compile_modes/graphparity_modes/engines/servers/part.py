@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from graphparity.base.files import require_writable
+from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.serving import UNCUT, WHOLE, Serving
 from graphparity.case import Case
 from graphparity.engine import Engine, Settings, split_variables, variable_switches
@@ -32,6 +33,9 @@ _SPECULATION_FLAGS = ("--spec", "--model-draft", "-md")
 _USUAL_DRAFT_LENGTH = 4
 _PROGRAM = "the program"
 
+_GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
+_DEVICE_FLAGS = {"-dev", "--device", "--op-offload", "--no-op-offload"}
+_HALF_ATTENTION = ("fa3", "fa4", "flashinfer", "trtllm_mha", "trtllm_mla", "flashmla", "cutlass_mla")
 _SGLANG_FLAGS = {"--model-path": "{model}", "--dtype": "{dtype}", "--enable-metrics": None}
 _SGLANG_FAST_PATH = re.compile(r"--(speculative-.*|.*torch-compile.*|.*cuda-graph.*)")
 
@@ -197,7 +201,18 @@ class BehindHttp(Engine):
         return min((int(value) for value in values if value.isdecimal() and int(value)), default=None)
 
     def command(self, case: Case) -> tuple[str, ...]:
-        return tuple(w.replace("{dtype}", case.dtype).replace("{model}", case.model) for w in self.words)
+        words = tuple(w.replace("{dtype}", case.dtype).replace("{model}", case.model) for w in self.words)
+        given = {flag: flag_value(written) for flag, written in split_command(words)[1].items()}
+        if self._scheduler_flags is SCHEDULERS["llamacpp"]:
+            # With no layers on it, a GPU would still multiply each long prompt.
+            on_cpu = "0" in map(given.get, _GPU_LAYERS) and not given.keys() & _DEVICE_FLAGS
+            return (*words, *("--device", "none") * on_cpu)
+        if self._scheduler_flags is SCHEDULERS["sglang"] and given.get("--dtype") == FULL_PRECISION:
+            if (backend := given.get("--attention-backend")) in _HALF_ATTENTION:
+                raise Unavailable(f"SGLang's {backend} attention has no float32; use --dtype bfloat16")
+            if not backend and given.get("--device", "") != "cpu" and shutil.which("nvidia-smi"):
+                return (*words, "--attention-backend", "triton")  # it would choose one of those
+        return words
 
     def preflight(self, spec: RunSpec) -> None:
         from graphparity_modes.engines.servers.client import read_key

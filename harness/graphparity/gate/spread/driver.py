@@ -1,8 +1,10 @@
 """`--ray`: the driver, which is the only module that imports Ray."""
 
 import logging
+import os
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
@@ -23,7 +25,13 @@ _Heard = News | list[GateRow] | CouldNotRun | None
 
 _POLL_SECONDS = 1.0
 _FETCH_SECONDS = 60.0
-_RESOURCES = {GPU: "GPU", "xpu": "GPU"}  # Ray names any other kind as torch does, in capitals
+_RESOURCES = {
+    GPU: "GPU",
+    "xpu": "GPU",
+    "mps": "GPU",
+    "xla": "TPU",
+}  # Ray names any other kind as torch does, in capitals
+_LEAVES_GPUS_VISIBLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 _NEVER_SENT = [".git", ".venv", "venv", "__pycache__"]
 
 
@@ -63,14 +71,16 @@ class Driver(AbstractContextManager["Driver"]):
         most = int(max((node.get(resource, 0) for node in self._first_nodes), default=0))
         request: Resources = {resource: need.share_of(most)} if need.kind != CPU and most else {}
         cores = max((node.get("CPU", 0) for node in self._first_nodes if _fits(request, node)), default=0)
-        request["CPU"] = min(need.threads, cores if request else max(1, cores))
+        # A case's share of the devices brings that share of the cores, which an engine and an oracle need.
+        threads = max(need.threads, int(cores * request[resource] / most) if request else 0)
+        request["CPU"] = min(threads, cores if request else max(1, cores))
         remote = ray.remote(
             num_cpus=request["CPU"],
             num_gpus=request.get("GPU", 0),
             resources={name: count for name, count in request.items() if name not in ("CPU", "GPU")},
             max_retries=0,  # the schedule retries, and says so in the result
             max_calls=0,  # a Ray worker never touches a device itself, so it can serve again
-        )(run_on_node)
+        )(_on_own_gpus)
         variables = {} if "GPU" in request else {VISIBLE_GPUS: ""}  # Ray would leave every GPU in sight
         stream = remote.remote(task, variables, self._folders, task.golden_bytes())
         self._submitted[task.name] = _Submitted(task, request, stream, time.monotonic())
@@ -110,6 +120,12 @@ class Driver(AbstractContextManager["Driver"]):
             reason = f"the cluster had no {wanted} free for {patience:g} s; if it is busy, raise the timeout"
             return case.task.not_run(CouldNotRun(reason))
         return None
+
+
+def _on_own_gpus(task: Task, variables: dict[str, str], *more: Any) -> Iterator[_Heard]:
+    if os.environ.get(_LEAVES_GPUS_VISIBLE):
+        variables = {VISIBLE_GPUS: ",".join(map(str, ray.get_gpu_ids())), **variables}
+    yield from run_on_node(task, variables, *more)
 
 
 def _receive(stream: Any) -> _Heard:
