@@ -5,6 +5,7 @@
 Each seed draws one model, dtype and workload. `tiny` tries `graph` and every harmless change on it,
 `inductor` tries real Inductor, `pretrained` tries three changes on a real model, and `serve` tries six
 schedulers on the workload that was built for the first. `sampled` tries one right sampler.
+`requests` tries ten modes on requests with second turns, adapters and images.
 A seed that is in the log is not run again, and the table covers the whole log.
 The limits were set on seeds below 1000.
 """
@@ -33,6 +34,7 @@ from graphparity.results.text import render_check
 from graphparity_modes.faults.library import catalogue
 
 EXPERTS = ("mixtral", "gpt_oss", "deepseek_v3")
+VISION = ("llava", "idefics3", "qwen2_vl", "qwen2_5_vl")
 PRETRAINED = ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2")
 HARMLESS = [with_change(Mode(), name) for name, change in catalogue().items() if change.harmless]
 SAMPLED_MODES = {  # and their shares
@@ -97,11 +99,25 @@ def sampled(seed: int, dtype: str, device: str) -> tuple[Case, list[Mode]]:
     return case, list(case.modes)
 
 
+def requests(seed: int, dtype: str, device: str) -> tuple[Case, list[Mode]]:
+    """Conversations on any model, adapters on most, and images on half."""
+    draw = random.Random(seed)
+    architecture = draw.choice(
+        VISION if seed % 2 else ("llama", "qwen3", "gemma2", "gpt2", "lfm2", "mixtral")
+    )
+    adapters = draw.choice([None, 2, 3, 5])
+    model = f"tiny:{architecture},seed={seed}"
+    case = make_case(
+        model, "graph", dtype=dtype, device=device, effort="quick", adapters=adapters, modules=False
+    )
+    return case, [parse_mode("graph"), parse_mode("serve"), *draw.sample(HARMLESS, 8)]
+
+
 def few_prompts(draw: random.Random) -> dict[str, object]:
     return {"prompts": draw.sample(SHORT_PROMPTS, draw.randint(2, 8)), "steps": draw.choice([2, 3, 8, 16])}
 
 
-SWEEPS = {sweep.__name__: sweep for sweep in (tiny, inductor, pretrained, serve, sampled)}
+SWEEPS = {sweep.__name__: sweep for sweep in (tiny, inductor, pretrained, serve, sampled, requests)}
 
 
 def harmless_checks(

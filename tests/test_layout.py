@@ -183,3 +183,8 @@ def test_each_public_name_has_one_meaning():
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_")
     )
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_one_module_asks_which_accelerator_it_has():
+    asking = re.compile(r'(==|!=|in \(.*|startswith\() ?"cuda"')
+    assert [path.name for path in trees(MODES) if asking.search(path.read_text())] == []

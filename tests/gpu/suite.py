@@ -1,4 +1,4 @@
-"""What the GPU tests share. With REHEARSE_GPU_TESTS=1 they run on the CPU, which tests the tests."""
+"""What the GPU tests share. REHEARSE_GPU_TESTS=1 runs them on the CPU, and =sim on the simulator."""
 
 import os
 from functools import partial
@@ -10,16 +10,16 @@ import torch
 from checking import small_check
 
 ROOT = Path(__file__).parents[2]
-ON_GPU = os.environ.get("REHEARSE_GPU_TESTS") != "1"
-DEVICE = "cuda" if ON_GPU else "cpu"
-RECORDER = "torch.cuda.CUDAGraph" if ON_GPU else "ATen replay"
+DEVICE = {"1": "cpu", "sim": "sim"}.get(os.environ.get("REHEARSE_GPU_TESTS"), "cuda")
+ON_GPU = DEVICE == "cuda"
+RECORDER = "ATen replay" if DEVICE == "cpu" else f"torch.{DEVICE}.{DEVICE.upper()}Graph"
 DTYPES = ("float32", "bfloat16", "float16")
 
 MARKS = [
     pytest.mark.gpu,
     pytest.mark.skipif(ON_GPU and not torch.cuda.is_available(), reason="no CUDA device"),
 ]
-unrehearsed = pytest.mark.skipif(not ON_GPU, reason="a CPU has nothing like it")
+unrehearsed = pytest.mark.skipif(DEVICE == "cpu", reason="a CPU has nothing like it")
 
 
 def given(*job, **jobs):

@@ -133,7 +133,7 @@ def apply_scales(model: Any, dtype: torch.dtype, at_once: bool) -> None:
         scales: Tensor = getattr(layer, name + _SCALES).to(weight.device, dtype)
         for dimension, block in zip((-2, -1), layer.block_size or (), strict=False):
             scales = scales.repeat_interleave(block, dimension).narrow(dimension, 0, weight.shape[dimension])
-        return weight.to(dtype) * scales
+        return torch.mul(weight.to(dtype), scales)
 
     for _, layer, name in list(_scaled(model)):
         if at_once:

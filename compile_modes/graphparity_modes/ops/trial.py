@@ -1,6 +1,7 @@
 """Both sides on one set of inputs: call, compare, call again, replay, opcheck, and then the backward."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -174,7 +175,7 @@ class OpTrial:
         refused = NothingCompared(f"both sides raised, so nothing was compared: {expected.error}")
         fallbacks = Fallbacks()
         try:
-            with fallbacks.watching(names=True):
+            with nullcontext() if self.mode else fallbacks.watching(names=True):
                 first = side.run(baseline.arguments, FIRST, options.seed)
         except CouldNotRun as failure:
             raise (refused if expected.error else failure) from None

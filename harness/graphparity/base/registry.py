@@ -15,6 +15,7 @@ IN_PROCESS_ENGINE = "transformers"
 INJECT = "inject"  # the part through which an audit makes its changes
 ATTENTION, PORT = "attention", "port"  # the first is a key of a provenance too
 SCHEDULER = "serve"  # the part that runs requests as a server does
+SELF_CHECKED = ("graph", SCHEDULER)  # `doctor` tries the first that the device can run
 
 PARTS = {
     "compile": "graphparity_modes.compile.part:Compile",

@@ -1,8 +1,18 @@
 """Wording that any message may need."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+
+OUTPUT_LINES, _ERROR_LINES = 14, 4
+_COMPILER_ERROR = re.compile(r"[\w)]: (fatal )?error\b|undefined reference")
+
+
+def telling_lines(lines: Sequence[str]) -> list[str]:
+    """The end of a process's output, after a compiler's first errors, which its warnings would push out."""
+    errors = list(dict.fromkeys(filter(_COMPILER_ERROR.search, lines[:-OUTPUT_LINES])))[:_ERROR_LINES]
+    return [*errors, *lines[len(errors) - OUTPUT_LINES :]]
 
 
 def printable(text: str) -> str:

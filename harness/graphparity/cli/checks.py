@@ -4,11 +4,13 @@ import argparse
 import math
 import re
 import signal
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 from graphparity.audit import run_audit
 from graphparity.base.precisions import DTYPES
+from graphparity.case import Case
 from graphparity.checks.cases import run_case
 from graphparity.checks.invariance import check_invariance
 from graphparity.checks.relations import RELATIONS
@@ -25,6 +27,7 @@ from graphparity.cli.flags import (
 )
 from graphparity.cli.outputs import add_outputs, add_quiet, require_outputs, show_result, write_outputs
 from graphparity.cli.progress import show_progress
+from graphparity.cli.watching import watch
 from graphparity.errors import UsageError
 from graphparity.explain.explanation import Explanation, may_replace
 from graphparity.explain.stages import choose_check, explain
@@ -46,6 +49,7 @@ _FIELDS = {
 
 def _check_flags(parser: argparse.ArgumentParser) -> None:
     add_case_flags(parser)
+    parser.add_argument("--watch", action="store_true", help="check again whenever a source file changes")
     add_outputs(parser)
     add_quiet(parser)
 
@@ -55,6 +59,12 @@ def run_check_command(arguments: argparse.Namespace) -> int:
     """Check a model's fast modes against its reference."""
     case = case_from(arguments)
     require_outputs(arguments)
+    if arguments.watch:
+        watch([case.model, case.reference, *map(str, case.modes)], partial(_check, case, arguments))
+    return _check(case, arguments)
+
+
+def _check(case: Case, arguments: argparse.Namespace) -> int:
     shown: list[Check] = []
 
     def announce(check: Check) -> None:

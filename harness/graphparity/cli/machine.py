@@ -11,12 +11,12 @@ from graphparity.case import Case
 from graphparity.cli.flags import add_case_flags, case_from, command
 from graphparity.cli.outputs import add_quiet
 from graphparity.cli.progress import show_progress
+from graphparity.cli.self_check import check_self, self_check_lines
 from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.flow.baseline import without_chats
 from graphparity.mode import part_class
 from graphparity.reports.terminal import table_lines
 from graphparity.results.check import Verdict
-from graphparity.self_check import check_self, self_check_lines
 from graphparity.workers.worker import Worker, worker_for
 
 _examine: Callable[[str], list[tuple[str, bool, str]]] = registry.DOCTOR
@@ -42,7 +42,7 @@ def run_doctor_command(arguments: argparse.Namespace) -> int:
     if not arguments.device:
         return 0
     present_here = {name for name, present, _ in rows if present}
-    if not (mode := next((x for x in ("graph", "serve") if f"{x} on {device}" in present_here), None)):
+    if not (mode := next((x for x in registry.SELF_CHECKED if f"{x} on {device}" in present_here), None)):
         raise CouldNotRun(f"nothing can run on {device}, so its limits were not tested")
     with show_progress(arguments.quiet) as progress:
         audits = check_self(device, mode, progress)

@@ -1,6 +1,5 @@
-"""Progress on standard error: a bar for each side on a terminal, and plain lines in a log."""
+"""Progress on standard error: a bar for each side on a terminal, and a line each minute in a log."""
 
-import math
 import sys
 import threading
 import time
@@ -10,7 +9,7 @@ from typing import Any
 
 from graphparity.base.words import News, printable
 
-_LOG_INTERVAL = 10.0
+_LOG_INTERVAL = 60.0
 _MOST_BARS = 6
 
 
@@ -27,17 +26,22 @@ class Quiet:
 
 
 class Lines(Quiet):
-    """A line for each activity, every few seconds."""
+    """Each verdict is a line on standard output, so a log needs only a sign of life between them."""
 
     def __init__(self) -> None:
-        self._started, self._shown = time.monotonic(), dict[tuple[str, str], float]()
+        self._started, self._latest, self._ended = time.monotonic(), News("starting"), threading.Event()
+        threading.Thread(target=self._show_life, daemon=True).start()
 
     def __call__(self, news: News) -> None:
-        now, activity = time.monotonic(), (news.side, news.activity)
-        if not news.done and now - self._shown.get(activity, -math.inf) > _LOG_INTERVAL:
-            self._shown[activity] = now
-            line = f"[{now - self._started:4.0f}s] {printable(str(news))}\n"
+        self._latest = self._latest if news.done else news
+
+    def _show_life(self) -> None:
+        while not self._ended.wait(_LOG_INTERVAL):
+            line = f"[{time.monotonic() - self._started:4.0f}s] {printable(str(self._latest))}\n"
             print(line, end="", file=sys.stderr, flush=True)  # one write, so that lines do not mix
+
+    def clear(self) -> None:
+        self._ended.set()
 
 
 class Bars(Quiet):

@@ -105,9 +105,13 @@ def _printed(
     cases: Iterable[Sequence[GateRow]], skip_unavailable: bool, before: Sequence[GateRow]
 ) -> Iterator[GateRow]:
     """Print and yield rows as each case ends, so that a cancelled job's log holds what was finished."""
+    failed = set[object]()
     for row in chain.from_iterable(cases):
         row = held_to_earlier(before, skipped_if_unavailable(row) if skip_unavailable else row)
-        print(row, flush=True)
+        # A mode that fails live fails against its golden file too, and its twin fails as it does.
+        alike = row.name, row.check.mode, row.check.verdict
+        print(f"{row.headline}\n  {row.cause}" if row.exit_code and alike in failed else row, flush=True)
+        failed |= {alike} if row.exit_code else set()
         yield row
 
 

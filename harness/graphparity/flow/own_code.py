@@ -3,16 +3,18 @@
 import os
 import re
 import sys
+from importlib.machinery import PathFinder
 from importlib.metadata import distributions
 from pathlib import Path
 
-from graphparity.base.dotted import is_installed, is_reference, loaded_files
+from graphparity.base.dotted import is_installed, is_reference, loaded_files, project_sources, sources_under
 from graphparity.case import Case
 from graphparity.mode import Mode
 from graphparity.outside import PACKAGES
 from graphparity.workers.launch import import_path
 
 _SEEDED = ("tiny:", "mini:")
+_PACKAGE_OF_REFERENCE = re.compile(r"(?<![\w.])(\w+)[\w.]*+:[^\W\d]")
 _QUOTED = re.compile(r'"([^"]*)"')
 _OTHER_BACKEND = re.compile(r'backend"?[=:] ?"(?!inductor")')
 
@@ -30,6 +32,16 @@ def names_own_code(case: Case, mode: Mode) -> bool:
             for each in distributions(path=import_path(case.env))
         )
     )
+
+
+def named_sources(config: object) -> set[Path]:
+    """The project's source files, and those of the packages that this config or case names."""
+    files = set(project_sources())
+    for name in set(_PACKAGE_OF_REFERENCE.findall(str(config))):
+        if spec := PathFinder.find_spec(name, import_path()):
+            for place in spec.submodule_search_locations or [str(spec.origin)]:
+                files.update(() if is_installed(place) else sources_under(Path(place)))
+    return files
 
 
 def has_loaded_own_code() -> bool:

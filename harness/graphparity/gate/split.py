@@ -3,32 +3,29 @@
 import hashlib
 import heapq
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, replace
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from graphparity.base import __version__
-from graphparity.base.dotted import git, is_installed, project_sources, read_source, sources_under
+from graphparity.base.dotted import git, project_sources, read_source
 from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.schema import from_data, to_data
 from graphparity.base.words import first_few, printable
 from graphparity.config.project import OpEntry, Project
 from graphparity.errors import UsageError
+from graphparity.flow.own_code import named_sources
 from graphparity.gate.rows import GateResult, GateRow, Origin, Shard, Status
 from graphparity.gate.task import Task
 from graphparity.results.check import Check, unverified
 from graphparity.stats.constants import KNOWN_GROWTH
 from graphparity.store.results import read_with_fields
-from graphparity.workers.launch import import_path
 
 _DIGEST_LENGTH = 16
 _SHOWN_CASES = 10
-_PACKAGE_OF_REFERENCE = re.compile(r"(?<![\w.])(\w+)[\w.]*+:[^\W\d]")
 
 # A passing check is worth a line when its error has doubled and takes this share of its limit.
 _NOTABLE_MARGIN = 0.5
@@ -41,7 +38,10 @@ def plan_shard(
     """Plan shard `index` of `count`. The current directory must be the project's folder."""
     config = [(to_data(task.entry), task.target is not None) for task in tasks]
     goldens = [_digest((task.golden_bytes() or b"").replace(b"\r\n", b"\n")) for task in tasks]
-    texts = (json.dumps(data, sort_keys=True, default=str) for data in (config, goldens, _sources(config)))
+    texts = (
+        json.dumps(data, sort_keys=True, default=str)
+        for data in (config, goldens, _digests(named_sources(config)))
+    )
     of_config, of_goldens, of_sources = (_digest(text.encode()) for text in texts)
     origin = Origin(
         of_config, of_goldens, skip_unavailable, __version__, _commit(), of_sources, _checkout(project)
@@ -86,16 +86,6 @@ def _runs(task: Task) -> int:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:_DIGEST_LENGTH]
-
-
-def _sources(config: object) -> list[tuple[str, str]]:
-    """Each source file's name and digest: the project's, and those of the packages that its config names."""
-    files = set(project_sources())
-    for name in set(_PACKAGE_OF_REFERENCE.findall(str(config))):
-        if spec := PathFinder.find_spec(name, import_path()):
-            for place in spec.submodule_search_locations or [str(spec.origin)]:
-                files.update(() if is_installed(place) else sources_under(Path(place)))
-    return _digests(files)
 
 
 def _digests(files: Iterable[Path]) -> list[tuple[str, str]]:

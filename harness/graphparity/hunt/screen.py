@@ -121,7 +121,10 @@ def _of_check(check: Check, facts: Facts | None) -> Screened:
             ALONE: 0
         }
     is_lossy = any(part.is_lossy for part in check.case.modes[0].parts)
-    outcome, family = Outcome.LOSSY if is_lossy else Outcome.WRONG, family_of(facts) if facts else ""
+    outcome, family = (
+        Outcome.LOSSY if is_lossy else Outcome.WRONG,
+        family_of(facts) if facts else "some models",
+    )
     sighting = Sighting(outcome, check.findings[0].message, tuple(found), family)
     return Screened(sighting, check, check.workload, tuple(found.values()))
 

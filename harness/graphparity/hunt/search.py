@@ -12,7 +12,7 @@ from graphparity.flow.memo import Memo
 from graphparity.hunt.cells import Cell, Chooser, simpler
 from graphparity.hunt.record import Catch, Cause, Record
 from graphparity.hunt.report import write_report
-from graphparity.hunt.screen import Outcome, Screened, screen
+from graphparity.hunt.screen import ALONE, BATCHED, PADDED, Outcome, Screened, screen
 from graphparity.workers.concurrency import side_by_side
 
 PLAINEST_MODEL = "tiny:llama"  # a fault that it shows too is not the fault of one architecture
@@ -99,6 +99,11 @@ class Hunt:
                 trigger,
                 ANY_MODEL if is_general else sighting.family,
             )
+            # What one request alone shows in this family, a batch shows too.
+            simplest = replace(cause, trigger=ALONE)
+            if trigger in (BATCHED, PADDED) and simplest in self.record.catches:
+                self.record.add(least, cause=simplest)
+                continue
             self.record.add(least, cause=cause)
             self._follow(cause, replace(least, model=PLAINEST_MODEL) if is_general else least, full)
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -173,13 +174,25 @@ def cross_lookup(chooser: Compared, other: Compared, pairs: Pairs, limit: Floats
     yield Clause("decode-logprob", ~pairs.prefill & (error > limit), describe, error, limit)
 
 
-def distribution_clause(name: str, distance: Floats, limit: Limit, candidate: Compared) -> Clause:
-    return Clause(
-        "vocabulary" if name == "vocabulary" else "distribution",
-        distance > limit.each,
-        lambda at: f"{candidate.name} chose {candidate.choice(at)}, but {STATISTICS[name]} is off",
-        distance,
-        limit.each,
+def distribution_clause(name: str, distance: Floats, limit: Limit, describe: Callable[[int], str]) -> Clause:
+    kind = "vocabulary" if name == "vocabulary" else "distribution"
+    return Clause(kind, distance > limit.each, describe, distance, limit.each)
+
+
+def _departure(name: str, anchor: Trace, ours: Compared, theirs: Compared, at: int) -> str:
+    """Names the token that is furthest off, which is seldom the one that was chosen."""
+    if name == "vocabulary":
+        return f"{theirs.name} agrees on the top tokens, but {STATISTICS[name]} is off"
+    own, other = ours.rows[at : at + 1], theirs.rows[at : at + 1]
+    probes = ours.trace.top_ids[own]
+    worst = np.abs(probe_errors(anchor, own, theirs.trace, other, probes)[0][0]).argmax()
+    (values, seen), truth = probe_values(theirs.trace, other, probes), probe_values(anchor, own, probes)[0]
+    given = f"{'' if seen[0, worst] else 'at most '}{values[0, worst]:.6g}"
+    said = f"{theirs.name} gives {ours.quote(probes[0, worst])} {given}, where {truth[0, worst]:.6g} is right"
+    return (
+        said
+        if name == "largest"
+        else f"the top tokens' log-probabilities are off as a group; at worst, {said}"
     )
 
 
@@ -245,7 +258,11 @@ def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs
     distances, pooled = noise.distances(anchor, ours.rows, theirs.trace, theirs.rows, probes), []
     for name in ("largest", "spread", "vocabulary"):
         if name in distances and name in limits:
-            rule.append(distribution_clause(name, distances[name], limits[name], theirs))
+            rule.append(
+                distribution_clause(
+                    name, distances[name], limits[name], partial(_departure, name, anchor, ours, theirs)
+                )
+            )
             pooled.append(_pooled(name, distances[name], limits[name], pairs))
     allowed = noise.step_allowances(measured, ours.rows, each) | {"drowned step": int((ties & drowned).sum())}
     if anchor.noise is None:

@@ -50,11 +50,12 @@ def compare(
     demands = demands_of(tolerance, ours, theirs, pairs)
     broken = np.array([clause.broken for clause in demands.clauses])  # [clauses, steps]
     differing = np.flatnonzero(broken.any(axis=0))
-    stepwise = [
-        _finding(demands.clauses[broken[:, at].argmax()], at, pairs) for at in differing[:MAX_FINDINGS]
-    ]
-    stepwise = [*(with_place(each, workload, candidate) for each in stepwise), *unpaired]
-    stepwise = sorted(stepwise, key=lambda f: (f.request or 0, f.step or 0))[:MAX_FINDINGS]
+    sizes = np.nan_to_num(_step_ratios(demands.clauses, broken, pairs, {})[differing], posinf=-1.0)
+    kept = dict.fromkeys([*differing[sizes.argsort()[-1:]], *differing[:MAX_FINDINGS]])  # with the worst
+    stepwise = [_finding(demands.clauses[broken[:, at].argmax()], at, pairs) for at in kept]
+    stepwise = [with_place(each, workload, candidate) for each in stepwise]
+    rest = sorted([*stepwise[1:], *unpaired], key=_order)[: MAX_FINDINGS - len(stepwise[:1])]
+    stepwise = sorted([*stepwise[:1], *rest], key=_order)
     # These need the whole run.
     pooled = {} if candidate.stopped_early else {f: _share(f) for f in (*routed.pooled, *demands.pooled)}
     drifted = {finding: ratio for finding, ratio in pooled.items() if ratio > 1}
@@ -135,6 +136,10 @@ def _finding(clause: Clause, at: int, pairs: Pairs) -> Finding:
     error, limit = (None if column is None else float(column[at]) for column in (clause.error, clause.limit))
     request, step = int(pairs.requests[at]), int(pairs.steps[at])
     return Finding(clause.kind, clause.describe(at), request, step, error=error, limit=limit)
+
+
+def _order(finding: Finding) -> tuple[int, int]:
+    return finding.request or 0, finding.step or 0
 
 
 def _ratio(error: Floats, limit: Floats) -> Floats:

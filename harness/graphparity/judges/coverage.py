@@ -250,14 +250,15 @@ def _blind_spots(run: Run, reference: Side) -> Iterator[str | Doubt]:
     if isinstance(run.tolerance, Measured) and (facts.variants or (facts.precision and case.quantization)):
         yield Doubt(Code.COARSE_ROUNDING, "small errors under its coarse rounding (check it unquantized too)")
     elif not (isinstance(run.tolerance, Measured) or case.exact):
-        yield "errors under the fixed tolerance, or in tokens that neither side chose (drop --atol)"
+        fix = "" if facts.unmeasurable else " (drop --atol)"
+        yield f"errors under the fixed tolerance, or in tokens that neither side chose{fix}"
     yield from _of_run(case, run.candidate)
 
 
 def _of_run(case: Case, candidate: Side) -> Iterator[str | Doubt]:
     mode, features = candidate.mode, candidate.trace.features
     if case.prompts is not None:
-        yield "shapes that these prompts lack (drop --prompts)"
+        yield f"shapes that these prompts lack (drop {'--prompts' if case.prompt_file else '--prompt-json'})"
     elif case.effort == "quick":
         yield "wide batches and far positions (--effort default)"
     elif mode.at(Stage.STEP) and not scores_in_step_parts(case):
@@ -265,7 +266,7 @@ def _of_run(case: Case, candidate: Side) -> Iterator[str | Doubt]:
     if candidate.dtype_under(case) == FULL_PRECISION:
         yield Doubt(Code.HALF_KERNELS, "kernels that only half precision uses (--dtype bfloat16)")
     if case.device == "cpu" and not engine_of(mode):
-        yield "CUDA kernels and graphs (--device cuda)"
+        yield f"faults in GPU kernels{' and CUDA graphs' * bool(mode.at(Stage.CAPTURE))} (--device cuda)"
     if (engine := engine_of(mode)) and engine.is_port:
         yield from ["chunks, arrivals and prefix hits (an engine, with budget=)"] * (not mode.traits.serving)
     elif engine:
@@ -273,8 +274,9 @@ def _of_run(case: Case, candidate: Side) -> Iterator[str | Doubt]:
             "chunk" in name.lower() and used not in (False, IDLE) for name, used in features.items()
         )
         yield from ["chunked prefill (the engine's own option)"] * (not chunked)
-    elif not mode.at(Stage.SCHEDULE):
+    elif not (mode.at(Stage.SCHEDULE) or mode.traits.costly_shapes):
         yield f"chunks, prefix hits and preemption (add +{registry.SCHEDULER})"
-    if not candidate.workload.updates_weights:
-        yield "weight updates" + " (--update-weights)" * (not engine or engine.updates_weights)
-    yield "reused output buffers"
+    if not candidate.workload.updates_weights and (not engine or engine.updates_weights):
+        yield "a copy of a weight that outlives an update (--update-weights)"
+    if mode.at(Stage.CAPTURE):
+        yield "a replay that overwrites logits which the caller has not yet read"

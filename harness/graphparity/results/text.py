@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphparity.base.judgement import Finding, Tally
-from graphparity.base.words import first_few, plural, printable, shown_ratio
+from graphparity.base.words import first_few, plural, printable, shown_ratio, telling_lines
 from graphparity.results.check import Check
 
 _SHOWN_FINDINGS = 3
 _SHOWN_GAPS = 4
 _SHOWN_ITEMS = 8
-_SHOWN_OUTPUT_LINES = 14
 _LONGEST_RERUN = 2000
 
 
@@ -39,14 +38,13 @@ def headline(check: Check) -> str:
 
 
 def _details(check: Check) -> Iterator[str]:
-    # A finding that names a module says most, so one is among the few that are printed.
-    located = [finding for finding in check.findings if finding.module][:1]
-    for finding in list(dict.fromkeys([*check.findings[:1], *located, *check.findings]))[:_SHOWN_FINDINGS]:
-        yield from _finding(finding)
+    shown, worst = _chosen(check)
+    for finding in shown:
+        yield from _finding(finding, "the worst: " * (finding is worst and finding is not shown[0]))
     yield from check.reasons
     if check.output:
-        yield "its last output:"
-        yield from (f"  | {line}" for line in check.output.splitlines()[-_SHOWN_OUTPUT_LINES:])
+        yield "from its output:"
+        yield from (f"  | {line}" for line in telling_lines(check.output.splitlines()))
     if check.tally.steps:
         yield from _measurements(check)
     if check.tally.tensors:
@@ -72,9 +70,19 @@ def _details(check: Check) -> Iterator[str]:
         yield f"rerun: {check.rerun if short else 'too long to show; see `rerun` in the JSON result'}"
 
 
-def _finding(finding: Finding) -> Iterator[str]:
+def _chosen(check: Check) -> tuple[list[Finding], Finding | None]:
+    """The first finding, the worst step's, and one that names a module; or else the first few."""
+    steps = [each for each in check.findings if each.step is not None and "drift" not in each.kind]
+    sized = (each for each in steps if each.limit and each.error and math.isfinite(each.error))
+    worst = max(sized, key=lambda each: (each.error or 0) / (each.limit or 1), default=None)
+    located = [finding for finding in check.findings if finding.module][:1]
+    wanted = [*check.findings[:1], *filter(None, [worst]), *located, *check.findings]
+    return list(dict.fromkeys(wanted))[:_SHOWN_FINDINGS], worst
+
+
+def _finding(finding: Finding, label: str) -> Iterator[str]:
     if finding.place:
-        yield finding.place
+        yield label + finding.place
     yield f"  {finding.message}"
     if size := finding_size(finding):
         yield f"  {size}"

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 from graphparity.base import registry
-from graphparity.base.words import Progress, silent
+from graphparity.base.words import Progress, silent, telling_lines
 from graphparity.case import Case
 from graphparity.engine import engine_of
 from graphparity.environment import HIDDEN, is_hidden, redacted
@@ -33,7 +33,8 @@ T = TypeVar("T")
 
 _START_SECONDS = 300.0  # importing torch from a cold network disk
 _CLOSE_SECONDS = 30.0
-_OUTPUT_BYTES = 4000
+_OUTPUT_BYTES, _LINE_BYTES, _LOG_BYTES = 4000, 400, 2**22
+_LONG_OUTPUT = 40  # lines; more than a traceback has
 _BARE_PRELOAD = ("graphparity.runner",) if sys.platform == "linux" else ()  # elsewhere numpy may not fork
 # By default an idle OpenMP thread spins for milliseconds, and keeps a busy neighbour off its core.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "1000"}
@@ -164,12 +165,24 @@ class Worker(AbstractContextManager["Worker"]):
 
     def _output(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), 16 * _OUTPUT_BYTES, max(0, size - 16 * _OUTPUT_BYTES))
+        tail = os.pread(self._log.fileno(), _LOG_BYTES, max(0, size - _LOG_BYTES))
         # Python's crash handler ends on our own frames and a list of modules, which would bury the rest.
         lines = redacted(tail.decode(errors="replace"), self._variables).splitlines()
         crash = next((n for n, line in enumerate(lines) if line.startswith("Fatal Python error")), len(lines))
         kept = [line for line in lines[: crash + 7] if line.strip() and not line.startswith("Extension mod")]
-        return "\n".join(kept)[-_OUTPUT_BYTES:]
+        output = "\n".join(kept)[-_OUTPUT_BYTES:]
+        errors = [line[:_LINE_BYTES] for line in telling_lines(kept) if line not in output]
+        if not errors and len(kept) <= _LONG_OUTPUT:
+            return output
+        return "\n".join([*errors, output, *_saved("\n".join(lines))])
+
+
+def _saved(output: str) -> list[str]:
+    with contextlib.suppress(OSError):  # the disk may be full
+        with tempfile.NamedTemporaryFile("w", prefix="graphparity-", suffix=".log", delete=False) as file:
+            print(output, file=file)
+        return [f"(all of it is in {file.name})"]
+    return []
 
 
 def how_it_ended(status: int) -> str:

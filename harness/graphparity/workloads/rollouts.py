@@ -17,6 +17,9 @@ from graphparity.trace import Bools, Floats, Ints
 SIDES = ("sampler", "trainer")
 _LENGTH, _KEPT = "input_lengths", "sample_loss_mask"
 _PROMPT_PADDING, _PADDING = "prompt_mask", "attention_mask"  # a 0 is a token that the model never saw
+_RECORD = "no field holds {}, so have the trainer write them into each line"
+_WANTED = dict.fromkeys(("tokens", "prompt"), "token ids") | dict.fromkeys(SIDES, "log-probabilities")
+_WANTED["mask"] = "zeros and ones"
 _MORE_MASKS = ("tool_mask", "env_mask")  # TRL's: a 0 is a token that the environment wrote
 
 
@@ -201,6 +204,18 @@ def _scored(mask: Any | None, sampler: Any, prompt: int, listed: int) -> Bools:
     )  # the first zeros stand for the prompt
 
 
+def _holds_list(value: Any, role: str) -> bool:
+    """Whether any field could be named for this role."""
+    if isinstance(value, dict):
+        return any(_holds_list(each, role) for each in value.values())
+    if not (isinstance(value, list) and value):
+        return False
+    if isinstance(value[0], list | dict):
+        return _holds_list(value[0], role)
+    kinds = set(map(type, value))
+    return float in kinds if role in SIDES else kinds <= {int, bool}
+
+
 def _numbers(data: dict[str, Any], sought: str | None, role: str, is_named: bool = False) -> Any | None:
     """The list as a masked array, in which a null is masked."""
     if not sought:
@@ -209,7 +224,10 @@ def _numbers(data: dict[str, Any], sought: str | None, role: str, is_named: bool
         is_null_mask = role == "mask" and _field(data, sought, absent=False) is None
         if role in ("tokens", "prompt", "sampler") or (is_named and not is_null_mask):
             has = ", ".join(name for name, x in list(data.items())[:12] if x is not None)[:300]
-            raise UsageError(f"it has no {sought!r}, but {has or 'nothing'}; name one with --{role}-field")
+            fix = (
+                f"name one with --{role}-field" if _holds_list(data, role) else _RECORD.format(_WANTED[role])
+            )
+            raise UsageError(f"it has no {sought!r}, but {has or 'nothing'}; {fix}")
         return None
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):  # a batch of one
         value = value[0]

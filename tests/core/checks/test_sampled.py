@@ -25,7 +25,7 @@ def test_a_right_sampler_passes_with_its_power_and_its_twin(tmp_path):
     assert "would detect a temperature off by" in repr(result) and "one check in a million" in repr(result)
     assert "--sampling 'temperature=0.8, top_p=0.9'" in result.checks[0].rerun
     write_json(tmp_path / "result.json", result)
-    assert read_result(tmp_path / "result.json").checks[0].case.sampling == Sampling(0.8, top_p=0.9)
+    assert read_result(tmp_path / "result.json").checks[0].case.sampling.each == (Sampling(0.8, top_p=0.9),)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,6 @@ def test_modes_lists_each_mode_with_an_example(capsys):
 def test_doctor_says_what_runs_and_why_the_rest_does_not(capsys):
     assert main(["doctor"]) == 0
     assert "yes graph on cpu" in capsys.readouterr().out
-    assert main(["doctor", "--device", "cuda:99"]) == 0
+    assert main(["doctor", "--device", "cuda:99"]) == 3
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "graph on" in line)
     assert line.startswith("NO") and "no cuda:99 device" in line

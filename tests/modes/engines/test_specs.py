@@ -9,6 +9,7 @@ import pytest
 
 from graphparity import UsageError, check
 from graphparity.checks.api import make_case
+from graphparity.errors import Unavailable
 from graphparity.mode import parse_mode
 from graphparity.results.rerun import rerun_command
 
@@ -99,3 +100,22 @@ def test_driving_an_engine_imports_neither_torch_nor_vllm():
     names = [f"graphparity.{name}" for name in modules] + [f"graphparity_modes.{name}" for name in engines]
     program = f"import sys, {', '.join(names)}; print({{'torch', 'transformers', 'vllm'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("args", "hidden"), [("-ngl 0", True), ("-ngl 99", False), ("-ngl 0 --op-offload", False)]
+)
+def test_llama_cpp_with_no_layer_on_the_gpu_multiplies_nothing_there(args, hidden):
+    case = make_case("a.gguf", f"llamacpp(args={args!r})")
+    assert (case.modes[0].parts[0].command(case)[-2:] == ("--device", "none")) is hidden
+
+
+def test_sglang_gets_an_attention_that_has_float32(monkeypatch):
+    def command(args="", **options):
+        case = make_case("a/model", f"sglang(args={args!r})", **options)
+        return case.modes[0].parts[0].command(case)
+
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    assert "triton" in command() and "triton" not in command(dtype="bfloat16")
+    with pytest.raises(Unavailable, match="use --dtype bfloat16"):
+        command("--attention-backend fa3")
