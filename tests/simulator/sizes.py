@@ -1,5 +1,6 @@
 """Counts what crosses between devices. It needs SIM_BYTES=3800000, and prints one JSON object."""
 
+import gc
 import json
 from collections import Counter
 
@@ -54,7 +55,9 @@ def oracle_s_run(name, device):
 
 torch.set_grad_enabled(False)
 found = {}
-for label, name in (("two devices", "tiny:llama,layers=48"), ("the host too", "tiny:llama,layers=72")):
+for label, taken in (("two devices", 0), ("the second is busy", 500_000)):
+    gc.collect()
+    name, another_s_memory = "tiny:llama,layers=48", torch.empty(taken, dtype=torch.uint8, device="sim:1")
     found[label], numbers = oracle_s_run(name, DEVICE)
     found[label]["error"] = float(np.abs(numbers - oracle_s_run(name, CPU)[1]).max())
 logits = torch.randn(1, 128_000).mul(4).to(DEVICE)

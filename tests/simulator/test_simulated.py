@@ -1,4 +1,4 @@
-"""The product on a simulated accelerator. `commands.py` with no name runs every command; these are its kinds."""
+"""The product on a simulated accelerator. `commands.py` with no name runs every command."""
 
 import json
 import os
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 LITTLE_MEMORY, NO_FLOAT64 = {"SIM_BYTES": "3800000"}, {"SIM_NO_FLOAT64": "1"}
+ROUNDING = pytest.approx(0, abs=1e-4)  # against the whole model on the CPU, whose attention differs
 # The others need Inductor, Triton or CUDA's own switches.
 NEUTRAL = (
     "eager_attention or convolution or speculation or python_value or on_the_host_during or copies_to_or_from"
@@ -61,10 +62,10 @@ def test_every_op_check_has_its_verdict(run, variables):
     [
         (
             {},
-            "second-device bf16-wrong moe-graph recurrent generate int8 own-model mismatch score engine-oracle",
+            "second-device bf16-wrong moe-graph recurrent generate int8 own-model score engine-oracle",
         ),
         (NO_FLOAT64, "f32-modules score invariance-exact penalties-bf16"),
-        (LITTLE_MEMORY, "spread-small spread-graph"),
+        ({"SIM_BYTES": "700000"}, "spread-small spread-graph"),
     ],
     ids=["two devices", "no float64", "little memory"],
 )
@@ -74,8 +75,8 @@ def test_each_kind_of_command_has_its_exit_code(run, variables, names):
 
 def test_weights_stay_where_they_lie_and_logits_on_their_device(run):
     found = json.loads(run(HERE / "sizes.py", **LITTLE_MEMORY))
-    assert found["two devices"] == {"places": ["sim:1"], "copies": [], "error": 0}
-    assert found["the host too"] == {"places": ["cpu", "sim:1"], "copies": [1], "error": 0}
+    assert found["two devices"] == {"places": ["sim:1"], "copies": [], "error": ROUNDING}
+    assert found["the second is busy"] == {"places": ["cpu"], "copies": [1], "error": ROUNDING}
     assert found["bytes a token"] <= 1000
 
 

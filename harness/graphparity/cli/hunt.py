@@ -18,7 +18,7 @@ from graphparity.errors import UsageError
 from graphparity.hunt.cells import Chooser
 from graphparity.hunt.record import JOURNAL, Catch, Record
 from graphparity.hunt.report import REPORT, RESULT, SCRIPT
-from graphparity.hunt.screen import Outcome
+from graphparity.hunt.screen import CellOutcome
 from graphparity.hunt.search import PLAINEST_MODEL, Hunt
 from graphparity.reports.page import Page, Table, result_page
 from graphparity.results.check import Verdict
@@ -74,7 +74,7 @@ def run_hunt_command(arguments: argparse.Namespace) -> int:
     new = [cause for cause, catch in record.catches.items() if not (catch.is_known or cause.name in known)]
     print(f"\n{_summary(record)}", flush=True)
     write_outputs(arguments, record, _page)
-    if new or Outcome.AGREED in record.counts or record.catches:
+    if new or CellOutcome.AGREED in record.counts or record.catches:
         return (Verdict.MISMATCH if new else Verdict.PASS).exit_code
     print(
         "nothing could be compared:",

@@ -33,7 +33,10 @@ def watch(naming: object, run: Callable[[], int]) -> NoReturn:
         ):
             with suppress(OSError):
                 cached.unlink()
-        print(printable(f"{first_few([file.name for file in changed], _SHOWN_FILES)} changed."), end="\n\n")
+        print(
+            printable(f"{first_few(sorted({file.name for file in changed}), _SHOWN_FILES)} changed."),
+            end="\n\n",
+        )
 
 
 def _stamps(files: set[Path]) -> dict[Path, str]:

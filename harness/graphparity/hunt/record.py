@@ -12,7 +12,7 @@ from graphparity.base.files import read_text
 from graphparity.base.schema import digest_of, from_data, to_data
 from graphparity.errors import UsageError
 from graphparity.hunt.cells import Cell
-from graphparity.hunt.screen import Outcome, Sighting
+from graphparity.hunt.screen import CellOutcome, Sighting
 
 JOURNAL = "journal.jsonl"
 
@@ -82,7 +82,7 @@ class Record:
     def _write(self, text: str) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / JOURNAL).open("a", encoding="utf-8") as file:
-            print(text, file=file)
+            file.write(f"{text}\n")
 
     def _take(self, line: _Line) -> None:
         if line.sighting:
@@ -95,7 +95,7 @@ class Record:
     @property
     def counts(self) -> dict[str, int]:
         seen = Counter(each.outcome for each in self.sightings.values())
-        return {str(outcome): seen[outcome] for outcome in Outcome if seen[outcome]}
+        return {str(outcome): seen[outcome] for outcome in CellOutcome if seen[outcome]}
 
     def models_of(self, cause: Cause) -> list[str]:
         caught = [self.catches[cause].cell] if cause in self.catches else []

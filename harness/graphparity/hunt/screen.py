@@ -18,7 +18,7 @@ from graphparity.flow.memo import Memo
 from graphparity.mode import Traits
 from graphparity.results.check import Check
 from graphparity.runner import Facts
-from graphparity.workloads.build import Encode, filled, with_inputs
+from graphparity.workloads.build import Encode, filled, with_asked_inputs
 from graphparity.workloads.schedules import BatchShape, RowShape
 from graphparity.workloads.shapes import fitted
 
@@ -26,7 +26,7 @@ ALONE, BATCHED, PADDED = "one request alone", "a batch", "a padded row"
 _WIDEST_WINDOW = 256
 
 
-class Outcome(StrEnum):
+class CellOutcome(StrEnum):
     AGREED = "agreed"
     WRONG = "wrong numbers"
     WRONG_REFERENCE = "wrong reference"
@@ -37,7 +37,7 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Sighting:
-    outcome: Outcome
+    outcome: CellOutcome
     reason: str = ""
     triggers: tuple[str, ...] = ()  # what the wrong requests have in common, for each kind of them
     family: str = ""  # of the model
@@ -69,13 +69,13 @@ def screen(case: Case, memo: Memo, full: bool = False) -> Screened:
         except WrongReference as wrong:
             side = baseline.reference
             trigger = trigger_of(side.workload, side.facts, wrong.request, wrong.step)
-            sighting = Sighting(Outcome.WRONG_REFERENCE, wrong.reason, (trigger,), family_of(side.facts))
+            sighting = Sighting(CellOutcome.WRONG_REFERENCE, wrong.reason, (trigger,), family_of(side.facts))
             return Screened(sighting, None, side.workload, (wrong.request,))
         return _of_check(run_check(case, mode, baseline, silent).close(), baseline.reference.facts)
     except (UsageError, Unavailable) as refusal:
-        return Screened(Sighting(Outcome.REFUSED, str(refusal)))
+        return Screened(Sighting(CellOutcome.REFUSED, str(refusal)))
     except CouldNotRun as failure:
-        return Screened(Sighting(Outcome.CRASHED, failure.reason))
+        return Screened(Sighting(CellOutcome.CRASHED, failure.reason))
 
 
 def _plan(case: Case, facts: Facts, encode: Encode) -> tuple[Workload, None]:
@@ -91,16 +91,16 @@ def _plan(case: Case, facts: Facts, encode: Encode) -> tuple[Workload, None]:
     if CONVERSATIONS in facts.abilities:
         rows += [[RowShape(length, 2, conversation=number)] for length, number in ((10, 1), (21, 1), (7, 2))]
     shapes = fitted([BatchShape(tuple(each)) for each in rows], case, Traits(), facts)
-    return with_inputs(filled(shapes, case, encode), case, Traits(), facts, encode), None
+    return with_asked_inputs(filled(shapes, case, encode), case, Traits(), facts, encode), None
 
 
 def _of_check(check: Check, facts: Facts | None) -> Screened:
     assert check.case
     if not check.findings:
-        outcome = Outcome.REFUSED if check.unavailable else Outcome.CRASHED
+        outcome = CellOutcome.REFUSED if check.unavailable else CellOutcome.CRASHED
         is_compared = check.tally.steps and Code.NOT_RUN not in check.codes
         return Screened(
-            Sighting(Outcome.AGREED if is_compared else outcome, "; ".join(check.reasons[:1])), check
+            Sighting(CellOutcome.AGREED if is_compared else outcome, "; ".join(check.reasons[:1])), check
         )
     found = {"sampling settings": 0}
     if facts and check.workload:
@@ -122,7 +122,7 @@ def _of_check(check: Check, facts: Facts | None) -> Screened:
         }
     is_lossy = any(part.is_lossy for part in check.case.modes[0].parts)
     outcome, family = (
-        Outcome.LOSSY if is_lossy else Outcome.WRONG,
+        CellOutcome.LOSSY if is_lossy else CellOutcome.WRONG,
         family_of(facts) if facts else "some models",
     )
     sighting = Sighting(outcome, check.findings[0].message, tuple(found), family)

@@ -12,7 +12,7 @@ from graphparity.flow.memo import Memo
 from graphparity.hunt.cells import Cell, Chooser, simpler
 from graphparity.hunt.record import Catch, Cause, Record
 from graphparity.hunt.report import write_report
-from graphparity.hunt.screen import ALONE, BATCHED, PADDED, Outcome, Screened, screen
+from graphparity.hunt.screen import ALONE, BATCHED, PADDED, CellOutcome, Screened, screen
 from graphparity.workers.concurrency import side_by_side
 
 PLAINEST_MODEL = "tiny:llama"  # a fault that it shows too is not the fault of one architecture
@@ -21,7 +21,7 @@ _CELLS_A_VISIT = 7
 _BLIND_ONE_IN = 60  # a screen's workload is short, so some cells get the default one
 _SPECULATIVE_STEPS = 8  # a quarter of the usual, since an engine may run each request alone
 _MOST_TRIES = 2  # models on which one cause is followed up, until a plain script shows it
-_WRONG = (Outcome.WRONG, Outcome.WRONG_REFERENCE)
+_WRONG = (CellOutcome.WRONG, CellOutcome.WRONG_REFERENCE)
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Hunt:
     def run(self, jobs: int) -> None:
         self._started = time.monotonic()
         for cell, sighting in self.record.sightings.items():
-            self.chooser.saw(cell, sighting.outcome in (Outcome.AGREED, Outcome.WRONG))
+            self.chooser.saw(cell, sighting.outcome in (CellOutcome.AGREED, CellOutcome.WRONG))
         for cause, cells in self.record.members.items():  # a kill may have come before its report
             if cause not in self.record.catches and cells:
                 self._follow(cause, cells[0])
@@ -66,7 +66,7 @@ class Hunt:
         screened = self._memo.once([repr(cell), full], lambda: self._screen(cell, full))
         with self.record.lock:
             if cell not in self.record.sightings or screened.sighting.outcome in _WRONG:
-                self.chooser.saw(cell, screened.sighting.outcome in (Outcome.AGREED, Outcome.WRONG))
+                self.chooser.saw(cell, screened.sighting.outcome in (CellOutcome.AGREED, CellOutcome.WRONG))
                 self.record.add(cell, sighting=screened.sighting)
         return screened
 
@@ -88,7 +88,7 @@ class Hunt:
                 return seen.outcome is sighting.outcome and trigger in seen.triggers
 
             least = next(filter(shows, simpler(cell)), cell)
-            is_own = sighting.outcome is Outcome.WRONG
+            is_own = sighting.outcome is CellOutcome.WRONG
             is_general = (
                 is_own and cell.model.startswith("tiny:") and shows(replace(least, model=PLAINEST_MODEL))
             )

@@ -180,7 +180,7 @@ class Worker(AbstractContextManager["Worker"]):
 def _saved(output: str) -> list[str]:
     with contextlib.suppress(OSError):  # the disk may be full
         with tempfile.NamedTemporaryFile("w", prefix="graphparity-", suffix=".log", delete=False) as file:
-            print(output, file=file)
+            file.write(f"{output}\n")
         return [f"(all of it is in {file.name})"]
     return []
 

@@ -31,13 +31,15 @@ _REPEATED = 4
 def build_workload(case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
     """Build a case's workload. Any chat among its prompts must already be token ids."""
     workload = (_from_shapes if case.prompts is None else from_prompts)(case, traits, facts, encode)
-    workload = with_inputs(workload, case, traits, facts, encode)
+    workload = with_asked_inputs(workload, case, traits, facts, encode)
     if not facts.ragged:
         workload = in_lockstep(workload, traits, facts.context, stretch=case.prompts is None)
     return _with_update(workload, traits) if case.update_weights else workload
 
 
-def with_inputs(workload: Workload, case: Case, traits: Traits, facts: Facts, encode: Encode) -> Workload:
+def with_asked_inputs(
+    workload: Workload, case: Case, traits: Traits, facts: Facts, encode: Encode
+) -> Workload:
     if case.images or (case.images is None and facts.image_forms and not (traits.text_only or case.prompts)):
         text = _Text(encode, case.seed)
         workload = with_images(workload, case, traits, facts, text.words)

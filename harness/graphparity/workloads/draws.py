@@ -26,6 +26,7 @@ _DRAWS = {"quick": 6144, "default": 24576, "thorough": 98304}  # twice as many o
 _ROWS, _STEPS, _PROMPT, _NARROW = 96, 32, 8, 3
 _FEWEST_STEPS = 4
 _STEERED_ROWS, _STEERED_STEPS, _TURNS = 31, 24, 6  # each setting gets so many turns, with other prompts
+_MORE_REPETITION = 3
 _PENALTIES = {REPETITION: 1.5, FREQUENCY: 0.7, PRESENCE: 1.5}
 _BIASED_TOKENS, _BIAS = 12, -4.0  # the prompts' commonest, which are the likeliest to be chosen
 _SEEDED_ROWS, _SEEDED_STEPS = 24, 6
@@ -42,7 +43,7 @@ def draw_workload(
     asked = [replace(each, on_prompt=facts.penalises_prompt) for each in samplings.each]
     drawn = [replace(each, seed=None) for each in asked if each.temperature]
     batches = _wide(case, drawn, traits, facts, encode, times) if drawn else []
-    batches += _steered(case, asked, facts, encode) + _seeded(case, asked, traits, facts, encode)
+    batches += _steered(case, asked, traits, facts, encode) + _seeded(case, asked, traits, facts, encode)
     workload = Workload(tuple(batches))
     if case.prompts:
         require_comparable_size(sum(request.steps for request in workload.requests), case.top_k)
@@ -63,7 +64,7 @@ def _uneven(case: Case, facts: Facts, encode: Encode, rows: int, steps: int) -> 
     ]
 
 
-def _steered(case: Case, asked: list[Sampling], facts: Facts, encode: Encode) -> list[Batch]:
+def _steered(case: Case, asked: list[Sampling], traits: Traits, facts: Facts, encode: Encode) -> list[Batch]:
     """Greedy rows with each penalty that the side has, beside plain and sampled ones."""
     requests, greedy = (
         _uneven(case, facts, encode, _STEERED_ROWS, _STEERED_STEPS),
@@ -78,9 +79,13 @@ def _steered(case: Case, asked: list[Sampling], facts: Facts, encode: Encode) ->
     own = [replace(greedy, **{name: value}) for name, value in values.items() if name in facts.abilities]
     if not own and all(each.temperature for each in asked):
         return []
+    # Which tokens a repetition penalty counts shows only where one of them would be chosen.
+    own += [each for each in own if REPETITION in each.extras] * _MORE_REPETITION
     settings = [greedy, *own, *(replace(each, seed=None) for each in asked)]
     rows = [replace(each, sampling=setting) for each, setting in zip(cycle(requests), settings * _TURNS)]
-    return list(in_batches(rows, replace(case, batch_size=case.batch_size or len(rows))).batches)
+    captured = rows[: max(traits.buckets, default=0)]  # one batch is small enough for a graph
+    sized = replace(case, batch_size=case.batch_size or len(rows))
+    return [batch for each in (rows, captured) for batch in in_batches(each, sized).batches]
 
 
 def _seeded(case: Case, asked: list[Sampling], traits: Traits, facts: Facts, encode: Encode) -> list[Batch]:

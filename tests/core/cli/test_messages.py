@@ -15,6 +15,7 @@ from graphparity.base.words import News
 from graphparity.cli import progress
 from graphparity.cli.main import build_parser, main
 from graphparity.errors import CouldNotRun
+from graphparity.results.text import render_check
 from graphparity.workers.worker import Worker
 from manual.commands import flags_of, plugin_flags
 from spread_probes import COMMAND_LINE
@@ -24,10 +25,10 @@ SMALL = "tiny:llama,layers=1"
 
 
 def test_a_mismatch_shows_its_worst_step_however_late_it_comes():
-    (found,) = small_check('inject("attention-scale")', steps=64).checks
+    (found,) = small_check('inject("attention-scale")', steps=100).checks
     assert found.tally.differing > len(found.findings)
     worst = max(max(ratios) for ratios in found.steps.ratios)
-    assert float(re.search(r"the worst: .*?\((\S+) times", repr(found), re.S)[1]) == pytest.approx(
+    assert float(re.search(r"the worst: .*?\((\S+) times", render_check(found), re.S)[1]) == pytest.approx(
         worst, rel=0.01
     )
 
@@ -82,11 +83,11 @@ def test_a_dump_with_no_token_ids_is_not_told_to_name_them(tmp_path, capsys):
 
 def test_every_flag_that_a_message_names_exists():
     known = flags_of(build_parser()) | plugin_flags()
-    git_s = {"--cached", "--others", "--exclude-standard", "--show-toplevel", "--no-"}
+    known.add("--head")  # Ray's
     for path in (ROOT / "harness").rglob("*.py"):
         texts = (x.value for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.Constant))
         named = {flag for text in texts for flag in re.findall(r"(?<= )--[a-z][a-z-]+[a-z]\b", str(text))}
-        assert named - known - git_s == set(), path
+        assert named - known == set(), path
 
 
 @pytest.mark.slow
@@ -99,11 +100,11 @@ def test_each_flag_that_a_pass_advises_can_be_followed_and_closes_its_gap(capsys
 
     advised = re.findall(r"\(((?:--|add \+)[^)]*)\)", unseen("--mode", "graph", "--steps", "3"))
     assert len(advised) >= 5
-    values = {"--sampling": "temperature=0,presence_penalty=1"}
+    values = {"--sampling": "temperature=0,repetition_penalty=2"}
     for advice in set(advised) - {"--device cuda"}:
         mode, flags = ("graph" + advice[4:], []) if advice.startswith("add") else ("graph", advice.split())
         flags += [values[advice]] if advice in values else []
-        assert f"({advice})" not in unseen("--mode", mode, "--steps", "3", *flags)
+        assert f"({advice})" not in unseen("--mode", mode, "--steps", "12", *flags)
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def test_a_wrong_setting_is_refused_before_anything_runs(setting, said, capsys):
 
 def test_every_pair_of_settings_is_tried_once_and_the_defaults_come_first():
     mode = parse_mode("graph")
-    chooser, tried = Chooser(make_case("tiny:llama", mode), ["tiny:llama"], [mode], ["top_k=5"]), []
+    chooser, tried = Chooser(make_case("tiny:llama", [mode]), ["tiny:llama"], [mode], ["top_k=5"]), []
     while cell := chooser.next_cell("tiny:llama"):
         chooser.saw(cell, compared=True)
         tried.append(cell)

@@ -90,7 +90,8 @@ def test_a_side_that_lacks_adapters_says_so_and_drops_nothing():
 @pytest.mark.slow
 def test_adapters_and_images_go_through_a_golden_file_and_explain(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    case = '[[case]]\nname = "vision"\nmodel = "tiny:llava,layers=1"\neffort = "quick"\nadapters = 3\nmode = \'{}\''
+    case = '[[case]]\nname = "vision"\nmodel = "tiny:llava,layers=1"\neffort = "quick"\n'
+    case += "adapters = 3\nmode = '{}'"
     Path("graphparity.toml").write_text(case.format("graph"))
     assert main(["golden", "update", "-q"]) == 0
     stored = [
