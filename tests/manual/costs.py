@@ -2,6 +2,7 @@
 
 import re
 from importlib.util import find_spec
+from pathlib import Path
 
 from graphparity.base.dotted import is_reference
 from graphparity.case import Case
@@ -37,7 +38,7 @@ def of_checked(checked):
 def of_model(model, device=None):
     if device not in (None, "cpu"):
         return f"it needs {device}"
-    return None if model.startswith("tiny:") or is_reference(model) else f"it needs {model}"
+    return None if model.startswith("tiny:") or is_reference(model) or Path(model).is_dir() else f"it needs {model}"
 
 
 def _is_short(case):
@@ -45,7 +46,7 @@ def _is_short(case):
 
 
 def _of_part(part):
-    if part.stage is Stage.ENGINE:
+    if part.stage is Stage.ENGINE and part.name not in ("port", "generate"):
         return f"it needs the engine {part.name}"
     if (isinstance(part, Compile) and part.backend == "inductor") or (isinstance(part, Export) and part.aot):
         return "it needs Inductor"

@@ -37,6 +37,7 @@ class Reader:
         self._page, self._monkeypatch = page, monkeypatch
         self._config, self._config_obstacle = "", "the page has no config yet"
         shutil.copytree(Path(__file__).parent / "reader", folder, dirs_exist_ok=True)
+        (folder / "examples").symlink_to(ROOT / "examples")
         monkeypatch.chdir(folder)
         monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
         for place in (ROOT / "examples" / "kernels", folder):
@@ -84,15 +85,16 @@ class Reader:
         arguments, case = commands.read(command)
 
         def run():
-            assert main(command.words[1:]) == command.exit_code, place
+            with self._monkeypatch.context() as patch:
+                for variable in command.variables:
+                    patch.setenv(*variable.split("=", 1))
+                assert main(command.words[1:]) == command.exit_code, place
 
         obstacle = costs.of_text(" ".join(command.words)) or (case and costs.of_checked(case))
         yield Example(place, run, obstacle or self._obstacle(command, arguments))
 
     def _obstacle(self, command, arguments):
         name, given = command.words[1], vars(arguments)
-        if command.variables:
-            return "it sets variables"
         unnamed = [word for before, word in pairwise(command.words) if not before.startswith("-")]
         reads = [*(word for word in unnamed if word.endswith(".json")), *filter(None, map(given.get, _READS))]
         if missing := [path for path in reads if not Path(path).exists()]:

@@ -12,6 +12,7 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # The fewest examples that really run, so that no change can quietly turn them all into reading.
 AT_LEAST = {
+    **{"kernel.md": 2, "model.md": 3, "port.md": 4, "engine.md": 2, "sampler.md": 4, "ci.md": 4},
     "audit.md": 1,
     "explain.md": 2,
     "fast-paths.md": 8,
@@ -132,7 +133,7 @@ def test_an_example_that_ends_otherwise_than_its_page_says_fails(follow, written
         fenced("sh", "graphparity check tiny:llama --mode graph --device xpu"),
         fenced("python", "from urllib.request import urlopen\nurlopen('http://127.0.0.1:1')"),
         fenced("python", "from graphparity import check\ncheck('tiny:llama', str(1))"),
-        fenced("toml", '[[case]]\nmodel = "tiny:llama"\nmode = "generate"'),
+        fenced("toml", '[[case]]\nmodel = "tiny:llama"\nmode = "sglang"'),
     ],
 )
 def test_an_example_that_reaches_outside_or_costs_much_is_only_read(text, follow, written):

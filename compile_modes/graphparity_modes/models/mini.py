@@ -35,6 +35,7 @@ _AT_MOST = {
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _EXPERTS_A_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _LAYER_NUMBERS = ("attn_layer_indices", "full_attn_idxs", "mlp_only_layers", "moe_layers")
+from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
 
 MINI_PREFIX, _WITH_TOWER = "mini:", ",vision"
 _MAX_WEIGHTS = 200_000_000
@@ -154,7 +155,7 @@ def build_mini(name: str, trust_remote_code: bool) -> Any:
 def save_mini(source: str, folder: Path, trust_remote_code: bool) -> str:
     """Write it as a checkpoint, with a tokenizer that gives the same ids. Returns what it is, in words."""
     transformers.logging.disable_progress_bar()
-    model = build_mini(source, trust_remote_code)
+    model = build_tiny(source) if source.startswith(TINY_PREFIX) else build_mini(source, trust_remote_code)
     try:
         model.save_pretrained(folder)
         as_transformers(text_config(model).vocab_size).save_pretrained(folder)
