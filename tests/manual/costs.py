@@ -38,7 +38,11 @@ def of_checked(checked):
 def of_model(model, device=None):
     if device not in (None, "cpu"):
         return f"it needs {device}"
-    return None if model.startswith("tiny:") or is_reference(model) or Path(model).is_dir() else f"it needs {model}"
+    return (
+        None
+        if model.startswith("tiny:") or is_reference(model) or Path(model).is_dir()
+        else f"it needs {model}"
+    )
 
 
 def _is_short(case):

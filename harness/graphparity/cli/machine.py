@@ -95,7 +95,9 @@ def _describe(name: str) -> list[str]:
 
 
 def _mini_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder, of which only the config is read; or tiny:ARCH")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a hub id or a folder, of which only the config is read; or tiny:ARCH"
+    )
     parser.add_argument(
         "-o", "--output", required=True, type=Path, metavar="DIR", help="a new or empty folder"
     )

@@ -20,6 +20,7 @@ CASE_SETTINGS = (
     "steps=300",
 )
 _CASE_WEIGHT = 0.15  # they cost several times as much as a mode's own
+_EXPLAINED_WEIGHT = 0.3
 _FRUITFUL = 1.5  # for each new cause that a setting or a model has had a part in
 
 
@@ -77,6 +78,7 @@ class Chooser:
         self._models = self._draw.sample(list(models), len(models))
         self._tries: Counter[tuple[str, str, str]] = Counter()
         self._fruit: Counter[str] = Counter()
+        self._explained: list[set[str]] = []
         self._done: set[Cell] = set()
         self._spent: set[tuple[str, str]] = set()  # models and modes that cannot run together at all
         for setting in added:  # a wrong one is refused before anything runs
@@ -100,8 +102,12 @@ class Chooser:
         if not (compared or cell.settings):
             self._spent.add((cell.model, cell.mode))
 
-    def reward(self, cell: Cell) -> None:
-        self._fruit.update((cell.model, *cell.settings))
+    def reward(self, cell: Cell, is_general: bool) -> None:
+        """Settings that fail on any model would mostly show the same cause again."""
+        if is_general and cell.settings:
+            self._explained.append(set(cell.settings))
+        else:
+            self._fruit.update((cell.model, *cell.settings))
 
     def next_model(self) -> str | None:
         """None once every cell has run."""
@@ -119,6 +125,7 @@ class Chooser:
         """A mode's defaults come first, since they show whether it runs at all."""
         own = sum(1 / (1 + self._tries[pair]) ** 2 for pair in cell.pairs)
         weight = min((_CASE_WEIGHT if each in CASE_SETTINGS else 1 for each in cell.settings), default=1)
+        weight *= _EXPLAINED_WEIGHT if any(each <= set(cell.settings) for each in self._explained) else 1
         fruit = min(1, sum(self._fruit[each] for each in (cell.model, *cell.settings)))
         return not cell.settings, own * weight * _FRUITFUL**fruit * self._draw.uniform(0.8, 1)
 

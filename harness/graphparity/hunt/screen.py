@@ -89,7 +89,8 @@ def _plan(case: Case, facts: Facts, encode: Encode) -> tuple[Workload, None]:
         [RowShape(window + 21, 3, shared=window + 18), RowShape(window + 6, 3, shared=window + 3)],
     ]
     if CONVERSATIONS in facts.abilities:
-        rows += [[RowShape(length, 2, conversation=number)] for length, number in ((10, 1), (21, 1), (7, 2))]
+        # The last is the longest, or a cache that kept its length would crash, and hide all else.
+        rows += [[RowShape(length, 2, conversation=number)] for length, number in ((7, 1), (15, 1), (23, 2))]
     shapes = fitted([BatchShape(tuple(each)) for each in rows], case, Traits(), facts)
     return with_asked_inputs(filled(shapes, case, encode), case, Traits(), facts, encode), None
 

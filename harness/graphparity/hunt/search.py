@@ -65,7 +65,8 @@ class Hunt:
     def _screened(self, cell: Cell, full: bool = False) -> Screened:
         screened = self._memo.once([repr(cell), full], lambda: self._screen(cell, full))
         with self.record.lock:
-            if cell not in self.record.sightings or screened.sighting.outcome in _WRONG:
+            before = self.record.sightings.get(cell)
+            if not before or (screened.sighting.outcome in _WRONG and screened.sighting != before):
                 self.chooser.saw(cell, screened.sighting.outcome in (CellOutcome.AGREED, CellOutcome.WRONG))
                 self.record.add(cell, sighting=screened.sighting)
         return screened
@@ -123,7 +124,7 @@ class Hunt:
         if catch and (catch.script or not caught):
             self.record.add(cell, catch=catch)
             self.announce(catch)
-            self.chooser.reward(cell)
+            self.chooser.reward(cell, is_general=cause.models == ANY_MODEL)
         self._busy.remove(cause)
 
     def _confirmed(self, cause: Cause, cell: Cell, full: bool) -> Catch | None:

@@ -76,8 +76,8 @@ def _chosen(check: Check) -> tuple[list[Finding], Finding | None]:
     sized = (each for each in steps if each.limit and each.error and math.isfinite(each.error))
     worst = max(sized, key=lambda each: (each.error or 0) / (each.limit or 1), default=None)
     located = [finding for finding in check.findings if finding.module][:1]
-    wanted = [*check.findings[:1], *filter(None, [worst]), *located, *check.findings]
-    return list(dict.fromkeys(wanted))[:_SHOWN_FINDINGS], worst
+    wanted = list(dict.fromkeys([*check.findings[:1], *filter(None, [worst]), *located]))
+    return wanted if len(wanted) > 1 else list(check.findings[:_SHOWN_FINDINGS]), worst
 
 
 def _finding(finding: Finding, label: str) -> Iterator[str]:
