@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from graphparity.errors import Unavailable
 from graphparity_modes.inprocess.cache import PAGED_ATTENTION, StepCache
@@ -39,7 +40,11 @@ PagedKernel = Callable[[Tensor, Tensor, Tensor, PagedStep], Tensor]
 def use_paged_attention(model: Any, kernel: PagedKernel) -> None:
     """Make `kernel` the model's attention. It stores the new keys and values, and returns a query's shape."""
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    ) -> Any:
+        if not getattr(module, "is_causal", True):  # a vision tower caches nothing
+            return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)
         if (view := options.get("paged_step")) is None:
             raise Unavailable(
                 "this model hands no keywords to its attention, so no paged kernel can run in it"

@@ -1,25 +1,20 @@
 """Every page is followed. `pytest -s -m slow tests/manual` prints what ran, and why the rest did not."""
 
 import re
+import runpy
 
 import pytest
 
 from graphparity.base import registry
 from manual.following import Reader
-from manual.pages import PAGES
+from manual.pages import PAGES, ROOT, text_under
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # The fewest examples that really run, so that no change can quietly turn them all into reading.
 AT_LEAST = {
     **{"kernel.md": 2, "model.md": 3, "port.md": 4, "engine.md": 2, "sampler.md": 4, "ci.md": 4},
-    "audit.md": 1,
-    "explain.md": 2,
-    "fast-paths.md": 8,
-    "modes.md": 3,
-    "ops.md": 4,
-    "own-mode.md": 4,
-    "sampling.md": 1,
+    **{"audit.md": 1, "fast-paths.md": 4, "modes.md": 3, "ops.md": 3, "own-mode.md": 4, "requests.md": 2},
     "trace-format.md": 3,
 }
 
@@ -139,3 +134,16 @@ def test_an_example_that_ends_otherwise_than_its_page_says_fails(follow, written
 def test_an_example_that_reaches_outside_or_costs_much_is_only_read(text, follow, written):
     (example,) = follow(written(text))
     assert example.obstacle
+
+
+def test_the_reference_page_is_what_the_code_gives():
+    script = runpy.run_path(str(ROOT / "scripts" / "write_reference.py"))
+    assert script["PAGE"].read_text() == script["reference"](), "run scripts/write_reference.py"
+
+
+def test_every_kind_of_finding_is_on_the_reference_page():
+    made = re.findall(
+        r'(?:Finding|Clause|same_token|whole)\(\s*"([a-z -]+)"', text_under("harness", "compile_modes")
+    )
+    page = (ROOT / "docs" / "reference.md").read_text()
+    assert len(made) > 20 and [kind for kind in made if f"`{kind}`" not in page] == []

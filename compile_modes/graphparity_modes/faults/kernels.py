@@ -247,8 +247,11 @@ def own_causal_mask(injection: Injection) -> None:
 def _without_mask(injection: Injection, restrict: Callable[[Tensor], Tensor]) -> None:
     stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
-        if mask is None and query.shape[2] > 1:  # only eager steps have none, so this is host code
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    ) -> Any:
+        mask, is_text = attention_mask, getattr(module, "is_causal", True)
+        if mask is None and query.shape[2] > 1 and is_text:  # only eager steps have none, so it is host code
             injection.fire()
             mask = restrict(query.new_ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool))
         return stock(module, query, key, value, mask, **options)

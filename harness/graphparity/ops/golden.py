@@ -1,4 +1,4 @@
-"""An op's golden file: its inputs, and all that its reference did with them. docs/ops.md specifies it."""
+"""An op's golden file: its inputs, and all that its reference did with them. docs/ops.md describes it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -110,3 +110,7 @@ def test_a_second_turn_of_mamba_is_wrong_in_generate():
     (found,) = result.checks
     wrong = {found.workload.requests[each.request].inputs.conversation for each in result.findings}
     assert result.verdict == "mismatch" and all(wrong), result
+
+
+def test_a_change_to_the_text_s_attention_leaves_the_vision_tower_alone():
+    assert check("tiny:llava,layers=1", 'inject("own-causal-mask")', effort="quick").ok

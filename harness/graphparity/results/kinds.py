@@ -1,0 +1,28 @@
+"""What each kind of finding about a model means. The manual's table is made from this."""
+
+MODEL_KINDS = {
+    "length": "A request or a step is missing.",
+    "non-finite": "A value is NaN, or the sides rule out different numbers of tokens.",
+    "emitted-token": "The emitted token is not its own side's best.",
+    "prefill-token, decode-token, prompt-token": "The sides chose different tokens, and it is no tie.",
+    "prefill-logprob, decode-logprob, prompt-logprob": "A chosen token's log-probability differs.",
+    "distribution": "One of the top tokens, or their spread, is too far from the oracle.",
+    "vocabulary": "The mean log-probability of the whole vocabulary is off.",
+    "drift, request-drift, position-drift, length-drift": "The errors of many steps are too large together.",
+    "likely-error": "The errors line up with a common mistake, such as a wrong RoPE base.",
+    "module": "A module is wrong on its own input.",
+    "route, route-drift": "A token took other experts with no near tie, or too many tokens did.",
+    "bits, op": "Under `--exact`, the bits differ; and this is the first op in which they do.",
+    "golden-answer": "The reference does not write the expected text.",
+    "probability": "A scorer's probabilities contradict its log-probabilities.",
+    "header, tokenizer, weights": "That part of a GGUF file differs from its checkpoint.",
+    "sampling-outside": "A drawn token lies past the cut, or ignores a penalty.",
+    "sampling-uniformity, sampling-temperature": "The draws follow another distribution.",
+    "sampling-likeliest, sampling-cut": "The likeliest token, or the last allowed one, has a wrong share.",
+    "sampling-dependence": "Draws depend on each other across steps, rows or batches.",
+    "sampling-draft": "Draws lean toward the draft model, or away from it.",
+    "sampling-seed": "A seeded request changes with its batch.",
+    "logprob": "One value of a rollout is far off.",
+    "shift": "A rollout's values belong to the next or the previous token.",
+    "processed": "A rollout's values were taken after other sampling settings than were given.",
+}
