@@ -1,4 +1,4 @@
-"""Time and memory, as ratios to a hand-written test, to release e2926fc and to other runs here.
+"""Time and memory, as ratios to a hand-written test, to release 8c77480 and to other runs here.
 
     python benchmarks/speed.py [--only ROW ...]
 
@@ -10,10 +10,10 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from stopwatch import Measurement, measure
 STEPS, ATOL = 3, 0.0689
 FOUR_MODES = ("compile", "graph", "compile+graph", "ngram")
 MIB = 2**20
-HERE, RELEASE = Path(__file__).parent, "e2926fc"
+HERE, RELEASE = Path(__file__).parent, "8c77480"
 PASSES = ("prefill", "decode", "score", "port_logits")
 PATCH = 'patch("fused_norm:{}")'
 
@@ -36,7 +36,7 @@ class Bench:
         self.own_job = ["--prompts", self.prompts, "--steps", STEPS, "--atol", ATOL, "--mode", "compile"]
         self.kernel = Path(shutil.copy(HERE.parent / "examples" / "fused_norm.py", scratch))
         self.table: list[str] = []
-        self._first_run = 0.0
+        self._first_runs: list[float] = []
 
     def baseline(self, cache: Path | None = None, memory: bool = False) -> Measurement:
         return measure([sys.executable, self.script, self.model, self.prompts], cache or self.cache, memory)
@@ -77,34 +77,70 @@ class Bench:
         print(self.table[-1])
 
     def in_turns(self, name: str, goal: float, cache: Callable[[], Path]) -> None:
-        """The hand-written test's own job, done by each in turn, since a machine's speed drifts."""
-        pairs = [
-            (self.check(*self.own_job, cache=cache()).seconds, self.baseline(cache()).seconds)
-            for _ in range(self.repeats)
-        ]
-        medians = map(statistics.median, zip(*pairs, strict=True))
-        self.row(f"The hand-written test's job, {name}, against that test", goal, *medians)
+        def pair() -> tuple[float, float]:
+            return self.check(*self.own_job, cache=cache()).seconds, self.baseline(cache()).seconds
+
+        self.paired(f"The hand-written test's job, {name}, against that test", goal, pair)
+
+    def paired(self, work: str, goal: float, pair: Callable[[], tuple[float, float]]) -> None:
+        """The pair with the median ratio. One pair alone may be far off, since a machine's speed drifts."""
+        pairs = sorted((pair() for _ in range(self.repeats)), key=lambda each: each[0] / each[1])
+        self.row(work, goal, *pairs[len(pairs) // 2])
+
+    def edited(self) -> None:
+        self.kernel.write_text(self.kernel.read_text() + "# edited\n")
+
+    def keeping(self) -> dict[str, str]:
+        return {
+            "GRAPHPARITY_CACHE_MB": "",
+            "GRAPHPARITY_CACHE_DIR": str(self.empty()),
+            "PYTHONPATH": self.path(),
+        }
 
     def first(self) -> None:
-        self._first_run = self.check("--mode", "graph").seconds
-        work = f"The default `graph` check, against {RELEASE}"
-        self.row(work, 0.8, self._first_run, self.release("--mode", "graph").seconds)
+        def pair() -> tuple[float, float]:
+            return self.check("--mode", "graph").seconds, self.release("--mode", "graph").seconds
+
+        self.paired(f"The default `graph` check, against {RELEASE}", 1.1, pair)
 
     def edit(self) -> None:
-        keeping = {"GRAPHPARITY_CACHE_MB": "", "GRAPHPARITY_CACHE_DIR": str(self.empty())}
-        first = self.check("--mode", PATCH.format("install"), **keeping, PYTHONPATH=self.path())
-        self.kernel.write_text(self.kernel.read_text().replace("chunk(2,", "chunk(4,"))
-        again = self.check("--mode", PATCH.format("install"), **keeping, PYTHONPATH=self.path())
-        self.row("An edited `patch`, baseline kept, against its first run", 0.5, again.seconds, first.seconds)
+        def pair() -> tuple[float, float]:
+            keeping = self.keeping()
+            self._first_runs.append(self.check("--mode", PATCH.format("install"), **keeping).seconds)
+            self.edited()
+            return self.check("--mode", PATCH.format("install"), **keeping).seconds, self._first_runs[-1]
+
+        self.paired("An edited `patch`, baseline kept, against its first run", 0.5, pair)
 
     def fault(self) -> None:
-        run = self.check(
-            "--mode", PATCH.format("install_without_weight"), "--fail-fast", exits=1, PYTHONPATH=self.path()
-        )
-        whole = self._first_run or self.check("--mode", "graph").seconds
-        self.row(
-            "A gross fault with `--fail-fast`, against the default `graph` check", 0.25, run.seconds, whole
-        )
+        def pair() -> tuple[float, float]:
+            flags, path = ("--mode", PATCH.format("install_without_weight"), "--fail-fast"), self.path()
+            if not self._first_runs:
+                self._first_runs.append(
+                    self.check("--mode", PATCH.format("install"), PYTHONPATH=path).seconds
+                )
+            return self.check(*flags, exits=1, PYTHONPATH=path).seconds, self._first_runs.pop()
+
+        self.paired("A gross fault with `--fail-fast`, against a right patch's first run", 0.25, pair)
+
+    def watch(self) -> None:
+        command = [sys.executable, "-m", "graphparity", "check", "tiny:llama", "--effort", "quick", "--quiet"]
+        command += ["--mode", PATCH.format("install")]
+        options = {"env": os.environ | self.keeping(), "cwd": self.scratch, "stdout": subprocess.PIPE}
+        with subprocess.Popen([*command, "--watch"], text=True, **options) as watching:
+
+            def until_idle() -> float:
+                started = time.monotonic()
+                next(line for line in watching.stdout if line.startswith("Watching"))
+                return time.monotonic() - started
+
+            def pair() -> tuple[float, float]:
+                self.edited()
+                return until_idle(), measure(command, self.cache, **self.keeping()).seconds
+
+            until_idle()
+            self.paired("A quick check of `tiny:llama` under `--watch`, against a fresh command", 0.3, pair)
+            watching.terminate()
 
     def stack(self) -> None:
         flags = ("--mode", "compile+graph", "--dtype", "bfloat16")
@@ -139,7 +175,7 @@ class Bench:
     def warm(self) -> None:
         self.baseline()  # these two only fill the cache
         self.check(*self.own_job)
-        self.in_turns("warm", 0.85, lambda: self.cache)
+        self.in_turns("warm", 0.6, lambda: self.cache)
         peaks = self.check(*self.own_job, memory=True), self.baseline(memory=True)
         self.row("The same, its peak memory", 1.2, *(run.peak_bytes / MIB for run in peaks), unit="MiB")
 
@@ -181,6 +217,7 @@ ROWS = (
     "first",
     "edit",
     "fault",
+    "watch",
     "stack",
     "warm",
     "cold",
@@ -197,7 +234,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--repeats", type=int, default=3, help="pairs of runs of the hand-written job")
+    parser.add_argument("--repeats", type=int, default=3, help="pairs of runs, of which the median counts")
     parser.add_argument("--cache", type=Path, help="keep the warm Inductor cache here")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)

@@ -32,7 +32,7 @@ def reference():
     kinds = [(f"`{'`, `'.join(names.split(', '))}`", meaning) for names, meaning in MODEL_KINDS.items()]
     sections = [
         "# Commands, flags, modes and findings",
-        "`scripts/write_reference.py` makes this page from the code. `--help` lists each command's own flags.",
+        "`scripts/write_reference.py` makes this page from the code. `--help` lists each command's flags.",
         "## Commands",
         table(["Command", "Does"], [(f"`{name}`", each.description) for name, each in commands.items()]),
         "## Flags of check",

@@ -24,6 +24,7 @@ from graphparity_modes.compile.settings import CompileSettings
 from graphparity_modes.inprocess.site import Site, TensorFunction
 from graphparity_modes.machine import private
 from graphparity_modes.machine.devices import has_compiler_graphs
+from graphparity_modes.machine.group import is_joined
 from graphparity_modes.machine.memory import without_collection
 
 
@@ -93,7 +94,8 @@ class CompiledFunction:
         held = {id(weight) for weight in graph.parameters()}
         self._warm_up.before_inductor()
         try:
-            compiled = self._backend(graph, inputs)
+            with self._same_on_every_rank():
+                compiled = self._backend(graph, inputs)
         except Exception as error:
             if not private.is_dynamo_signal(error):
                 self._site.doubt(f"the back end failed, so a graph fell back to eager: {first_line(error)}")
@@ -111,6 +113,13 @@ class CompiledFunction:
             return self._replays.run_graph(compiled, arguments, bool(read))
 
         return run_graph
+
+    def _same_on_every_rank(self) -> AbstractContextManager[Any]:
+        """Ranks that time their kernels may choose different ones. Autotuning that was asked for stays."""
+        tunes = "autotune" in f"{self._part.mode} {list(self._part.options)}"
+        if tunes or not is_joined() or self._site.device.type == "cpu":
+            return nullcontext()
+        return private.inductor_settings(None, {"deterministic": True})
 
     def _account(self) -> None:
         site, counts = self._site, self._site.counts(self._part)

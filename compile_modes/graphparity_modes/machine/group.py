@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from graphparity.errors import Unavailable
-from graphparity_modes.machine import private
 from graphparity_modes.machine.devices import make_current
 
 T = TypeVar("T")
@@ -38,7 +37,6 @@ def join(rendezvous: str, rank: int, size: int, device_name: str, timeout: float
         torch.set_num_threads(max(1, torch.get_num_threads() // size))
     else:
         make_current(torch.device(device.type, (device.index or 0) + rank))
-        private.choose_kernels_without_timing()
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
         store=dist.FileStore(rendezvous, size),  # type: ignore[attr-defined,unused-ignore]

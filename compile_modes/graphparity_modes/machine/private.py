@@ -346,13 +346,6 @@ def collectives_so_far() -> int | None:
         return None
 
 
-def choose_kernels_without_timing() -> None:
-    """Or else each rank may choose another reduction, and round differently."""
-    from torch._inductor import config
-
-    config.deterministic = True
-
-
 def save_aot_package(program: torch.export.ExportedProgram, path: str) -> None:
     from torch import _inductor
 

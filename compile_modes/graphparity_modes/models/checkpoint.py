@@ -75,7 +75,8 @@ def load_checkpoint(
     load = partial(
         auto_class(config).from_pretrained, source, dtype=dtype, output_loading_info=True, **options
     )
-    mapped &= not getattr(config, "quantization_config", None)  # whose loader computes in the dtype
+    # A quantizer's loader computes in the dtype, and an adapter takes its base's.
+    mapped &= not (base or getattr(config, "quantization_config", None))
     with reading(source):
         model, report = load_mapped(load, dtype) if mapped else load()
     if missing := sorted(report["missing_keys"]):

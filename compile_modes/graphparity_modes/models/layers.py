@@ -4,6 +4,7 @@ import inspect
 import re
 import threading
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -80,6 +81,11 @@ def drop_hub_kernels(model: Any) -> None:
         inner.reset_kernels()
 
 
+@cache
+def kernel_packages() -> list[str]:
+    return [name for name in _PACKAGES if find_spec(name)]
+
+
 def kernel_provenance(model: Any) -> dict[str, Any]:
     inner = unwrapped(model)
     replaced = {
@@ -91,7 +97,7 @@ def kernel_provenance(model: Any) -> dict[str, Any]:
     has_experts = any(hasattr(module, "experts") for module in inner.modules())
     found = {
         "hub_kernels": sorted(replaced),
-        "kernel_packages": [name for name in _PACKAGES if find_spec(name)],
+        "kernel_packages": kernel_packages(),
         "experts": has_experts and getattr(getattr(inner, "config", None), "_experts_implementation", None),
     }
     return {name: value for name, value in found.items() if value}

@@ -17,7 +17,7 @@ from graphparity_modes.models.hub import as_transformers
 from graphparity_modes.models.image_forms import SEEING
 from graphparity_modes.models.layers import decoder_layers, text_config
 from graphparity_modes.models.seeded import fill_weights
-from graphparity_modes.models.tiny import LAYERS, VOCABULARY
+from graphparity_modes.models.tiny import LAYERS, TINY_PREFIX, VOCABULARY, build_tiny
 from graphparity_modes.models.towers import build_with_tower, with_tower
 
 ConfigFields = dict[str, Any]
@@ -35,7 +35,6 @@ _AT_MOST = {
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _EXPERTS_A_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _LAYER_NUMBERS = ("attn_layer_indices", "full_attn_idxs", "mlp_only_layers", "moe_layers")
-from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
 
 MINI_PREFIX, _WITH_TOWER = "mini:", ",vision"
 _MAX_WEIGHTS = 200_000_000

@@ -18,12 +18,12 @@ from graphparity_modes.machine.devices import HOST, with_index
 from graphparity_modes.machine.group import is_joined
 from graphparity_modes.machine.memory import free_bytes, idle_neighbours
 from graphparity_modes.models.checkpoint import taken
-from graphparity_modes.models.layers import decoder_layers
+from graphparity_modes.models.layers import decoder_layers, kernel_packages
 
 # The shares of free memory that weights may take: of a device that holds them all, of one that does a larger
 # model's work, and of its neighbours, where the oracle widens a layer.
 WHOLE_SHARE, WORKING_SHARE, NEIGHBOUR_SHARE = 0.9, 0.5, 0.85
-_STOCK = ("torch.", "transformers.", "graphparity_modes.quantization")
+_STOCK = ("torch.", "transformers.models.", "transformers.pytorch_utils", "graphparity_modes.quantization")
 
 
 @dataclass
@@ -77,9 +77,10 @@ def _moved(values: Any, place: torch.device) -> Any:
 
 
 def _is_stock(layer: nn.Module) -> bool:
-    """A patch may hand a matrix's address to a kernel of its own, which cannot read another device."""
+    """Other code may hand a matrix's address to a kernel, which cannot read another device."""
     holders = (module for module in layer.modules() if any(each.ndim > 1 for each in module.parameters()))
-    return all(getattr(module.forward, "__module__", "").startswith(_STOCK) for module in holders)
+    sources = [getattr(module.forward, "__module__", "") for module in holders]
+    return all(each.startswith(_STOCK) for each in sources) and not kernel_packages()
 
 
 def place(model: Any, device: torch.device) -> Any:

@@ -165,7 +165,7 @@ def build_tiny(name: str) -> Any:
     options = {"layers": LAYERS, "seed": 0, "harsh": 0}
     for setting in settings:
         if not (match := re.fullmatch(r"(layers|seed|harsh)=(\d{1,9})", setting.strip())):
-            raise UsageError(f"unknown setting {setting!r} in {name}; write layers=N or seed=N")
+            raise UsageError(f"unknown setting {setting!r} in {name}; write layers=N, seed=N or harsh=1")
         options[match[1]] = int(match[2])
     if not 1 <= options["layers"] <= 64:
         raise UsageError(f"{name}: layers must be from 1 to 64")

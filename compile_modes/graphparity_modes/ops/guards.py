@@ -160,6 +160,8 @@ class Watch(private.DispatchMode):
         self.reads_on_host |= reads_on_host(func, args, kwargs)
         self.restrides |= "as_strided" in func.name()
         output = func(*args, **kwargs)
+        if func is torch.ops.aten._to_copy.default:  # as .tolist() and .cpu() do
+            self.reads_on_host |= output.is_cpu and not args[0].is_cpu
         self.draws |= torch.Tag.nondeterministic_seeded in func.tags
         self.has_unsorted |= is_unsorted(func, args, kwargs)
         if func in CHOOSERS and len(self.choices) < _MOST_BUFFERS:

@@ -88,12 +88,16 @@ class _Graph:
         return Watch(Arena(FIRST, guarded=False)) if on_cpu else nullcontext()
 
 
-def is_capturable(side: OpSide, baseline: OpBaseline) -> bool:
+def capture_failure(side: OpSide, baseline: OpBaseline) -> BaseException | None:
+    """What a capture of this side raises. None too if it does not run on that device at all."""
     try:
-        _Graph(side, baseline.arguments, baseline.options.seed)
-    except (Uncapturable, CouldNotRun):
-        return False
-    return True
+        if not side.run(baseline.arguments, FIRST, baseline.options.seed).outcome.error:
+            _Graph(side, baseline.arguments, baseline.options.seed)
+    except Uncapturable as refusal:
+        return refusal.__cause__
+    except CouldNotRun:
+        pass
+    return None
 
 
 def replay(

@@ -35,7 +35,7 @@ from graphparity_modes.ops.guards import FIRST, Arena
 from graphparity_modes.ops.library import opcheck
 from graphparity_modes.ops.modes import ModeFunction
 from graphparity_modes.ops.observe import observe
-from graphparity_modes.ops.replay import NotRecordable, Uncapturable, is_capturable, replay
+from graphparity_modes.ops.replay import NotRecordable, Uncapturable, capture_failure, replay
 from graphparity_modes.ops.side import OpCall, OpSide, new_values, seeded
 from graphparity_modes.triton_kernels.log import LaunchLog, describe_config
 from graphparity_modes.watch.fallbacks import Fallbacks
@@ -300,8 +300,11 @@ class OpTrial:
         reads_values = self.device.type == "cpu" or first.watch.reads_on_host
         if self.mode or (reads_values and (side.launches.count or first.watch.library_calls)):
             return True
-        reference = replace(baseline.side, device=side.device, launches=LaunchLog())
-        return not isinstance(cause, NumpyRead) and is_capturable(reference, baseline)
+        is_read = isinstance(cause, HostRead)
+        if isinstance(cause, NumpyRead) or (is_read and baseline.run.watch.reads_on_host):
+            return False
+        theirs = capture_failure(replace(baseline.side, device=side.device, launches=LaunchLog()), baseline)
+        return theirs is None or isinstance(theirs, HostRead) != is_read
 
     def _not_replayed(self, reason: CouldNotRun) -> None:
         if self.mode:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from graphparity.workers.serve import heartbeat
 from graphparity_modes.machine.devices import HOST, as_current
 from graphparity_modes.models.placement import spread_of
 
@@ -28,6 +29,7 @@ def in_turns(model: Any, jobs: Sequence[Callable[[], T]]) -> list[T]:
     queue = deque(threading.Event() for _ in jobs)  # the first is running
 
     def give_way(*hook_arguments: Any) -> None:
+        heartbeat()
         (own := queue[0]).clear()
         queue.rotate(-1)
         queue[0].set()

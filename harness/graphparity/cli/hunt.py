@@ -41,7 +41,14 @@ def _flags(parser: argparse.ArgumentParser) -> None:
     flag("--known", type=Path, metavar="FILE", help="names of findings to skip, each at the start of a line")
     flag("--jobs", type=int, default=1, metavar="N", help="cells to run at once (default: %(default)s)")
     flag("--out", type=Path, default=Path("hunt"), metavar="DIR", help="for reports, and to resume from")
-    add_options(parser, _OPTIONS)
+    flag(
+        "--timeout",
+        type=float,
+        default=_TIMEOUT,
+        metavar="S",
+        help="for a silent worker (default: %(default)s)",
+    )
+    add_options(parser, set(_OPTIONS) - {"timeout"})
     add_outputs(parser)
     add_quiet(parser)
 
@@ -51,7 +58,7 @@ def run_hunt_command(arguments: argparse.Namespace) -> int:
     """Search models and settings for wrong output, and write a report for each cause."""
     if not (0 < arguments.minutes < math.inf and 1 <= arguments.jobs <= 256):
         raise UsageError("--minutes must be above 0, and --jobs from 1 to 256")
-    options = {"reference": registry.PLAIN, "timeout": _TIMEOUT}
+    options = {"reference": registry.PLAIN}
     options |= {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
     base = make_case(PLAINEST_MODEL, arguments.mode, **options)
     require_outputs(arguments, reads=[arguments.known])
@@ -77,7 +84,7 @@ def run_hunt_command(arguments: argparse.Namespace) -> int:
     if new or CellOutcome.AGREED in record.counts or record.catches:
         return (Verdict.MISMATCH if new else Verdict.PASS).exit_code
     print(
-        "nothing could be compared:",
+        "no fast path was shown to have run:",
         *{printable(x.reason) for x in list(record.sightings.values())[:3]},
         sep="\n  ",
     )

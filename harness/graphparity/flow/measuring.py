@@ -1,6 +1,7 @@
 """Runs the sides that show a reference's noise: the oracle, or else harmless variants of the reference."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -116,10 +117,12 @@ def run_oracle(
 ) -> Side:
     if engine_of(reference.mode) and (dtype := reference.facts.provenance.get("dtype")) in DTYPES:
         case = replace(case, dtype=dtype)  # the weights as the engine rounded them
-    if engine_of(reference.mode) and case.device == Case.device and not reference.facts.remote:
-        case = replace(case, device=spare_accelerator(case) or case.device)  # the engine has let go of it
     patches = Mode(reference.mode.at(Stage.MODEL) if reference.facts.changed_weights else ())
     spec = RunSpec(case, patches, variant, role="oracle", precision=precision)
+    has_let_go = engine_of(reference.mode) and case.device == Case.device and not reference.facts.remote
+    if has_let_go and (device := spare_accelerator(case)):
+        with suppress(CouldNotRun):  # another job may fill it, and the CPU is only slower
+            return run_side(replace(spec, case=replace(case, device=device)), plan, progress, _oracle_runner)
     return run_side(spec, plan, progress, _oracle_runner)
 
 

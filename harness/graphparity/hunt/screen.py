@@ -28,6 +28,7 @@ _WIDEST_WINDOW = 256
 
 class CellOutcome(StrEnum):
     AGREED = "agreed"
+    UNPROVED = "agreed without proof"  # that its fast path ran
     WRONG = "wrong numbers"
     WRONG_REFERENCE = "wrong reference"
     LOSSY = "lossy by design"
@@ -99,10 +100,9 @@ def _of_check(check: Check, facts: Facts | None) -> Screened:
     assert check.case
     if not check.findings:
         outcome = CellOutcome.REFUSED if check.unavailable else CellOutcome.CRASHED
-        is_compared = check.tally.steps and Code.NOT_RUN not in check.codes
-        return Screened(
-            Sighting(CellOutcome.AGREED if is_compared else outcome, "; ".join(check.reasons[:1])), check
-        )
+        if check.tally.steps and Code.NOT_RUN not in check.codes:
+            outcome = CellOutcome.AGREED if check.ok else CellOutcome.UNPROVED
+        return Screened(Sighting(outcome, "; ".join(check.reasons[:1])), check)
     found = {"sampling settings": 0}
     if facts and check.workload:
         placed = [each for each in check.findings if each.request is not None and each.kind != "drift"]

@@ -21,6 +21,7 @@ _CELLS_A_VISIT = 7
 _BLIND_ONE_IN = 60  # a screen's workload is short, so some cells get the default one
 _SPECULATIVE_STEPS = 8  # a quarter of the usual, since an engine may run each request alone
 _MOST_TRIES = 2  # models on which one cause is followed up, until a plain script shows it
+_COMPARED = (CellOutcome.AGREED, CellOutcome.UNPROVED, CellOutcome.WRONG)
 _WRONG = (CellOutcome.WRONG, CellOutcome.WRONG_REFERENCE)
 
 
@@ -40,7 +41,7 @@ class Hunt:
     def run(self, jobs: int) -> None:
         self._started = time.monotonic()
         for cell, sighting in self.record.sightings.items():
-            self.chooser.saw(cell, sighting.outcome in (CellOutcome.AGREED, CellOutcome.WRONG))
+            self.chooser.saw(cell, sighting.outcome in _COMPARED)
         for cause, cells in self.record.members.items():  # a kill may have come before its report
             if cause not in self.record.catches and cells:
                 self._follow(cause, cells[0])
@@ -67,7 +68,7 @@ class Hunt:
         with self.record.lock:
             before = self.record.sightings.get(cell)
             if not before or (screened.sighting.outcome in _WRONG and screened.sighting != before):
-                self.chooser.saw(cell, screened.sighting.outcome in (CellOutcome.AGREED, CellOutcome.WRONG))
+                self.chooser.saw(cell, screened.sighting.outcome in _COMPARED)
                 self.record.add(cell, sighting=screened.sighting)
         return screened
 

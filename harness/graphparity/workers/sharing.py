@@ -13,7 +13,7 @@ from typing import BinaryIO
 _RUN_VARIABLE = "PYTEST_XDIST_TESTRUNUID"
 _holders: Counter[str] = Counter()
 _files: dict[str, BinaryIO] = {}
-_counting = threading.Lock()
+_counting: dict[str, threading.Lock] = {}
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def own_turn(device: str) -> Iterator[None]:
         return
     kind, _, index = device.partition(":")
     name = "".join(filter(str.isalnum, f"{kind}{index or 0}"))
-    with _counting:
+    with _counting.setdefault(name, threading.Lock()):
         if not _holders[name]:
             _files[name] = Path(tempfile.gettempdir(), f"graphparity-{run}-{name}.lock").open("ab")  # noqa: SIM115
             fcntl.flock(_files[name], fcntl.LOCK_EX)
@@ -32,7 +32,7 @@ def own_turn(device: str) -> Iterator[None]:
     try:
         yield
     finally:
-        with _counting:
+        with _counting[name]:
             _holders[name] -= 1
             if not _holders[name]:
                 _files.pop(name).close()

@@ -44,7 +44,7 @@ def with_asked_inputs(
         text = _Text(encode, case.seed)
         workload = with_images(workload, case, traits, facts, text.words)
     if names := case.adapter_names:
-        workload = with_adapters(workload, names, case.batch_size)
+        workload = with_adapters(workload, names, case)
     return workload
 
 

@@ -15,7 +15,7 @@ ADAPTERS_AT_ONCE = 2  # in one batch, so a side needs no more slots, and further
 _STEPS = 4
 
 
-def with_adapters(workload: Workload, names: Sequence[str], batch_size: int | None) -> Workload:
+def with_adapters(workload: Workload, names: Sequence[str], case: Case) -> Workload:
     """Each batch has its own two adapters, beside rows with none. Then one prompt comes under each."""
 
     def named(request: Request, name: str | None) -> Request:
@@ -30,7 +30,7 @@ def with_adapters(workload: Workload, names: Sequence[str], batch_size: int | No
         """The others depend on sharing a prefix or a cache."""
         shares = batch.scored or any(r.inputs.conversation or r.inputs.images for r in batch.requests)
         openings = {request.prompt[: Serving.block] for request in batch.requests}
-        return not shares and len(openings) == len(batch.requests) > 1
+        return not shares and (bool(case.prompts) or len(openings) == len(batch.requests) > 1)
 
     batches = [mixed(index, each) if is_open(each) else each for index, each in enumerate(workload.batches)]
     plain = [request for request in workload.requests if request.inputs == Inputs()]
@@ -40,7 +40,7 @@ def with_adapters(workload: Workload, names: Sequence[str], batch_size: int | No
     turns: list[list[str | None]] = [[names[0]], [names[-1], None]]
     turns += [[name] for name in names[1:-1]]
     turns.append(list(dict.fromkeys([names[-1], names[0]])))
-    batches += [Batch(tuple(named(base, name) for name in turn[:batch_size])) for turn in turns]
+    batches += [Batch(tuple(named(base, name) for name in turn[: case.batch_size])) for turn in turns]
     return Workload(tuple(batches))
 
 
