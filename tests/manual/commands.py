@@ -37,6 +37,7 @@ def commands_in(text):
             continue
         said = re.search(r"# exits (\d)", line)
         shown = [verdict.exit_code for verdict in Verdict if following.startswith(verdict.upper())]
+        shown *= "graphparity explain" not in line  # it repeats the verdict that it explains
         lexer = shlex.shlex(line.removeprefix("$ "), posix=True, punctuation_chars="&|;")
         lexer.whitespace_split = True
         for words in _split(list(lexer)):
@@ -97,7 +98,7 @@ def validate_names(command):
 def read(command):
     """The parsed arguments of a whole `graphparity` command, and its case if it describes one."""
     arguments = parse_arguments(command.words[1:])
-    if not hasattr(arguments, "mode"):
+    if not hasattr(arguments, "mode") or command.words[1] == "hunt":
         return arguments, None
     given = argparse.Namespace(**vars(arguments))
     if given.prompts and not Path(given.prompts).exists():  # the reader's own file

@@ -19,7 +19,15 @@ from manual import commands, costs, mentions, python_blocks
 from manual.pages import ROOT, blocks, spans, text_under
 
 _CONFIG = Path("graphparity.toml")
-_PACKAGES = {"graphparity", "graphparity_modes", "numpy", "pytest", "torch", *sys.stdlib_module_names}
+_PACKAGES = {
+    "graphparity",
+    "graphparity_modes",
+    "numpy",
+    "pytest",
+    "torch",
+    "triton",
+    *sys.stdlib_module_names,
+}
 _READS = ("prompts", "guide", "compare", "config")  # flags that name a file
 
 
@@ -103,6 +111,8 @@ class Reader:
             return self._config_obstacle or (
                 "config" in given and given["config"] and "its config is another"
             )
+        if name == "hunt":
+            return "it takes as many minutes as it is given"
         if name == "audit" and not arguments.only:
             return "the whole library takes minutes"
         return costs.of_model(given.get("model", "tiny:"), given.get("device"))
@@ -146,6 +156,8 @@ class Reader:
         obstacles = [costs.of_text(source), *map(costs.of_checked, python_blocks.validate(source))]
         if undefined := python_blocks.undefined_names(source):
             obstacles.append(f"it is a fragment, without {', '.join(sorted(undefined))}")
+        if "triton.jit" in source:
+            obstacles.append("Triton reads a kernel from its file, so a later block imports it")
         if source in text_under("examples"):
             obstacles.append("it is a file of examples/, which has tests of its own")
         for module in {name.partition(".")[0] for name in python_blocks.imported_modules(source)} - _PACKAGES:

@@ -1,12 +1,13 @@
 """The commands for sides that run apart."""
 
 import argparse
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphparity.base.precisions import canonical_precision
-from graphparity.base.words import News, plural, printable
+from graphparity.base.words import plural, printable, telling_lines
 from graphparity.case import Case, Role, options_of
 from graphparity.checks.api import read_case
 from graphparity.checks.traces import compare_recordings, record_free, record_guided
@@ -61,8 +62,9 @@ def run_record_command(arguments: argparse.Namespace) -> int:
                 else record_free(case, aim.traits, progress, arguments.precision or aim.precision)
             )
         except CouldNotRun as failure:
-            for line in failure.output.splitlines():
-                progress(News(f"| {line}"))
+            progress.clear()
+            for line in telling_lines(failure.output.splitlines()):
+                print(printable(f"| {line}"), file=sys.stderr)
             raise
     write_trace(arguments.out, recording)
     trace = recording.trace

@@ -202,7 +202,8 @@ class BehindHttp(Engine):
 
     def command(self, case: Case) -> tuple[str, ...]:
         words = tuple(w.replace("{dtype}", case.dtype).replace("{model}", case.model) for w in self.words)
-        given = {flag: flag_value(written) for flag, written in split_command(words)[1].items()}
+        flags = split_command(words)[1] if words else {}
+        given = {flag: flag_value(written) for flag, written in flags.items()}
         if self._scheduler_flags is SCHEDULERS["llamacpp"]:
             # With no layers on it, a GPU would still multiply each long prompt.
             on_cpu = "0" in map(given.get, _GPU_LAYERS) and not given.keys() & _DEVICE_FLAGS
