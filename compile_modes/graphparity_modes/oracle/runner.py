@@ -14,7 +14,7 @@ from graphparity.base.workload import Workload
 from graphparity.case import Case
 from graphparity.completions import bare_step
 from graphparity.runner import Facts, RunSpec
-from graphparity.stats.arrays import like, on_host
+from graphparity.stats.arrays import Values, like, on_host
 from graphparity.stats.constants import DECLARED_RERUNS, JUMP_ALLOWANCE, LEAST_DRAW_NOISE, PRECISIONS, RERUNS
 from graphparity.stats.draws import place_draws
 from graphparity.trace import Floats, Guide, OracleTrace, Path, Step, Trace
@@ -29,6 +29,7 @@ from graphparity_modes.oracle.passes import Passes, probing
 from graphparity_modes.oracle.rounding import rounded_to
 from graphparity_modes.oracle.routing import CannotFollow
 
+_SMALL_VOCABULARY = 4096  # below this, each call costs more than its work, and numpy's cost less
 _DRAFT_TOKENS = 64  # the best ones stand for its whole distribution
 
 
@@ -165,8 +166,11 @@ class Placing:
         self.draws = np.zeros(len(guide.tokens), DRAW)
 
     def __call__(self, logits: Tensor, rows: list[int]) -> list[Step]:
-        values, own = in_float64(logits).clone(), np.array(rows)
+        values: Values = in_float64(logits).clone()
+        own = np.array(rows)
         noise, settings = self._noise(values, rows), [self._settings[row] for row in rows]
+        if values.is_cpu and values.shape[1] < _SMALL_VOCABULARY:
+            values = values.numpy()
         draft, best = self._drafted(rows, logits.shape[1]), values.argmax(1)
         for at, row in enumerate(rows):
             request, first = self._steps[row]

@@ -141,14 +141,14 @@ class _Planner:
         return [*shapes, longest, *self._conversations(), replace(first, reload_weights=True)]
 
     def _conversations(self) -> list[BatchShape]:
-        """Two second turns, whose first answers cross into a new block. A third begins on a used cache.
+        """Two second turns, whose first answers cross into a new block. Two more begin on used caches.
 
-        It is the longest, so that a cache which kept its length gives wrong numbers, and no crash.
+        Those are the longest, so that a cache which kept its length gives wrong numbers, and no crash.
         """
         if CONVERSATIONS not in self._facts.abilities or self._facts.context < _LONGEST_TURN:
             return []
         steps = min(self._steps, 4)
-        turns = (((14, 1), (30, 2)), ((41, 2), (35, 1)), ((46, 3),))
+        turns = (((14, 1), (30, 2)), ((41, 2), (35, 1)), ((46, 3), (44, 4)))
         return [
             BatchShape(tuple(RowShape(length, min(steps, 4 - turn), conversation=n) for length, n in rows))
             for turn, rows in enumerate(turns)

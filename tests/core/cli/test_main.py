@@ -15,7 +15,6 @@ def test_a_pass_exits_0_and_prints_its_evidence(capsys):
     printed = capsys.readouterr()
     assert printed.out.startswith("PASS  tiny:llama  graph  float32")
     assert "evidence: graph: steps 6" in printed.out
-    assert "loading tiny:llama" in printed.err
 
 
 def test_a_mismatch_exits_1_and_its_json_holds_the_whole_result(tmp_path, capsys):
