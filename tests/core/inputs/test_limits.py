@@ -32,7 +32,8 @@ def test_the_manual_states_each_limit():
     page = (Path(__file__).parents[3] / "docs" / "inputs.md").read_text()
     stated = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
     for name, value in (stated | {"spec": MAX_SPEC_LENGTH, "op": MAX_ELEMENTS}).items():
-        assert (f"| {value // 2**20} MiB" if name.endswith("BYTES") else f"| {value:,} ") in page, name
+        figure = f"{value // 2**20} MiB" if name.endswith("BYTES") else f"{value:,}"
+        assert re.search(rf"\|{figure}[ |]", page), name
 
 
 @pytest.mark.parametrize("name", EVERY_READER)

@@ -99,7 +99,7 @@ def test_each_case_is_given_the_gpus_that_it_needs_and_no_others(on_ray):
     tell = f"print(os.environ['CUDA_VISIBLE_DEVICES'], file=open('{Path.cwd()}/seen', 'a'), flush=True)"
     Path("early/sitecustomize.py").write_text(f"import os\n{tell}\nos._exit(1)")
     wide = case(name="wide", device="cuda", modes=["tp(size=4)"]) + 'env = { PYTHONPATH = "early" }'
-    configure(wide, probe("a", "meet"), probe("b", "meet", device=None), probe("other", device="mps"))
+    configure(wide, probe("a", "meet"), probe("b", "meet", device=None), probe("other", device="hpu"))
     ran = on_ray(address="auto")
     seen = sights()
     assert (ran.code, list(seen)) == (3, ["wide", "a", "b", "other"])
