@@ -45,11 +45,26 @@ def generate(prompt, steps, top_k, quirks=(), choose=lambda emitted, values: val
     return tokens, tops
 
 
+def _is_drawn(body):
+    return any(map(body.get, ("temperature", "logit_bias", "frequency_penalty", "presence_penalty")))
+
+
 def _draw(body, quirks, emitted, values):
+    if "ignores-penalties" not in quirks:
+        values = [
+            values[token]
+            + body.get("logit_bias", {}).get(str(token), 0)
+            - body.get("frequency_penalty", 0) * emitted.count(token)
+            - body.get("presence_penalty", 0) * (token in emitted)
+            for token in range(VOCABULARY)
+        ]
     best = sorted(range(VOCABULARY), key=lambda token: -values[token])
+    if not body["temperature"]:
+        return best[0]
+    dice = random.Random(f"{body['seed']} {len(emitted)}") if "seed" in body else random
     best = best[: body["top_k"]] if body["top_k"] > 0 else best
     temperature = 1 if "ignores-temperature" in quirks else body["temperature"]
-    return random.choices(best, [math.exp(values[token] / temperature) for token in best])[0]
+    return dice.choices(best, [math.exp(values[token] / temperature) for token in best])[0]
 
 
 class Toy(ThreadingHTTPServer):
@@ -114,7 +129,7 @@ class Toy(ThreadingHTTPServer):
         prompt = body["prompt" if vllm else "input_ids"]
         steps = body["max_tokens"] if vllm else body["sampling_params"]["max_new_tokens"]
         top_k = 5 if "capped" in self.quirks else body["logprobs" if vllm else "top_logprobs_num"]
-        how = {"choose": partial(_draw, body, self.quirks)} if vllm and body.get("temperature") else {}
+        how = {"choose": partial(_draw, body, self.quirks)} if vllm and _is_drawn(body) else {}
         tokens, tops = generate(prompt, steps - ("ends-early" in self.quirks), top_k, self.quirks, **how)
         if "false-values" in self.quirks:
             tops[1:] = [{token: 0.0} for token in tokens[1:]]

@@ -9,7 +9,7 @@ def last_line(result):
 
 def test_a_pass_ends_with_what_it_cannot_see_and_the_flags_that_would_try_it():
     line = last_line(small_check(MODE).assert_ok())
-    assert line.startswith("cannot see: shapes that these prompts lack (drop --prompts)")
+    assert line.startswith("cannot see: shapes that these prompts lack (drop --prompt-json)")
     assert all(words in line for words in ("--dtype bfloat16", "add +serve", "--update-weights"))
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from graphparity import UsageError
-from graphparity.base.sampling import Sampling
+from graphparity.base.sampling import Sampling, Samplings
 from graphparity.case import Case
 from graphparity.checks.api import make_case
 from graphparity.judges.coverage import measure_coverage
@@ -123,5 +123,7 @@ def test_the_default_workload_has_each_edge_of_a_tile(seed, weights):
 def test_a_sampled_workload_has_every_prompt(size):
     prompts = [(5, number) for number in range(300)]
     case = Case.build(model="any", modes=["graph"], prompts=prompts, effort="quick", batch_size=size)
-    workload = draw_workload(case, Sampling(), case.modes[0].traits, Facts(1000, 4096), lambda texts: [])
+    workload = draw_workload(
+        case, Samplings((Sampling(),)), case.modes[0].traits, Facts(1000, 4096), lambda texts: []
+    )
     assert {request.prompt for request in workload.requests} == set(prompts)

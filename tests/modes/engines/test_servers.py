@@ -204,8 +204,11 @@ def test_a_served_name_says_which_model_is_meant_and_the_result_names_it(toy):
     assert "the server serves prod (/weights)" in found.notes
 
 
-@pytest.mark.parametrize(("quirks", "verdict"), [((), "pass"), (("ignores-temperature",), "mismatch")])
+@pytest.mark.parametrize(
+    ("quirks", "verdict"),
+    [((), "pass"), (("ignores-temperature",), "mismatch"), (("ignores-penalties",), "mismatch")],
+)
 def test_a_server_with_no_oracle_has_its_sampler_held_to_its_own_logits(quirks, verdict, toy):
     mode = f'server(url="{toy("vllm", *quirks).url}")'
     (found,) = check("toy", mode, sampling="temperature=0.7", effort="quick").checks
-    assert found.verdict == verdict and "its own top 20" in found.notes[0], found
+    assert found.verdict == verdict and "its own top 20" in " ".join(found.notes), found
