@@ -154,13 +154,14 @@ def _refusal(model: Any, case: Case, mode: Mode, machine: Machine) -> str | None
     if _fits(model, case, whole, ranks, machine):
         return None
     others = {"--dtype bfloat16": replace(case, dtype="bfloat16")}
-    others |= {"--quantization int8": replace(case, quantization="int8")} if ranks == 1 else {}
+    if ranks == 1 and _weights(model, case) <= machine.host:  # it is quantized there
+        others["--quantization int8"] = replace(case, quantization="int8")
     fixes = [f"add {flag}" for flag, other in others.items() if _fits(model, other, whole, ranks, machine)]
     sizes = (2**power for power in range(1, len(machine.devices).bit_length()) if can_shard)
     if size := next((size for size in sizes if _fits(model, case, whole, size, machine)), None):
         fixes.append(f"{'use ' if mode.processes > 1 else 'add +'}tp(size={size})")
     fixes.append("check a smaller model" if is_seeded(case.model) else f"check mini:{case.model}")
-    has = f"this machine has {_text(sum(machine.devices) + machine.host)} free"
+    has = f"this machine has {_text(sum(machine.devices) + machine.host)} of free memory"
     if whole and machine.devices:
         has = f"{whole.name} needs them on a device that has {_text(machine.devices[0])} free"
     takes = f"{_text(_weights(model, case) / ranks)}{' on each rank' * (ranks > 1)}"

@@ -9,7 +9,9 @@ import torch
 from checking import MEMO, reasons, small_check
 from graphparity import UsageError, check
 from graphparity.audit import run_audit
+from graphparity.base.serving import Event
 from graphparity.checks.api import make_case
+from graphparity.checks.cases import run_case
 from graphparity.cli.main import main
 from graphparity_modes.models.adapters import applied, read_adapter
 from graphparity_modes.models.tiny import build_tiny
@@ -114,3 +116,10 @@ def test_a_second_turn_of_mamba_is_wrong_in_generate():
 
 def test_a_change_to_the_text_s_attention_leaves_the_vision_tower_alone():
     assert check("tiny:llava,layers=1", 'inject("own-causal-mask")', effort="quick").ok
+
+
+def test_under_a_scheduler_a_chunk_ends_inside_an_image():
+    (found,) = run_case(
+        make_case("tiny:qwen2_vl,layers=1", "serve", effort="quick", adapters=3), memo=MEMO
+    ).checks
+    assert found.ok and Event.INSIDE_IMAGE in found.evidence["serve"]["events"], found

@@ -75,7 +75,7 @@ def test_a_decoder_that_would_count_padding_as_tokens_is_refused():
 @pytest.mark.slow
 def test_a_vision_language_model_is_checked_through_its_text_path():
     (found,) = small_check("graph(sizes=[4])", "HuggingFaceTB/SmolVLM-256M-Instruct").assert_ok().checks
-    assert any("text path alone" in note for note in found.notes)
+    assert "images (--images)" in found.coverage.unseen
 
 
 def with_fp8_head():

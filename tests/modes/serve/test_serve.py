@@ -26,7 +26,7 @@ def patch(name):
 
 def test_the_built_workload_reaches_every_event():
     (passed,) = served("serve+ngram", "tiny:mistral").assert_ok().checks
-    assert set(passed.evidence["serve"]["events"]) == set(Event)
+    assert set(passed.evidence["serve"]["events"]) == set(Event) - {Event.ADAPTER_LOADED, Event.INSIDE_IMAGE}
 
 
 @pytest.mark.parametrize("model", ["tiny:qwen3_5_text", "tiny:lfm2", "tiny:bamba", "tiny:deepseek_v3"])
