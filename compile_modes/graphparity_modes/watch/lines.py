@@ -15,6 +15,7 @@ from graphparity.base.words import first_few
 from graphparity.outside import PACKAGES
 from graphparity.stats.constants import EDGE_CONSTANTS
 from graphparity_modes.inprocess.site import Site
+from graphparity_modes.machine.memory import without_collection
 from graphparity_modes.watch.fallbacks import own_files
 
 _LIBRARIES = {"torch", "triton", "numpy", "sympy", "einops", *PACKAGES, *sys.stdlib_module_names}
@@ -51,11 +52,12 @@ class LineCounter:
     @contextmanager
     def counting(self, most: int = sys.maxsize // 2) -> Iterator[None]:
         tracer, self._limit = sys.gettrace(), self.count + most
-        sys.settrace(self._see_call)
-        try:
-            yield
-        finally:
-            sys.settrace(tracer)
+        with without_collection():  # or other libraries' callbacks would count as the user's code
+            sys.settrace(self._see_call)
+            try:
+                yield
+            finally:
+                sys.settrace(tracer)
 
     @property
     def reached(self) -> int:
