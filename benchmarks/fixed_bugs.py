@@ -24,7 +24,7 @@ BUGS = {
     ),
     "a cache that was reset keeps its length": (
         "generate",
-        {},
+        {"reference": "generate(use_cache=False)"},
         "a new conversation on a used cache",
     ),
     "a repetition penalty counts the padding": (
@@ -55,7 +55,7 @@ def main() -> int:
             trigger_of(before.workload, Facts(0, 0), each.request or 0, 0) if before.workload else each.kind
             for each in before.findings
         }
-        held += trigger in triggers and not after.findings and after.tally.steps > 0
+        held += trigger in triggers and after.ok
         print(f"{name}: {before.verdict} on {BEFORE}, at {sorted(triggers)}; {after.verdict} on {AFTER}")
     print(f"{held} of {len(BUGS)} fail before their fix and pass after it")
     return held < len(BUGS)
