@@ -23,7 +23,6 @@ def period_in_settings(settings: Mapping[str, Any]) -> int:
     return max((each for each in (*inner, *own) if each in _PERIODS), default=0)
 
 
-@cache
 def period_in_code(reference: str) -> int:
     """Read from the source of the module that "package.module:name" names, which is not imported."""
     places: Any = ["", *sys.path]
@@ -31,9 +30,13 @@ def period_in_code(reference: str) -> int:
         for name in reference.partition(":")[0].split("."):
             spec: Any = PathFinder.find_spec(name, places)
             places = list(spec.submodule_search_locations or ())
-        tree = ast.parse(read_source(Path(spec.origin)) or b"")
-        return max((each for each in _periods(tree) if each in _PERIODS), default=0)
+        return _longest_period(read_source(Path(spec.origin)) or b"")
     return 0
+
+
+@cache  # by its text, since `--watch` outlives an edit
+def _longest_period(source: bytes) -> int:
+    return max((each for each in _periods(ast.parse(source)) if each in _PERIODS), default=0)
 
 
 def _periods(tree: ast.AST) -> Iterator[int]:

@@ -39,3 +39,11 @@ def test_a_pass_lists_the_lines_of_a_patch_that_never_ran():
         "tiny:llama,layers=1", 'patch("rare_faults:rebalancing")', prompts=["The sea"], steps=2
     ).checks
     assert found.ok and any("rare_faults.py" in note and "never ran" in note for note in found.notes), found
+
+
+def test_an_edited_period_is_read_again(tmp_path, monkeypatch):
+    (source := tmp_path / "edited_period.py").write_text("INTERVAL = 100\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert period_in_code("edited_period:patch") == 100
+    source.write_text("INTERVAL = 900\n")
+    assert period_in_code("edited_period:patch") == 900
