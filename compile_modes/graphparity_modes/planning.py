@@ -17,7 +17,13 @@ from graphparity.runner import Facts, RunSpec
 from graphparity.stats.constants import LIKELY_ERRORS, RERUNS
 from graphparity.workloads.build import build_workload
 from graphparity.workloads.shapes import aim
-from graphparity_modes.inprocess.host import context_of, landmarks, needing_whole_model, windows
+from graphparity_modes.inprocess.host import (
+    context_of,
+    landmarks,
+    needing_whole_model,
+    needs_whole_weights,
+    windows,
+)
 from graphparity_modes.machine.devices import HOST, require_device
 from graphparity_modes.machine.memory import free_bytes, idle_neighbours
 from graphparity_modes.models.digest import checkpoint_files
@@ -149,8 +155,8 @@ def _fits(model: Any, case: Case, whole: Part | None, ranks: int, machine: Machi
 
 
 def _refusal(model: Any, case: Case, mode: Mode, machine: Machine) -> str | None:
-    whole, can_shard = needing_whole_model(mode), not (mode.at(Stage.MODEL) or case.quantization)
-    ranks = mode.processes if can_shard else 1  # a patch and a quantizer must see whole weights
+    whole, can_shard = needing_whole_model(mode), not needs_whole_weights(case, mode)
+    ranks = mode.processes if can_shard else 1
     if _fits(model, case, whole, ranks, machine):
         return None
     others = {"--dtype bfloat16": replace(case, dtype="bfloat16")}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from graphparity.case import Case
 from graphparity.flow.own_code import has_loaded_own_code, names_own_code
 from graphparity.judges.tokens import SHOWN_TOKENS
 from graphparity.mode import Mode, Part, Stage
@@ -127,9 +128,14 @@ class ModelHost(AbstractContextManager["ModelHost"]):
         return {token: self.tokenizer.decode([token]) for token in shown}
 
 
+def needs_whole_weights(case: Case, mode: Mode) -> bool:
+    """A patch and a quantizer must see them before they are sharded."""
+    return bool(mode.at(Stage.MODEL) or case.quantization)
+
+
 def shards_as_it_loads(spec: RunSpec) -> bool:
-    """Whether a rank takes only its share to its device. A patch and a quantizer must see whole weights."""
-    return spec.mode.processes > 1 and not (spec.mode.at(Stage.MODEL) or spec.case.quantization)
+    """Whether a rank takes only its share to its device."""
+    return spec.mode.processes > 1 and not needs_whole_weights(spec.case, spec.mode)
 
 
 def needing_whole_model(mode: Mode) -> Part | None:

@@ -16,14 +16,13 @@ from torch import Tensor, nn
 
 from graphparity.base.inputs import SEEDED_ADAPTER
 from graphparity.errors import CouldNotRun, UsageError, first_line
-from graphparity_modes.models.checkpoint import ADAPTER_WEIGHTS
+from graphparity_modes.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from graphparity_modes.models.layers import decoder_layers, for_this_thread, unwrapped
 from graphparity_modes.models.seeded import unit_noise
 
 # By the linear layer's name: A [rank, inputs] and B [outputs, rank]. B holds the adapter's scale too.
 Adapter = dict[str, tuple[Tensor, Tensor]]
 
-ADAPTER_CONFIG = "adapter_config.json"
 _RANKS, _GAIN = (8, 4, 16), 0.15  # a seeded adapter moves each layer's output by about this share
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _TARGETS = re.compile(r"\.(\w*(attn|attention)\.\w+|mlp\.(gate|up|down)_proj)$")

@@ -25,7 +25,7 @@ from graphparity.base.dotted import import_failure
 from graphparity.errors import Unavailable, UsageError, first_line
 from graphparity_modes.models.hub import load_tokenizer, use_cache_if_offline
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MODEL_FORMS = "give a hub id, a folder, tiny:ARCH, mini:MODEL or package.module:factory"
 _NO_WEIGHTS = re.compile(r"(no|not appear to have a) file named \S*model\.safetensors")
 _NETWORK_ERRORS = ("ConnectError", "ConnectTimeout", "ReadTimeout", "ConnectionError", "ProxyError")
@@ -91,7 +91,7 @@ def load_checkpoint(
 
 def base_of_adapter(name: str) -> str | None:
     """None unless `name` is a folder that holds an adapter alone."""
-    file = Path(name, "adapter_config.json")
+    file = Path(name, ADAPTER_CONFIG)
     if not file.is_file() or Path(name, "config.json").exists():
         return None
     with reading(name):

@@ -25,8 +25,7 @@ from graphparity.runner import RunSpec
 from graphparity.store.fields import Weights
 from graphparity.store.shelf import file_digest
 from graphparity.workers.serve import heartbeat
-from graphparity_modes.models.adapters import ADAPTER_CONFIG
-from graphparity_modes.models.checkpoint import ADAPTER_WEIGHTS, base_of_adapter
+from graphparity_modes.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_of_adapter
 from graphparity_modes.models.load import is_factory, is_seeded, load_model, load_skeleton
 
 _SINGLE = "model.safetensors"
@@ -112,7 +111,7 @@ def fingerprint(case: Case) -> dict[str, Any] | None:
     for part in case.reference.parts:
         part.preflight(RunSpec(case, case.reference, role="reference"))  # it imports its code
     model = None if Path(case.model).is_file() else load_skeleton(case.model, case.trust_remote_code)
-    adapter = Path(case.model, "adapter_config.json").read_text() if base_of_adapter(case.model) else None
+    adapter = Path(case.model, ADAPTER_CONFIG).read_text() if base_of_adapter(case.model) else None
     return {
         "weights": [weights, [each.hex() for each in _of_adapters(case)]],
         "config": [model and model.config.to_json_string(use_diff=False), adapter],

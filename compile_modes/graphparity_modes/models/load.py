@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphparity.base.dotted import is_reference, resolve, resolve_function
+from graphparity.base.registry import TINY_PREFIX
 from graphparity.case import Case
 from graphparity.errors import UsageError
 from graphparity.workers.serve import heartbeat_while_reading
@@ -24,7 +25,7 @@ from graphparity_modes.models.hub import ByteTokenizer
 from graphparity_modes.models.layers import kept_in_float32, own_decoder, text_config
 from graphparity_modes.models.mini import MINI_PREFIX, build_mini, mini_config
 from graphparity_modes.models.placement import change_while_running, place
-from graphparity_modes.models.tiny import TINY_PREFIX, build_tiny
+from graphparity_modes.models.tiny import build_tiny
 
 _SCALES = "_scale_inv"
 

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 import transformers
 
+from graphparity.base.registry import TINY_PREFIX
 from graphparity.errors import UsageError, first_line
 from graphparity_modes.models.checkpoint import load_config
 from graphparity_modes.models.hub import as_transformers
 from graphparity_modes.models.image_forms import SEEING
 from graphparity_modes.models.layers import decoder_layers, text_config
 from graphparity_modes.models.seeded import fill_weights
-from graphparity_modes.models.tiny import LAYERS, TINY_PREFIX, VOCABULARY, build_tiny
+from graphparity_modes.models.tiny import LAYERS, VOCABULARY, build_tiny
 from graphparity_modes.models.towers import build_with_tower, with_tower
 
 ConfigFields = dict[str, Any]

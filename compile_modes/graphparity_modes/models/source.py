@@ -5,9 +5,9 @@ from pprint import pformat
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from graphparity.base.registry import TINY_PREFIX
 from graphparity.case import Case
 from graphparity_modes.models.load import is_factory, is_seeded, load_skeleton
-from graphparity_modes.models.tiny import TINY_PREFIX
 
 _SEEDED = """\
 config = transformers.AutoConfig.for_model({kind!r}, **{fields})

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 
-from graphparity.base import registry
+from graphparity.base.registry import TINY_PREFIX
 from graphparity.errors import UsageError, first_line, unknown
 from graphparity_modes.models.image_forms import SEEING
 from graphparity_modes.models.seeded import fill_weights, roughen
@@ -54,7 +54,6 @@ _EAR = dict.fromkeys(
     ("num_blocks", "ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels"), 16
 )
 
-TINY_PREFIX = registry.TINY_PREFIX
 _MAX_WEIGHTS = 20_000_000
 
 

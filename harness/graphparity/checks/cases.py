@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from graphparity.base.judgement import Judgement
+from graphparity.base.registry import TINY_PREFIX
 from graphparity.base.words import Progress, silent, within
 from graphparity.case import Case
 from graphparity.checks.greedy import GREEDY, run_check
@@ -89,7 +90,10 @@ def _may_quantize(case: Case) -> bool:
     """Whether a tiny model's even weights may hide a quantizer's edge cases."""
     rounds = case.quantization or case.reference.at(Stage.MODEL) or any(mode.precision for mode in case.modes)
     return (
-        bool(rounds) and case.model.startswith("tiny:") and "harsh=" not in case.model and not case.sampling
+        bool(rounds)
+        and case.model.startswith(TINY_PREFIX)
+        and "harsh=" not in case.model
+        and not case.sampling
     )
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
+from graphparity.base.registry import TINY_PREFIX
 from graphparity.base.words import News, Progress
 from graphparity.case import Case
 from graphparity.errors import UsageError
@@ -92,7 +93,7 @@ class Hunt:
             least = next(filter(shows, simpler(cell)), cell)
             is_own = sighting.outcome is CellOutcome.WRONG
             is_general = (
-                is_own and cell.model.startswith("tiny:") and shows(replace(least, model=PLAINEST_MODEL))
+                is_own and cell.model.startswith(TINY_PREFIX) and shows(replace(least, model=PLAINEST_MODEL))
             )
             names = tuple(re.sub(r"^\w+: |=.*", "", each) for each in least.settings)
             cause = Cause(
