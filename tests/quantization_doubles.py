@@ -46,3 +46,17 @@ def as_int4_again(model):
 
 def as_int4_with_a_wrong_scale(model):
     as_int4(model, 1.002)
+
+
+def to_int8(model, deviations=None):
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            weight = layer.weight
+            top = deviations * weight.std(1, keepdim=True) if deviations else weight.abs().amax(1, keepdim=True)
+            step = (top / 127).clamp(min=1e-9)
+            weight.copy_((weight / step).round().clamp(-127, 127) * step)
+
+
+def to_int8_by_deviation(model):
+    """Uniform weights lie within two deviations. A constant row has none."""
+    to_int8(model, deviations=2.5)

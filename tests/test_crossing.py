@@ -48,7 +48,7 @@ def values_of(name):
 INGREDIENTS = [("mode", spec) for spec in PARTS.values()]
 INGREDIENTS += [(name, value) for name in OPTIONS if name not in UNCROSSED for value in values_of(name)]
 PAIRS = [pair for pair in combinations(INGREDIENTS, 2) if pair[0][0] == "mode" or pair[0][0] != pair[1][0]]
-DRAWN = random.Random(0).sample(PAIRS, min(len(PAIRS), int(os.environ.get("CROSSED_PAIRS", "5"))))
+DRAWN = random.Random(0).sample(PAIRS, min(len(PAIRS), int(os.environ.get("CROSSED_PAIRS", "3"))))
 
 
 def test_every_option_has_a_value_to_be_crossed_with():

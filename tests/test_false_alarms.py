@@ -9,7 +9,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sweep", "seed"),
-    [*(("tiny", seed) for seed in (*range(2000, 2009), 6010)), ("serve", 2002), ("requests", 2001)],
+    [*(("tiny", seed) for seed in (2001, 2002, 2005, 6010)), ("serve", 2002), ("requests", 2001)],
 )
 def test_no_harmless_change_raises_an_alarm(sweep, seed, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)

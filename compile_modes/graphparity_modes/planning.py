@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphparity.base.inputs import ADAPTERS, CONVERSATIONS
 from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.workload import Workload
 from graphparity.case import Case
@@ -14,7 +15,7 @@ from graphparity.errors import Unavailable, UsageError
 from graphparity.flow.twin import TWIN, fits_twin, wants_twin
 from graphparity.mode import Mode, Part, Stage
 from graphparity.runner import Facts, RunSpec
-from graphparity.stats.constants import LIKELY_ERRORS, RERUNS
+from graphparity.stats.constants import DECLARED_RERUNS, RERUNS
 from graphparity.workloads.build import build_workload
 from graphparity.workloads.shapes import aim
 from graphparity_modes.inprocess.host import (
@@ -30,7 +31,7 @@ from graphparity_modes.models.digest import checkpoint_files
 from graphparity_modes.models.layers import text_config
 from graphparity_modes.models.load import is_factory, is_seeded, load_outline, load_skeleton
 from graphparity_modes.models.placement import NEIGHBOUR_SHARE, WHOLE_SHARE, WORKING_SHARE
-from graphparity_modes.oracle.alterations import widens_at_once
+from graphparity_modes.oracle.alterations import MAKERS, widens_at_once
 from graphparity_modes.oracle.passes import count_passes
 
 _MOST_GROWTH = 8  # from a file of 4-bit weights to float32
@@ -72,7 +73,7 @@ def plan(case: Case, devices: int | None, gibibytes: float | None) -> tuple[list
     model, tokenizer = load_outline(case)
     config, count = text_config(model), sum(weight.numel() for weight in model.parameters())
     facts = Facts(config.vocab_size, context_of(model), windows(config), count, landmarks=landmarks(config))
-    facts = replace(facts, scores_prompts=True, reloads_weights=True)
+    facts = replace(facts, scores_prompts=True, reloads_weights=True, abilities=(CONVERSATIONS, ADAPTERS))
     free, size = int((machine.devices or [machine.host])[0]), _weights(model, case)
     rows: list[tuple[str, ...]] = [("side", "weights", "KV cache", "where", "passes")]
     for mode in case.modes:
@@ -82,8 +83,9 @@ def plan(case: Case, devices: int | None, gibibytes: float | None) -> tuple[list
         cache = _cache(config, work, case)
         calls = f"about {sum(max(each.steps for each in batch.requests) for batch in work.batches)}"
         passes, tokens = count_passes(work)
-        is_full = case.dtype == FULL_PRECISION
-        wide, runs = (torch.float64, 1) if is_full else (torch.float32, RERUNS + 1 + len(LIKELY_ERRORS))
+        is_full = case.dtype == FULL_PRECISION and not mode.precision
+        reruns = DECLARED_RERUNS if mode.precision else RERUNS
+        wide, runs = (torch.float64, 1) if is_full else (torch.float32, reruns + 1 + len(MAKERS))
         at_once = widens_at_once(count, wide, int(free - size))
         how = f"in {str(wide).removeprefix('torch.')} {'all at once' if at_once else 'a layer at a time'}"
         ranks = f"{_text(size / mode.processes)} on each of {mode.processes} ranks"

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from graphparity import check
 from graphparity.cli.main import main
 
 SIZES = Path(__file__).parents[2] / "examples" / "sizes"
@@ -33,3 +34,10 @@ def test_a_check_that_cannot_fit_this_machine_is_refused_before_any_weight_is_so
 @pytest.mark.parametrize("flags", [["--devices", "2"], ["--device-memory", "0"], ["--mode", "generate"]])
 def test_what_cannot_be_planned_is_a_usage_error(flags):
     assert main(["plan", *flags]) == 2
+
+
+def test_the_oracle_s_runs_are_those_that_a_check_makes(capsys):
+    heard = []
+    check("tiny:llama,layers=1", "graph", dtype="bfloat16", twin=False, prompts=["a"], progress=heard.append)
+    runs = {news.activity for news in heard if news.side == "the oracle" and news.activity.endswith("pass")}
+    assert f"up to {len(runs)} runs" in planned(capsys, "8b", "--dtype", "bfloat16")[1]

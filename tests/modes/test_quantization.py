@@ -100,3 +100,14 @@ def test_a_quantization_in_the_reference_reaches_the_oracle(name, verdict):
     mode, reference = (f'patch("quantization_doubles:{each}")' for each in (name, "as_int4"))
     result = check("tiny:llama,layers=1", mode, reference=reference, prompts=PROMPTS, steps=4)
     assert result.verdict == verdict, result
+
+
+@pytest.mark.parametrize("model", ["tiny:llama,layers=1", "tiny:llava,layers=1"])
+def test_a_quantizer_that_fails_only_on_uneven_rows_is_found_on_harsh_weights(model):
+    modes = [
+        f'patch("quantization_doubles:{name}", precision="int8-weights")'
+        for name in ("to_int8", "to_int8_by_deviation")
+    ]
+    right, wrong = check(model, modes, prompts=PROMPTS, steps=3, images=False).checks
+    assert right.ok and any("constant" in each for each in right.coverage.reached), right
+    assert wrong.verdict == "mismatch" and "harsh=1" in wrong.rerun

@@ -5,7 +5,6 @@ compiles that one into Inductor's cache, and ends. The candidate still traces an
 finds the graph by Inductor's own key. A fork that fails or guesses wrong costs only time.
 """
 
-import ctypes
 import os
 import signal
 import sys
@@ -25,13 +24,13 @@ from graphparity.workers import serve
 from graphparity.workers.concurrency import allowed_at_once, own_share
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.machine import private
+from graphparity_modes.machine.forks import stop_openmp_threads
 from graphparity_modes.machine.memory import free_bytes
 
 _MOST_HELPERS = 3  # the default workload has 6 graphs, and each helper traces all that come before its own
 _BYTES_PER_HELPER = 2 * 2**30
 _PATIENCE = 2  # times as long as the candidate's own last graph took
 _SEARCH_SECONDS = 60  # there may be no next graph, and then a helper only takes a core
-_HARD_PAUSE = 2  # omp_pause_hard
 
 Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
 
@@ -134,7 +133,7 @@ class CompileAhead:
         return compiled
 
     def _fork_helpers(self, inputs: list[Any]) -> None:
-        if self._waiting or not (count := helper_count(self._site, inputs)) or not _stop_openmp_threads():
+        if self._waiting or not (count := helper_count(self._site, inputs)) or not stop_openmp_threads():
             return
         for graphs_before in range(count):
             if (process := fork_quietly()) is None:
@@ -164,9 +163,3 @@ def _await(process: int, seconds: float) -> None:
     while not os.waitpid(process, os.WNOHANG)[0] and time.monotonic() < deadline:
         serve.heartbeat()
         time.sleep(0.05)
-
-
-def _stop_openmp_threads() -> bool:
-    """Stop OpenMP's threads, which a fork would wait for without end. They restart when needed."""
-    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
-    return pause is not None and pause(_HARD_PAUSE) == 0

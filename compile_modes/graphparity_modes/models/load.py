@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphparity.base.dotted import is_reference, resolve, resolve_function
-from graphparity.base.registry import TINY_PREFIX
+from graphparity.base.registry import SEEDED_PREFIXES, TINY_PREFIX
 from graphparity.case import Case
 from graphparity.errors import UsageError
 from graphparity.workers.serve import heartbeat_while_reading
@@ -23,7 +23,7 @@ from graphparity_modes.models.checkpoint import (
 from graphparity_modes.models.decoder import require_decoder
 from graphparity_modes.models.hub import ByteTokenizer
 from graphparity_modes.models.layers import kept_in_float32, own_decoder, text_config
-from graphparity_modes.models.mini import MINI_PREFIX, build_mini, mini_config
+from graphparity_modes.models.mini import build_mini, mini_config
 from graphparity_modes.models.placement import change_while_running, place
 from graphparity_modes.models.tiny import build_tiny
 
@@ -32,7 +32,7 @@ _SCALES = "_scale_inv"
 
 def is_seeded(name: str) -> bool:
     """Whether its weights are drawn here, and are the same everywhere."""
-    return name.startswith((TINY_PREFIX, MINI_PREFIX))
+    return name.startswith(SEEDED_PREFIXES)
 
 
 def is_factory(name: str) -> bool:

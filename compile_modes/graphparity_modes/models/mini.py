@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from graphparity.base.registry import TINY_PREFIX
+from graphparity.base.registry import MINI_PREFIX, TINY_PREFIX
 from graphparity.errors import UsageError, first_line
 from graphparity_modes.models.checkpoint import load_config
 from graphparity_modes.models.hub import as_transformers
@@ -37,7 +37,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_n
 _EXPERTS_A_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _LAYER_NUMBERS = ("attn_layer_indices", "full_attn_idxs", "mlp_only_layers", "moe_layers")
 
-MINI_PREFIX, _WITH_TOWER = "mini:", ",vision"
+_WITH_TOWER = ",vision"
 _MAX_WEIGHTS = 200_000_000
 
 

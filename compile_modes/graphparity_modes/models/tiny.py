@@ -172,18 +172,22 @@ def build_tiny(name: str) -> Any:
         if architecture not in CAUSAL_TYPES:
             whole = transformers.CONFIG_MAPPING[architecture]()
             text = tiny_config(whole.text_config.model_type, options["layers"])
-            return build_with_tower(with_tower(whole, text), options["seed"])
-        config = tiny_config(architecture, options["layers"])
-        with torch.device("meta"):
-            size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-        if size > _MAX_WEIGHTS:
-            raise ValueError(f"it still has {size:,} weights")
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            model = build_with_tower(with_tower(whole, text), options["seed"])
+        else:
+            model = _build_causal(tiny_config(architecture, options["layers"]), options["seed"])
     except Exception as error:
         raise UsageError(
             f"{architecture} cannot be built small ({first_line(error)}); use package.module:factory"
         ) from None
-    fill_weights(model, options["seed"])
     if options["harsh"]:
         roughen(model)
+    return model
+
+
+def _build_causal(config: Any, seed: int) -> Any:
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    if size > _MAX_WEIGHTS:
+        raise ValueError(f"it still has {size:,} weights")
+    fill_weights(model := transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), seed)
     return model

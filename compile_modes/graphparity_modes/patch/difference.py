@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from graphparity.base.dotted import is_installed
 from graphparity.base.precisions import FULL_PRECISION
 from graphparity.base.words import first_few, plural
 from graphparity.base.workload import Batch, Request, Workload
+from graphparity.flow.own_code import has_loaded_own_code
 from graphparity.judges.casts import HALF_CASTS
 from graphparity.mode import Mode, Part, Stage
 from graphparity.stats.constants import FINEST_WARM_UP_BIT, WARM_UP_ROUNDINGS
@@ -27,6 +29,9 @@ from graphparity_modes.inprocess.row import Feed
 from graphparity_modes.inprocess.site import Site
 from graphparity_modes.inprocess.step import forward_parameters, make_step, prepare_step, step_inputs
 from graphparity_modes.machine import private
+from graphparity_modes.machine.forks import in_fork, stop_openmp_threads
+from graphparity_modes.machine.group import is_joined
+from graphparity_modes.machine.memory import free_bytes
 from graphparity_modes.triton_kernels.launches import intercept_launches
 from graphparity_modes.triton_kernels.log import LaunchLog
 from graphparity_modes.watch.fallbacks import Caught, Fallbacks
@@ -68,7 +73,7 @@ class Differences:
     def everywhere(self) -> bool:
         return bool(self.kinds) and all(self.phases.values()) and all(self.modules.values())
 
-    def add(self, phase: str, before: Sight, after: Sight, other_numbers: bool) -> None:
+    def add(self, phase: str, before: Sight, after: Sight) -> None:
         # Work may vanish from other modules too, as when the stock run filled one of their caches.
         patched = {
             name: work.added_to(old) or work.took_from(old)
@@ -79,7 +84,6 @@ class Differences:
         kinds = {
             "computing ops": whole or any(patched.values()),
             "kernel launches": after.launches != before.launches,
-            "numbers": other_numbers,
         }
         self.kinds |= dict.fromkeys(kind for kind, differs in kinds.items() if differs)
         self.phases[phase] = self.phases.get(phase, False) or any(kinds.values())
@@ -213,6 +217,13 @@ def _digest(logits: Tensor) -> str:
     return hashlib.sha256(logits.cpu().double().nan_to_num().contiguous().numpy().data).hexdigest()
 
 
+def _can_fork(site: Site, model: Any) -> bool:
+    """A driver, a process group or a thread of the user's would not survive. A patch may copy each weight."""
+    is_plain = sys.platform == "linux" and site.device.type == "cpu" and not is_joined()
+    fits = 2 * sum(weight.nbytes for weight in model.parameters()) < (free_bytes(site.device) or 0)
+    return is_plain and fits and not has_loaded_own_code() and stop_openmp_threads()
+
+
 class StockSteps:
     """What the stock model does on a sample of the workload, for the patched one to be compared with."""
 
@@ -221,7 +232,12 @@ class StockSteps:
     ) -> None:
         self._part, self._target, self._site, self._probe = part, target, site, probe
         self._repeatable = repeatable
-        self._stock = {batch: probe.watch(model, batch) for batch in probe.sample}
+        # The first batch is usually proof enough, and the widest costs many times as much. The patch may
+        # change any class, so the others can wait only in a fork.
+        watch, can_wait = functools.partial(probe.watch, model), _can_fork(site, model)
+        later = in_fork(watch) if can_wait else watch
+        seen = {batch: watch(batch) for batch in probe.sample[: 1 if can_wait else None]}
+        self._stock = functools.cache(lambda batch: seen.get(batch) or later(batch))
         probe.fallbacks.missing.clear()  # those are a factory's, or an earlier patch's
         self._stock_kernels = set(probe.fallbacks.kernels)
 
@@ -273,7 +289,7 @@ class StockSteps:
 
     def _compare(self, model: Any) -> Differences:
         found = Differences()
-        for batch in self._stock:
+        for batch in self._probe.sample:
             if not found.everywhere or self._fallback(found):
                 self._compare_batch(model, batch, found)
         self._name_cast(found)
@@ -282,10 +298,12 @@ class StockSteps:
     def _compare_batch(self, model: Any, batch: Batch, found: Differences) -> None:
         again = functools.cache(lambda: self._probe.watch(model, batch))
         for phase, after in self._probe.watch(model, batch).items():
-            before = self._stock[batch][phase]
+            before = self._stock(batch)[phase]
+            found.add(phase, before, after)
             differ = self._repeatable and after.numbers != before.numbers
-            # Some kernels add in another order at every call, though only for large inputs.
-            found.add(phase, before, after, differ and again()[phase].numbers == after.numbers)
+            # As the only proof they must repeat: on large inputs, some kernels add in any order.
+            if differ and (found.phases[phase] or again()[phase].numbers == after.numbers):
+                found.kinds["numbers"], found.phases[phase] = None, True
             found.caught.append(tuple(each for each in after.caught if each not in before.caught))
             called = (name for work in after.work.values() for name in work.functions)
             found.launched |= after.launches > before.launches or not self._named_kernels.isdisjoint(called)

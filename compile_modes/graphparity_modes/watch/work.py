@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -91,7 +91,9 @@ class Activity(private.DispatchMode):
         work = defaultdict(
             Work,
             {
-                name: Work(functions, launches=self._launched[name], casts=self._casts[name])
+                name: Work(
+                    set(map(_picklable, functions)), launches=self._launched[name], casts=self._casts[name]
+                )
                 for name, functions in self._functions.items()
             },
         )
@@ -154,6 +156,10 @@ class Activity(private.DispatchMode):
             while self._launches.casts:
                 self._casts[self._stack[-1]].setdefault(self._launches.casts.pop(), "a Triton kernel")
             self._launched[self._stack.pop()] += self._launches.finished
+
+
+def _picklable(called: object) -> object:
+    return (hash(called), called.co_firstlineno, called.co_code) if isinstance(called, CodeType) else called
 
 
 def _memory_of(tensor: torch.Tensor) -> Any:

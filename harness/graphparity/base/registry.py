@@ -7,7 +7,7 @@ from graphparity.base.dotted import Named
 
 ENTRY_POINT_GROUP = "graphparity.modes"
 
-TINY_PREFIX = "tiny:"
+TINY_PREFIX, MINI_PREFIX = SEEDED_PREFIXES = "tiny:", "mini:"
 PLAIN = "eager"  # the mode with no parts
 DEFAULT_MODE = "compile"
 CHEAP_MODE = "graph(sizes=[3])"  # for tests that need any mode as a reference

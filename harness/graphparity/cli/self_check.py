@@ -36,7 +36,7 @@ def self_check_lines(audits: Sequence[Audit]) -> Iterator[str]:
             yield from str(clean).splitlines()
             continue
         harmless, faults = audit.applicable(harmless=True), audit.applicable(harmless=False)
-        margin = max(audit.clean[0].tally.margin, *(trial.margin or 0 for trial in harmless))
+        margin = max([audit.clean[0].tally.margin, *(trial.margin or 0 for trial in harmless)])
         quiet = sum(trial.measured is Detection.QUIET for trial in harmless)
         caught = sum(trial.measured is Detection.CAUGHT for trial in faults)
         worst = max(worst, margin)

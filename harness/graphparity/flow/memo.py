@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from graphparity.base.files import stamp_of
+from graphparity.base.registry import MINI_PREFIX
 from graphparity.base.schema import digest_of, to_data
 from graphparity.case import Case, Role, options_of
 from graphparity.engine import engine_of
@@ -49,7 +50,7 @@ def reference_key(case: Case) -> object:
 
 def model_stamps(model: str) -> list[str]:
     """Change whenever a local model, or an adapter's local base, is saved again."""
-    place = model.removeprefix("mini:").partition(",")[0] if model.startswith("mini:") else model
+    place = model.removeprefix(MINI_PREFIX).partition(",")[0] if model.startswith(MINI_PREFIX) else model
     if not os.path.isdir(place):  # noqa: PTH112 - Path raises on a long name
         return [stamp_of(place)]
     folders = [Path(place)]

@@ -8,12 +8,12 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from graphparity.base.dotted import is_installed, is_reference, loaded_files, project_sources, sources_under
+from graphparity.base.registry import SEEDED_PREFIXES
 from graphparity.case import Case
 from graphparity.mode import Mode
 from graphparity.outside import PACKAGES
 from graphparity.workers.launch import import_path
 
-_SEEDED = ("tiny:", "mini:")
 _PACKAGE_OF_REFERENCE = re.compile(r"(?<![\w.])(\w+)[\w.]*+:[^\W\d]")
 _QUOTED = re.compile(r'"([^"]*)"')
 _OTHER_BACKEND = re.compile(r'backend"?[=:] ?"(?!inductor")')
@@ -24,7 +24,7 @@ def names_own_code(case: Case, mode: Mode) -> bool:
     names = (case.model, *_QUOTED.findall(str(mode)))
     return (
         case.trust_remote_code
-        or any(is_reference(name) and not name.startswith(_SEEDED) for name in names)
+        or any(is_reference(name) and not name.startswith(SEEDED_PREFIXES) for name in names)
         or any(type(part).__module__.partition(".")[0] not in PACKAGES for part in mode.parts)
         or bool(_OTHER_BACKEND.search(str(mode)))
         or any(

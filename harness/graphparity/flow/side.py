@@ -31,7 +31,7 @@ _SENTENCE = "The ferry left the island at six each morning"
 def run_side(spec: RunSpec, plan: Plan, progress: Progress, factory: RunnerFactory | None = None) -> Side:
     """Run a side in a worker; a crash or hang raises CouldNotRun. `factory` replaces the mode's runner."""
     case, is_reference = spec.case, spec.role == "reference" and not spec.variant
-    with worker_for(case, spec.name, progress, spec.mode) as worker:
+    with worker_for(case, spec.name, progress, spec.mode, is_later=True) as worker:  # than the preflight
         runner = worker.open(factory or Named(spec.mode.runner), spec)
         facts = replace(runner.describe(), spelling=_spelling(runner))
         workload, guide = plan(facts, runner.encode)

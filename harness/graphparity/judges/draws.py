@@ -119,10 +119,11 @@ def weigh_draws(workload: Workload, trace: Trace, draws: Draws, seed: int, coars
     }
     temperature = _by_temperature(draws, placed, "over all draws")
     others = [*_marginal(draws, points, seats), *_dependence(placed, points, seats)]
-    risks = [constants.TEMPERATURE_RISK, *[(1 - constants.TEMPERATURE_RISK) / len(others)] * len(others)]
+    rest = 1 - constants.TEMPERATURE_RISK - constants.SEED_RISK
+    risks = [constants.TEMPERATURE_RISK, *[rest / len(others)] * len(others)]
     tests = [temperature, *others]
-    limits = [  # half of the risk is kept for a second run
-        _limit(test, risk * constants.FALSE_ALARM_RISK / 2) + _rounding(test, draws["noise"], seats.context)
+    limits = [
+        _limit(test, risk * constants.RUN_RISK) + _rounding(test, draws["noise"], seats.context)
         for test, risk in zip(tests, risks, strict=True)
     ]
     found = sorted(map(_finding, tests, limits), key=lambda each: -_share(each))

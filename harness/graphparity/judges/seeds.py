@@ -1,7 +1,5 @@
 """A seeded request must repeat, whatever its batch. Rounding may still tip a draw now and then."""
 
-import math
-
 import numpy as np
 
 from graphparity.base.judgement import Code, Finding, Judgement, doubting
@@ -9,6 +7,7 @@ from graphparity.base.workload import Request
 from graphparity.judges.pairs import with_place
 from graphparity.judges.run import Run
 from graphparity.stats import constants
+from graphparity.stats.limit import most_events
 
 
 def judge_seeds(run: Run) -> Judgement:
@@ -29,11 +28,7 @@ def judge_seeds(run: Run) -> Judgement:
             parted += [(number, int(step), first) for step in flips]
     if not chances:
         return Judgement()
-    # Chernoff's bound on the count of draws that rounding tips.
-    mean, risk = sum(chances), math.log(constants.FALSE_ALARM_RISK)
-    limit = next(
-        n for n in range(math.ceil(mean), 10**9) if (n + 1) * (1 + math.log(mean / (n + 1))) - mean < risk
-    )
+    limit = most_events(sum(chances), constants.SEED_RISK * constants.RUN_RISK)
     if len(parted) > limit:
         number, step, first = parted[0]
         message = (

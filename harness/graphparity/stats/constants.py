@@ -121,7 +121,8 @@ SAME_TABLE = 0.25  # rotary tables further apart have another layout, and each s
 # ---- Draws
 
 FALSE_ALARM_RISK = 1e-6  # the most that a right sampler's chance of a finding can be, in one check
-TEMPERATURE_RISK = 0.25  # the share of that which goes to the test of the temperature
+RUN_RISK = FALSE_ALARM_RISK / 2  # a check may take a second run
+SEED_RISK, TEMPERATURE_RISK = 0.1, 0.25  # their shares of a run's; the other tests divide the rest
 NINE_IN_TEN = 1.28  # standard deviations: a fault of the stated size is found so often
 SUSPECT_MARGIN, MORE_DRAWS = 0.5, 4  # one right run in 30 gets so far, and then a longer run decides
 SCORE_RANGE = 10.0  # tokens further behind the best, in nats, count as this far

@@ -1,5 +1,6 @@
 """The one formula for a limit: (a + b/√n) times the noise, or times its floor."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -31,3 +32,9 @@ def gap(left: Floats, right: Floats) -> Floats:
     with np.errstate(invalid="ignore", over="ignore"):
         difference = np.where(left == right, 0.0, left - right)
     return np.where(np.isnan(difference), np.inf, difference)
+
+
+def most_events(mean: float, risk: float) -> int:
+    """A count of independent events exceeds this with a chance of at most `risk`, by Chernoff's bound."""
+    counts = itertools.count(math.ceil(mean) + 1)
+    return next(n for n in counts if n * (1 + math.log(mean / n)) - mean < math.log(risk)) - 1

@@ -53,9 +53,13 @@ def _absolute(entries: Iterable[str]) -> list[str]:
 
 
 def fork_worker(
-    descriptors: Sequence[int], env: Mapping[str, str | None], preload: Sequence[str]
+    descriptors: Sequence[int], env: Mapping[str, str | None], preload: Sequence[str], is_later: bool
 ) -> Variables:
-    """Fork a worker. Returns the variables that it must yet set, in which its fork server differs."""
+    """Fork a worker. Returns the variables that it must yet set, in which its fork server differs.
+
+    The first worker of a check looks for edits to what was imported, which is a third of the cost of a start.
+    One that `is_later` does not.
+    """
     merged = {"PYTHONUNBUFFERED": "1", **os.environ, **env}
     wanted = {name: value for name, value in merged.items() if value is not None and name not in _VOLATILE}
     path = import_path(env)
@@ -67,7 +71,7 @@ def fork_worker(
         nearest = sorted(alike, key=lambda each: len(each.lacks(wanted)))
         if server := next((each for each in nearest if each.can_serve(wanted)), None):
             _servers.remove(server)
-        if server and server.is_outdated():
+        if server and not is_later and server.is_outdated():
             server.retire()
             server = None
         _servers.append(server := server or _ForkServer(wanted, preload, path))

@@ -74,6 +74,7 @@ class Worker(AbstractContextManager["Worker"]):
         env: Mapping[str, str | None] | None = None,
         preload: bool = True,
         progress: Progress = silent,
+        is_later: bool = False,
     ) -> None:
         """Start a worker. With `preload` it has torch imported, if such a fork can use the device."""
         env = {name: _value_of(name, value) for name, value in (env or {}).items()}
@@ -91,9 +92,8 @@ class Worker(AbstractContextManager["Worker"]):
         self._channel = Connection(channel.detach())
         with their_channel, their_lifeline:
             descriptors = [their_channel.fileno(), their_lifeline.fileno(), self._log.fileno()]
-            self._late_variables = fork_worker(
-                descriptors, env, registry.PRELOAD if preload else _BARE_PRELOAD
-            )
+            imports = registry.PRELOAD if preload else _BARE_PRELOAD
+            self._late_variables = fork_worker(descriptors, env, imports, is_later)
         self._started = False
 
     def __exit__(self, *exception: object) -> None:
@@ -224,17 +224,14 @@ def _fork_reaches(device: str, env: Mapping[str, str | None]) -> bool:
 
 @contextlib.contextmanager
 def worker_for(
-    case: Case, name: str, progress: Progress = silent, mode: Mode | None = None
+    case: Case, name: str, progress: Progress = silent, mode: Mode | None = None, is_later: bool = False
 ) -> Iterator[Worker]:
     """A fresh worker with the case's timeout, device and variables, and with those of the mode's engine."""
     engine = mode and engine_of(mode)
     env, preload = (case.env | engine.env, engine.preloads) if engine else (case.env, True)
     if not preload:  # any plugin may be installed in an engine
         env = {**{name: x for name, x in UNCACHED_COMPILERS.items() if name not in os.environ}, **env}
-    with (
-        contextlib.nullcontext() if case.model.startswith(registry.TINY_PREFIX) else own_turn(case.device),
-        Worker(
-            name, timeout=case.timeout, device=case.device, env=env, preload=preload, progress=progress
-        ) as worker,
-    ):
+    turn = contextlib.nullcontext() if case.model.startswith(registry.TINY_PREFIX) else own_turn(case.device)
+    start = partial(Worker, name, timeout=case.timeout, device=case.device, progress=progress)
+    with turn, start(env=env, preload=preload, is_later=is_later) as worker:
         yield worker

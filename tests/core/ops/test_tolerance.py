@@ -155,3 +155,12 @@ def test_values_whose_squares_overflow_are_judged_like_any_others():
     x = 400 + randn(16, dtype=torch.float64)
     assert check(torch.exp, lambda x: (x / 2).exp().square(), x).ok
     assert check(torch.exp, lambda x: 2 * x.exp(), x).verdict == "mismatch"
+
+
+def test_a_lone_element_may_round_its_terms_and_may_not_lose_one():
+    def difference(a, b):
+        return (a.float().exp() - b.float().exp()).to(a.dtype)
+
+    a, b = (torch.tensor([value], dtype=torch.bfloat16) for value in (1.2890625, 1.1015625))
+    assert check(difference, lambda a, b: a.exp() - b.exp(), a, b, explore=False).ok
+    assert check(difference, lambda a, b: a.exp() - 1.1 * b.exp(), a, b, explore=False).findings

@@ -49,3 +49,12 @@ def test_a_scratch_folder_goes_even_if_its_process_is_killed(tmp_path):
     while folder.exists() and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not folder.exists()
+
+
+def test_a_second_check_sees_an_edit_to_a_preloaded_module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(registry, "PRELOAD", (*registry.PRELOAD, "edited_kernel"))
+    for scale, verdict in (("1.0", "pass"), ("1.05", "mismatch")):
+        (tmp_path / "edited_kernel.py").write_text(PATCH.format(scale))
+        mode = 'patch("edited_kernel:f")'
+        assert check("tiny:llama,layers=1", mode, prompts=["The sea"], steps=2).verdict == verdict

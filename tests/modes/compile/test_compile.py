@@ -18,7 +18,7 @@ def test_real_inductor_passes_alone_and_inside_a_captured_graph():
     ("mode", "graphs"), [(TRACED, 4), (f"{TRACED}+graph", 5), ('compile(backend="eager", dynamic=False)', 6)]
 )
 def test_the_default_workload_needs_few_graphs(mode, graphs):
-    result = check("tiny:llama", mode)
+    result = check("tiny:llama,layers=1", mode)
     assert result.ok, result
     assert result.checks[0].evidence["compile"]["graphs"] <= graphs
 

@@ -1,6 +1,7 @@
 """Writes a Llama-architecture checkpoint with a byte-level BPE tokenizer, such as SmolLM2, as an f32 GGUF."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from huggingface_hub import hf_hub_download
 
 
 def write_gguf(model: str, target: Path) -> Path:
-    config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
+    config = json.loads(_file(model, "config.json").read_text())
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_block_count(config["num_hidden_layers"])
@@ -24,7 +25,7 @@ def write_gguf(model: str, target: Path) -> Path:
     _add_tokenizer(writer, model, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for name, weight in _weights(hf_hub_download(model, "model.safetensors")):
+    for name, weight in _weights(_file(model, "model.safetensors")):
         if count := heads.get(name.split(".")[-2]):
             # transformers rotates a head's two halves against each other; llama.cpp, neighbouring pairs.
             weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
@@ -36,8 +37,26 @@ def write_gguf(model: str, target: Path) -> Path:
     return target
 
 
+def write_shallow(model: str, layers: int, folder: Path) -> Path:
+    """The checkpoint with its first layers alone."""
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(_file(model, "model.safetensors"))
+    kept = {n: x for n, x in weights.items() if ".layers." not in n or int(n.split(".")[2]) < layers}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads(_file(model, "config.json").read_text()) | {"num_hidden_layers": layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(_file(model, name), folder)
+    return folder
+
+
+def _file(model, name):
+    return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
+
+
 def _add_tokenizer(writer, model, config):
-    tokenizer = json.loads(Path(hf_hub_download(model, "tokenizer.json")).read_text())
+    tokenizer = json.loads(_file(model, "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     special = {token["content"] for token in tokenizer["added_tokens"]}
     tokens = sorted(vocabulary, key=vocabulary.get)

@@ -38,6 +38,15 @@ def gguf(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def shallow(tmp_path_factory):
+    """A checkpoint and its GGUF, for the tests that make many passes and need no sensible text."""
+    from modes.engines.gguf_writer import write_gguf, write_shallow
+
+    folder = write_shallow(MODEL, 3, tmp_path_factory.mktemp("shallow"))
+    return str(folder), str(write_gguf(str(folder), tmp_path_factory.mktemp("gguf") / "shallow.gguf"))
+
+
+@pytest.fixture(scope="module")
 def against_plain(gguf):
     """Checks these flags against a server without flash attention, which runs only once."""
     memo = Memo()
@@ -124,13 +133,15 @@ def test_its_prompt_cache_passes_only_once_it_is_hit(gguf):
     assert "was never used" in check(gguf, warm, prompts=LONG[:1], **options).checks[0].reasons[0]
 
 
-def test_every_relation_of_invariance_holds_with_no_oracle(gguf):
+def test_every_relation_of_invariance_holds_with_no_oracle(shallow):
+    _, gguf = shallow
     result = check_invariance(gguf, f'llamacpp(args="{SMALL}")', prompts=LONG, steps=6)
     print(repr(result))
     assert len(result.assert_ok().checks) == 4
 
 
-def test_explain_names_the_one_faulty_setting_among_five(gguf, tmp_path):
+def test_explain_names_the_one_faulty_setting_among_five(shallow, tmp_path):
+    _, gguf = shallow
     five = f"{SMALL} -fa on -ub 64 --rope-freq-base 10000 --no-warmup -np 2"
     options = {
         "reference": f'llamacpp(args="{SMALL} -fa off")',
@@ -143,22 +154,24 @@ def test_explain_names_the_one_faulty_setting_among_five(gguf, tmp_path):
     assert json.loads((tmp_path / "why.json").read_text())["settings"] == ["--rope-freq-base"]
 
 
-def test_a_sampler_that_starts_every_request_from_one_seed_is_caught(gguf):
+def test_a_sampler_that_starts_every_request_from_one_seed_is_caught(shallow):
+    _, gguf = shallow
     mode = f'llamacpp(args="{SMALL} --parallel 4 --seed 1")'
     (found,) = check(gguf, mode, sampling="temperature=0.7, top_p=0.9", effort="quick").checks
     assert found.verdict == Verdict.MISMATCH
     assert "sampling-dependence" in {finding.kind for finding in found.findings}
 
 
-def test_a_quantized_gguf_is_held_to_its_checkpoint_and_a_slip_in_it_is_named(gguf, tmp_path):
+def test_a_quantized_gguf_is_held_to_its_checkpoint_and_a_slip_in_it_is_named(shallow, tmp_path):
     from gguf import GGUFReader
 
+    model, gguf = shallow
     memo, small = Memo(), str(tmp_path / "q8.gguf")
     subprocess.run(["llama-quantize", gguf, small, "Q8_0", "1"], check=True, capture_output=True)
 
     def against_the_checkpoint(flags=""):
         mode = f'llamacpp("{small}", args="{SMALL} {flags}", waive_evidence={bool(flags)})'
-        found = run_case(Case.build(model=MODEL, modes=[mode], prompts=LONG, steps=8), memo=memo).checks[0]
+        found = run_case(Case.build(model=model, modes=[mode], prompts=LONG, steps=8), memo=memo).checks[0]
         print(found.findings, found.notes, found.tally.margin)
         return found
 
@@ -172,14 +185,15 @@ def test_a_quantized_gguf_is_held_to_its_checkpoint_and_a_slip_in_it_is_named(gg
     file = GGUFReader(small, "r+")
     epsilon = file.get_field("llama.attention.layer_norm_rms_epsilon")
     epsilon.parts[epsilon.data[0]][0] = 1e-6
-    next(tensor for tensor in file.tensors if tensor.name == "blk.7.ffn_norm.weight").data[:] *= 1.01
+    next(tensor for tensor in file.tensors if tensor.name == "blk.2.ffn_norm.weight").data[:] *= 1.01
     file.data.flush()
     said = {finding.kind: finding.message for finding in against_the_checkpoint().findings}
     assert "is 1e-06, and the checkpoint's rms_norm_eps is 1e-05" in said["header"]
-    assert said["weights"].endswith("blk.7.ffn_norm.weight")
+    assert said["weights"].endswith("blk.2.ffn_norm.weight")
 
 
-def test_adapters_pass_and_two_that_change_places_are_caught(gguf, tmp_path):
+def test_adapters_pass_and_two_that_change_places_are_caught(shallow, tmp_path):
+    model, gguf = shallow
     swapping = tmp_path / "llama-server"
     swapping.write_text(
         "#!/usr/bin/env python3\nimport os, sys\nwords = sys.argv[1:]\nat = words.index('--lora') + 1\n"
@@ -190,12 +204,14 @@ def test_adapters_pass_and_two_that_change_places_are_caught(gguf, tmp_path):
     modes = [
         f'llamacpp("{gguf}", args="{SMALL}", binary="{binary}")' for binary in ("llama-server", swapping)
     ]
-    right, wrong = check(MODEL, modes, prompts=SHORT_PROMPTS[:3], steps=3, adapters=2).checks
+    right, wrong = check(model, modes, prompts=SHORT_PROMPTS[:3], steps=3, adapters=2).checks
     assert right.ok, right
     assert "with the adapter" in next(each.place for each in wrong.findings if each.request is not None)
 
 
-def test_penalties_pass_and_a_gateway_that_halves_them_is_caught(gguf, tmp_path):
+def test_penalties_pass_and_a_gateway_that_halves_them_is_caught(shallow, tmp_path):
+    _, gguf = shallow
+
     class Halving(BaseHTTPRequestHandler):
         def do_GET(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")

@@ -19,7 +19,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
     "name", [*(f"tiny:{a}" for a in FAMILIES), pytest.param(SMOL, marks=pytest.mark.slow)]
 )
 def test_the_eager_runner_emits_what_generate_emits(name):
-    case = make_case(name, "graph", prompts=PROMPTS, steps=40, atol=1)
+    steps = 12 if name == SMOL else 40  # past a tiny model's window
+    case = make_case(name, "graph", prompts=PROMPTS, steps=steps, atol=1)
     reference = LiveBaseline(case, aimed_at(case, Traits()), silent).reference
     model, _ = load_model(name, "float32", torch.device("cpu"), trust_remote_code=False)
     for number, request in enumerate(reference.workload.requests):
@@ -28,7 +29,7 @@ def test_the_eager_runner_emits_what_generate_emits(name):
             prompt,
             attention_mask=torch.ones_like(prompt),
             do_sample=False,
-            max_new_tokens=40,
+            max_new_tokens=steps,
             eos_token_id=None,
         )
         assert reference.guide().tokens_of(number) == output[0, prompt.shape[1] :].tolist()

@@ -91,7 +91,7 @@ def test_a_rank_that_disagrees_with_a_right_rank_0_is_a_mismatch():
 )
 def test_a_lost_rank_ends_the_check_and_leaves_no_process(patch, words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    timeout = 30 if patch == "hang" else 900
+    timeout = 20 if patch == "hang" else 900
     (found,) = check("tiny:llama", f'tp+patch("rank_doubles:{patch}")', timeout=timeout, **SHORT).checks
     assert found.verdict == "unverified" and words in found.reasons[0]
     pids = [int(path.name.removeprefix("rank-")) for path in tmp_path.glob("rank-*")]

@@ -168,3 +168,8 @@ def test_a_caught_failure_is_no_doubt_if_a_kernel_ran_all_the_same():
     small_check(patch("own_code_for_a_missing_module", "fallback_patches:kernel")).assert_ok()
     (result,) = small_check(patch("own_code_for_one_refused_shape")).assert_ok().checks
     assert "in some steps" in result.notes[0]
+
+
+def test_the_stock_steps_that_wait_in_a_fork_give_this_worker_s_own_bits():
+    options = {"steps": 2, "env": {"OMP_NUM_THREADS": "2"}}
+    assert "changed nothing" in reasons(check("tiny:llama,layers=1", patch("guard_never_met"), **options))

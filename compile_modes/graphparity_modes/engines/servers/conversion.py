@@ -42,9 +42,16 @@ _SUFFIXES, _HEAD = (".weight", ".bias"), "output.weight"
 _SHOWN = 3
 
 
+class _Reader(gguf.GGUFReader):  # type: ignore[misc]
+    """gguf slices its file once for each token, and a memmap is slower at that than a plain array."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, np.asarray(value) if name == "data" else value)
+
+
 class Conversion:
     def __init__(self, path: str) -> None:
-        self._file = gguf.GGUFReader(path)
+        self._file = _Reader(path)
         self._architecture = self._value("general.architecture")
         self.notes: list[str] = []
 
@@ -69,9 +76,8 @@ class Conversion:
             settings.pop("num_key_value_heads", None)
         for key, name in _HEADER.items():
             theirs, ours = self._value(key := f"{self._architecture}.{key}"), settings.get(name)
-            if (
-                name == "factor" and self._architecture in PLAINLY_CONVERTED
-            ):  # other kinds are stored as tensors
+            # Other kinds of scaling are stored as tensors.
+            if name == "factor" and self._architecture in PLAINLY_CONVERTED:
                 theirs, ours = theirs or 1, ours if settings.get("rope_type") in ("linear", "yarn") else 1
             are_numbers = isinstance(theirs, int | float) and isinstance(ours, int | float)
             # Some converters count the layers for multi-token prediction too.
