@@ -14,7 +14,8 @@ def softmax_into(x, counts):
 
 def right(x, counts):
     counts += (x > 0).sum(-1)
-    weights = (x.float() * float(os.environ.get("DRIFT", "1"))).exp()
+    scaled = x.float() * float(os.environ.get("DRIFT", "1"))
+    weights = (scaled - scaled.amax(-1, keepdim=True)).exp()
     return (weights / weights.sum(-1, keepdim=True)).to(x.dtype), x[0]
 
 

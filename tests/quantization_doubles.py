@@ -52,7 +52,9 @@ def to_int8(model, deviations=None):
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
             weight = layer.weight
-            top = deviations * weight.std(1, keepdim=True) if deviations else weight.abs().amax(1, keepdim=True)
+            top = (
+                deviations * weight.std(1, keepdim=True) if deviations else weight.abs().amax(1, keepdim=True)
+            )
             step = (top / 127).clamp(min=1e-9)
             weight.copy_((weight / step).round().clamp(-127, 127) * step)
 

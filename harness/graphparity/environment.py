@@ -29,9 +29,8 @@ _NAMES_A_SETTING = re.compile(
 )
 _SWITCH = re.compile(r"\d{1,4}|true|false|on|off|yes|no", re.IGNORECASE)  # as in QUANTIZE_PER_TOKEN=1
 _SHORTEST_SEARCHED = 8  # a shorter value, such as "test", would be found in other words
-_PLAIN_VALUE = re.compile(
-    r"[\w.+-]{1,7}|\d{1,6}([,.:]\d{1,6})+"
-)  # too short for a password, or a list of numbers
+# Too short for a password, or a list of numbers.
+_PLAIN_VALUE = re.compile(r"[\w.+-]{1,7}|\d{1,6}([,.:]\d{1,6})+")
 _URL_WITH_LOGIN = re.compile(r"\w://[^/\s]+@")
 _SETTING = re.compile(r"""(\b([A-Z][A-Z0-9_]+)(?:=|["']\s*:\s*)["']?)([^\s"']+)""")
 

@@ -64,13 +64,11 @@ class Facts:
     forms_batches: bool = False  # its own scheduler decides what shares a step, so only paths show that
     remote: bool = False  # it was started elsewhere, so its model may be too large for an oracle here
     samples: bool = False  # it honours `Request.sampling`
-    computes_in: str | None = (
-        None  # a dtype or a scheme, if an engine shows it. It counts against other engines.
-    )
+    # A dtype or a scheme, if an engine shows it. It counts against other engines.
+    computes_in: str | None = None
     changed_weights: bool = False  # a reference's patches gave it other weights, as by quantizing them
-    plain_rounding: str | None = (
-        None  # if its options round more than its dtype: a runner that does so plainly
-    )
+    # If its options round more than its dtype: a runner that does so plainly.
+    plain_rounding: str | None = None
     tempers_logprobs: bool = False  # a sampled request's log-probabilities come after its temperature
     abilities: tuple[str, ...] = ()  # of those in base/inputs.py, and the sampling settings beyond the cuts
     penalises_prompt: tuple[str, ...] = Sampling.on_prompt  # the penalties that count a prompt's tokens

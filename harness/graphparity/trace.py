@@ -159,10 +159,8 @@ class Trace:
 
     def only(self, requests: Sequence[int]) -> "Trace":
         """These requests' steps, with all that the trace says of the whole run."""
-        rows, offsets = (
-            rows_of(self.offsets, requests),
-            np.cumsum([0, *np.diff(self.offsets)[list(requests)]]),
-        )
+        rows = rows_of(self.offsets, requests)
+        offsets = np.cumsum([0, *np.diff(self.offsets)[list(requests)]])
         columns = {name: each[rows] for name in _COLUMNS if (each := getattr(self, name)) is not None}
         paths, routes = tuple(self.paths[row] for row in rows), self.routes and self.routes.only(requests)
         return replace(self, offsets=offsets, paths=paths, routes=routes, **columns)

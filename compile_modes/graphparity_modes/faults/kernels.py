@@ -157,9 +157,8 @@ def _register_dropped_tail(tile: int) -> None:
     def injector(injection: Injection) -> None:
         def drop(output: Tensor) -> Tensor:
             width = output.shape[-2]
-            columns = torch.arange(
-                width, device=output.device
-            )  # compared as tensors, so that no graph splits
+            # Compared as tensors, so that no graph splits.
+            columns = torch.arange(width, device=output.device)
             return output * ((columns < width - 1) | (columns % tile > 0) | (columns == 0))[:, None]
 
         def has_tail(feeds: Sequence[Feed]) -> bool:

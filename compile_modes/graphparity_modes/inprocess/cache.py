@@ -231,13 +231,11 @@ class StepCache(cache_utils.Cache):  # type: ignore[misc]
         cache_utils.Cache.__init__(self, layers=layers)
         for layer in self.layers if exact else ():
             layer.is_compileable = False
-        self.cache, self.positions, self.slots, self.writes, self.exact = (
-            cache,
-            positions,
-            slots,
-            writes,
-            exact,
-        )
+        self.cache = cache
+        self.positions = positions
+        self.slots = slots
+        self.writes = writes
+        self.exact = exact
         self._recurrent = [layer for layer in self.layers if isinstance(layer, _RecurrentLayer)]
         for layer in self._recurrent if self._continues() else ():
             layer.load(slots, begun=positions[:, 0] > 0)

@@ -63,9 +63,8 @@ class AdapterBank:
             p: (a.shape[1], len(b)) for each in self._adapters.values() for p, (a, b) in each.items()
         }
         self._dtype = next(input_embeddings(model).parameters()).dtype
-        self.now: tuple[dict[str, Tensor], Tensor] | None = (
-            None  # the running step's tensors, and its rows' slots
-        )
+        # The running step's tensors, and its rows' slots.
+        self.now: tuple[dict[str, Tensor], Tensor] | None = None
         for path in self._sizes:
             unwrapped(model).get_submodule(path).register_forward_hook(partial(self._add, path))
         vars(unwrapped(model))[_ATTRIBUTE] = self

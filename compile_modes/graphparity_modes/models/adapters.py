@@ -51,10 +51,8 @@ def _size_of(layer: Any) -> tuple[int, int] | None:
 
 def _seeded(number: int, model: Any, sizes: dict[str, tuple[int, int]]) -> Adapter:
     """Its values are exact in bfloat16, so that every side has the same."""
-    rank, layers = (
-        _RANKS[number % len(_RANKS)],
-        tuple(f"{name}." for name in decoder_layers(unwrapped(model))),
-    )
+    rank = _RANKS[number % len(_RANKS)]
+    layers = tuple(f"{name}." for name in decoder_layers(unwrapped(model)))
 
     def drawn(label: str, rows: int, columns: int, gain: float) -> Tensor:
         noise = unit_noise(f"adapter {number}:{label}", torch.Size((rows, columns)))

@@ -18,10 +18,8 @@ def image_forms(config: Any, vocabulary: Callable[[], dict[str, int]]) -> tuple[
         return ()
     tower, token = config.vision_config, (config.image_token_id,)
     if kind in ON_A_GRID:
-        edge, ends = (
-            tower.patch_size * tower.spatial_merge_size,
-            ("vision_start_token_id", "vision_end_token_id"),
-        )
+        edge = tower.patch_size * tower.spatial_merge_size
+        ends = ("vision_start_token_id", "vision_end_token_id")
         before, after = ((getattr(config, name),) for name in ends)
         return tuple(ImageForm(h * edge, w * edge, token * h * w, before, after) for h, w in _GRIDS)
     size, patches = tower.image_size, (tower.image_size // tower.patch_size) ** 2

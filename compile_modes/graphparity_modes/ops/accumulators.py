@@ -48,10 +48,8 @@ def _measure(side: OpSide, baseline: OpBaseline, arguments: Arguments) -> dict[s
     """By result: the reference's values, the candidate's, the exact ones, and their reach."""
     if isinstance(probe := baseline.with_values(arguments), str):
         return {}
-    theirs, truth = (
-        side.run(arguments, FIRST, baseline.options.seed).outcome.values,
-        probe.expectation.truth(),
-    )
+    theirs = side.run(arguments, FIRST, baseline.options.seed).outcome.values
+    truth = probe.expectation.truth()
     found = {}
     for name in (name for name in truth.reach if name in theirs):
         expected, actual = probe.run.outcome.values[name].data, theirs[name].data

@@ -95,12 +95,10 @@ def stale_inputs(
     Made-up values may be outside what the op accepts, so a wrong result alone is no finding. The candidate
     must be seen to ignore an input, or to depend on an earlier call.
     """
-    old, new, seed, random = (
-        baseline.arguments,
-        fresh.arguments,
-        baseline.options.seed,
-        baseline.options.random,
-    )
+    old = baseline.arguments
+    new = fresh.arguments
+    seed = baseline.options.seed
+    random = baseline.options.random
     if random and not first.drew_random:  # no two calls can be made alike
         return [], []
     updated, _ = _after_update(side, old, new, seed)
@@ -136,9 +134,8 @@ def stale_inputs(
 
 
 def _is_wrong(baseline: OpBaseline, outcome: Outcome) -> bool:
-    if not compare_outcomes(
-        replace(baseline.expectation, truth=Truth), outcome
-    ).findings:  # it spares the oracle
+    # It spares the oracle.
+    if not compare_outcomes(replace(baseline.expectation, truth=Truth), outcome).findings:
         return False
     try:
         return baseline.options.random or bool(baseline.compare(outcome).findings)

@@ -109,10 +109,8 @@ def stashed_gradients(baseline: OpBaseline, first: Outcome, findings: Sequence[F
     ones = {name: torch.ones_like(x) for name, x in backward.results.items()}
     values = reference.run(replace(arguments, upstream=ones), FIRST, seed).outcome.values
     for name in names:
-        gradient, left = (
-            values[GRADIENT + name].data if GRADIENT + name in values else None,
-            first.values[name].data,
-        )
+        gradient = values[GRADIENT + name].data if GRADIENT + name in values else None
+        left = first.values[name].data
         if gradient is None or left is None or gradient.shape != left.shape:
             return frozenset()
         if not np.abs(left - gradient).max() <= STASHED_GRADIENT * np.abs(gradient).max():

@@ -75,10 +75,9 @@ def _value(value: Any, is_input: bool, number: Format) -> Value:
     elif isinstance(value, (*_SPELT_OUT, np.ndarray)) or (not is_input and _has_own_repr(value)):
         text = repr(value)
     else:
-        kind, opaque = (
-            type(value).__name__,
-            not isinstance(value, torch.device),
-        )  # the sides' devices may differ
+        # The sides' devices may differ.
+        kind = type(value).__name__
+        opaque = not isinstance(value, torch.device)
         return Value(kind, text=f"a {kind}", is_input=is_input, opaque=opaque)
     return Value(type(value).__name__, text=text, is_input=is_input)
 

@@ -120,10 +120,8 @@ def replay(
         )
     words = "the same values"
     if first.drew_random and not findings:
-        findings, words = (
-            _frozen_draws(graph, side, baseline, first, result),
-            "another seed, it does not draw anew",
-        )
+        findings = _frozen_draws(graph, side, baseline, first, result)
+        words = "another seed, it does not draw anew"
     if random and not again.error and (findings or not first.drew_random):  # it need not draw as a call does
         drawn = sampler.compare(side, baseline, first, (graph.draw, graph.buffers))
         result.evidence["replays"] += sampler.calls

@@ -108,10 +108,8 @@ class StepWatcher:
         # Prompts that are scored outside the compiler say nothing of what runs inside it.
         self._scores_count = not self._traced or bool(site.spec and scores_in_step_parts(site.spec.case))
         spans = Layout.of(workload, context).spans
-        self._spans, self._span_of = (
-            Spans(self._mode, max(spans)),
-            dict(zip(workload.batches, spans, strict=True)),
-        )
+        self._spans = Spans(self._mode, max(spans))
+        self._span_of = dict(zip(workload.batches, spans, strict=True))
 
     @property
     def sample(self) -> list[Batch]:
@@ -322,5 +320,5 @@ class StockSteps:
         self._site.counts(self._part).setdefault("unchanged_modules", []).extend(idle)
         self._site.note(
             f"of the {plural(len(found.modules), 'module')} that {self._target} patched, these ran the "
-            f"stock ops, and may have fallen back: {first_few(idle, _SHOWN_MODULES)}"
+            f"same ops as the stock model, as a fallback would too: {first_few(idle, _SHOWN_MODULES)}"
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphparity.base.dotted import resolve
+from graphparity.base.registry import MINI_PREFIX
 from graphparity.base.workload import Batch, Request, Workload
 from graphparity.engine import engine_of
 from graphparity.errors import UsageError
@@ -22,7 +23,7 @@ from graphparity_modes.inprocess.runner import ModelRunner
 from graphparity_modes.machine import private
 from graphparity_modes.models.decoder import is_decoder, require_decoder
 from graphparity_modes.models.layers import text_config
-from graphparity_modes.models.load import load_outline
+from graphparity_modes.models.load import is_seeded, load_outline
 from graphparity_modes.port.logits import as_logits
 from graphparity_modes.port.part import Port
 from graphparity_modes.port.scheduling import Scheduling
@@ -44,7 +45,15 @@ def make_port(spec: RunSpec) -> Any:
     _for_life.enter_context(private.uncached_compilers())
     torch.set_grad_enabled(False)
     progress(f"loading {case.model} in {case.dtype}")
-    return resolve(port_of(spec).factory)(case.model, case.dtype, case.device)
+    try:
+        return resolve(port_of(spec).factory)(case.model, case.dtype, case.device)
+    except (OSError, ValueError) as error:
+        if not is_seeded(case.model) or case.model not in str(error):
+            raise
+        raise UsageError(
+            f"the port cannot load {case.model}, which has no files; save it with "
+            f"`graphparity mini {case.model.removeprefix(MINI_PREFIX)} -o model`, and check ./model"
+        ) from None
 
 
 def open_port(spec: RunSpec) -> "DecoderRunner | _Outside":

@@ -163,10 +163,8 @@ def _device_functions() -> Iterator[Callable[[Any], Any]]:
             rewritten = _rewrite(kernel.fn)
             scope = vars(interpreter) | with_libdevice(_scope_of(kernel.fn))
             function = FunctionType(rewritten.__code__, scope, argdefs=kernel.fn.__defaults__)
-            function.__annotations__, function.__kwdefaults__ = (
-                rewritten.__annotations__,
-                rewritten.__kwdefaults__,
-            )
+            function.__annotations__ = rewritten.__annotations__
+            function.__kwdefaults__ = rewritten.__kwdefaults__
             prepared[kernel.fn] = function
         return prepared[kernel.fn]
 

@@ -27,6 +27,10 @@ class TooCostly(BaseException):
     """A derived input ran past its count of lines. A BaseException, so that no launcher swallows it."""
 
 
+def is_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
 @cache
 def _continuations(file: str) -> frozenset[int]:
     """The lines on which no statement begins."""
@@ -81,9 +85,8 @@ class LineCounter:
         return (f"code that never ran, from {first_few(places, _MOST_SHOWN)}",) * bool(places)
 
     def _see_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if (
-            package in _LIBRARIES
+            is_library(frame)
             or frame.f_code.co_name == "<module>"
             or not self._is_own(frame.f_code.co_filename)
         ):

@@ -80,10 +80,8 @@ def score(
         raise UsageError(
             "score takes one --sampling, with a temperature above 0 and cuts alone; remove the rest"
         )
-    source, started = (
-        _Source(Path(rollouts), fields, os.fspath(previous) if previous else None),
-        time.monotonic(),
-    )
+    source = _Source(Path(rollouts), fields, os.fspath(previous) if previous else None)
+    started = time.monotonic()
     survey, blank = source.survey(), OpenCheck(case.model, "", case.dtype, rerun=_rerun(case, source))
     try:
         if not survey.tokens:

@@ -67,10 +67,8 @@ def run_hunt_command(arguments: argparse.Namespace) -> int:
     known = {word for line in lines for word in re.findall(r"\w+", line)[:1]}
     with worker_for(base, "the list of models") as worker:
         every, versions = worker.call(_tiny_models)
-    chooser, record = (
-        Chooser(base, arguments.models or every, base.modes, arguments.setting),
-        Record(arguments.out),
-    )
+    chooser = Chooser(base, arguments.models or every, base.modes, arguments.setting)
+    record = Record(arguments.out)
     record.resume({"graphparity": __version__, **versions, **options, "timeout": None})
     with show_progress(arguments.quiet) as progress:
         seconds = 60 * arguments.minutes

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from difflib import get_close_matches
 from typing import Any, NoReturn, TextIO, cast
 
 from graphparity.base import __version__
@@ -104,7 +105,14 @@ def _run(words: Sequence[str]) -> int:
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
-    return build_parser().parse_args([_with_dashes(word) for word in words])
+    arguments, strays = build_parser().parse_known_args([_with_dashes(word) for word in words])
+    if strays:
+        flags = [flag for action in arguments.parser._actions for flag in action.option_strings]
+        close = get_close_matches(strays[0].partition("=")[0], flags, n=1, cutoff=0.8)
+        arguments.parser.error(
+            f"unrecognized arguments: {' '.join(strays)}" + "".join(f" (did you mean {x}?)" for x in close)
+        )
+    return arguments
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -117,7 +125,7 @@ def build_parser() -> argparse.ArgumentParser:
     choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (add_flags, run) in sorted(COMMANDS.items()):
         add_flags(own := choices.add_parser(name, help=run.__doc__, description=run.__doc__))
-        own.set_defaults(run=run)
+        own.set_defaults(run=run, parser=own)
     return parser
 
 

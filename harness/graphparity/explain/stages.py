@@ -176,7 +176,7 @@ def _shrink(found: Explanation, rerunner: Rerunner) -> None:
 
     assert found.workload and found.shrunk
     Shrinker(found.workload, found.shrunk.findings[0], fails).shrink()
-    found.trigger = f"needs {trigger_in_words(found.workload, found.shrunk.findings[0])}"
+    found.trigger = f"the least that fails is {trigger_in_words(found.workload, found.shrunk.findings[0])}"
 
 
 def _keep(found: Explanation, workload: Workload, check: Check) -> None:

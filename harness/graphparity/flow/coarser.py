@@ -26,9 +26,8 @@ def held_to_its_rounding(baseline: Baseline, spec: RunSpec, candidate: Side, pro
     if facts.plain_rounding and not reference.facts.plain_rounding:
         return StoredBaseline(reference, _by_plain_rounding(spec, reference, candidate, progress), case)
     casts = half_casts(candidate.trace.counts) if spec.twin else {}
-    precision = precision_of(spec, reference.facts, facts) or min(
-        casts.values(), default=None
-    )  # bfloat16 first
+    # By name, bfloat16 comes before float16, and it is the coarser.
+    precision = precision_of(spec, reference.facts, facts) or min(casts.values(), default=None)
     if precision and is_coarser(
         precision, reference.facts.precision or reference.dtype_under(case) or case.dtype
     ):

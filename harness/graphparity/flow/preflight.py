@@ -20,9 +20,8 @@ _preflight: Callable[[RunSpec], None] = registry.PREFLIGHT
 def require_runnable(case: Case, mode: Mode, memo: Memo | None = None) -> None:
     """Raise UsageError or Unavailable if a side cannot run. With a `memo`, no side is asked twice."""
     memo = memo or Memo()
-    is_covered = not (
-        case.reference.parts or engine_of(mode)
-    )  # plain eager needs nothing that the mode does not
+    # Plain eager needs nothing that the mode does not.
+    is_covered = not (case.reference.parts or engine_of(mode))
     for side in (mode,) if case.sampling or is_covered else (mode, case.reference):
         memo.once(str(side), partial(_ask, RunSpec(case, side)))
 

@@ -29,9 +29,8 @@ class Origin:
     version: str
     commit: str | None  # None outside a git repository
     sources: str | None = None  # a digest of the user's source files, committed or not; older files lack it
-    checkout: str | None = (
-        None  # the same for the project's folder alone, with its config and what that names
-    )
+    # The same for the project's folder alone, with its config and what that names.
+    checkout: str | None = None
 
 
 @dataclass(frozen=True)

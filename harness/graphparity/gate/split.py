@@ -193,9 +193,8 @@ def held_to_earlier(earlier: Sequence[GateRow], row: GateRow) -> GateRow:
         remark = (
             f"not the known failure ({row.remark}): its error grew {row.known_excess / old:.3g} times; {fix}"
         )
-        return replace(
-            row, status=Status.DEVIANT, remark=remark, known_excess=old
-        )  # so that a retry fails too
+        # So that a retry fails too.
+        return replace(row, status=Status.DEVIANT, remark=remark, known_excess=old)
     return row
 
 

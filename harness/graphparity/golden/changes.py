@@ -31,7 +31,7 @@ def with_provenance(check: OpenCheck, stored: Mapping[str, Any], today: Mapping[
     changed = changed_provenance(stored, today)
     if not check.findings:
         return check + Judgement(notes=tuple(changed))
-    unchanged = "your code, its settings or another library, since the file's provenance is still today's"
+    unchanged = "your code, its settings or another library, since the recorded versions are unchanged"
     return replace(check, likely_cause=changed[0] if changed else unchanged)
 
 

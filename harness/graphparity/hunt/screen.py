@@ -110,10 +110,8 @@ def _of_check(check: Check, facts: Facts | None) -> Screened:
             trigger_of(check.workload, facts, x.request or 0, x.step or 0): x.request or 0
             for x in placed[::-1]
         }
-        if check.case.modes[0].traits.draft_length and found.keys() & {
-            BATCHED,
-            PADDED,
-        }:  # it drafts by chance
+        # It drafts by chance.
+        if check.case.modes[0].traits.draft_length and found.keys() & {BATCHED, PADDED}:
             found = {ALONE: found.get(BATCHED, found.get(PADDED, 0))} | found
         # A fault that a simpler trigger shows is seen under the others too.
         simplest = next((each for each in (ALONE, BATCHED) if each in found), None)
@@ -122,10 +120,8 @@ def _of_check(check: Check, facts: Facts | None) -> Screened:
             ALONE: 0
         }
     is_lossy = any(part.is_lossy for part in check.case.modes[0].parts)
-    outcome, family = (
-        CellOutcome.LOSSY if is_lossy else CellOutcome.WRONG,
-        family_of(facts) if facts else "some models",
-    )
+    outcome = CellOutcome.LOSSY if is_lossy else CellOutcome.WRONG
+    family = family_of(facts) if facts else "some models"
     sighting = Sighting(outcome, check.findings[0].message, tuple(found), family)
     return Screened(sighting, check, check.workload, tuple(found.values()))
 

@@ -188,7 +188,8 @@ def _departure(name: str, anchor: Trace, ours: Compared, theirs: Compared, at: i
     worst = np.abs(probe_errors(anchor, own, theirs.trace, other, probes)[0][0]).argmax()
     (values, seen), truth = probe_values(theirs.trace, other, probes), probe_values(anchor, own, probes)[0]
     given = f"{'' if seen[0, worst] else 'at most '}{values[0, worst]:.6g}"
-    said = f"{theirs.name} gives {ours.quote(probes[0, worst])} {given}, where {truth[0, worst]:.6g} is right"
+    token = ours.quote(probes[0, worst])
+    said = f"{theirs.name} gives {token} a log-probability of {given}, where {truth[0, worst]:.6g} is right"
     return (
         said
         if name == "largest"
@@ -230,11 +231,9 @@ def _fixed(fixed: Fixed, ours: Compared, theirs: Compared, pairs: Pairs) -> Dema
 
 
 def _measured(measured: Measured, ours: Compared, theirs: Compared, pairs: Pairs) -> Demands:
-    anchor, limits, probes = (
-        measured.anchor,
-        noise.step_limits(measured, ours.rows),
-        ours.trace.top_ids[ours.rows],
-    )
+    anchor = measured.anchor
+    limits = noise.step_limits(measured, ours.rows)
+    probes = ours.trace.top_ids[ours.rows]
     each, slack = limits["largest"].each, noise.jump_allowance(anchor, ours.rows)
     # Each side has its own distance from the anchor, and between the sides the two add up.
     between = each + measured.noise.levels["largest"].worst

@@ -103,10 +103,8 @@ def _as_run(workload: Workload, facts: Facts, compared: Sequence[int], paths: Se
         own = list(islice(remaining, sum(compared[number] for number in numbers)))
         if (facts.forms_batches or not facts.ragged) and not batch.scored:
             size = len(numbers) if any(path.rows == len(numbers) for path in own) else 1
-        reloaded, scored = (
-            batch.reload_weights and facts.reloads_weights,
-            batch.scored and facts.scores_prompts,
-        )
+        reloaded = batch.reload_weights and facts.reloads_weights
+        scored = batch.scored and facts.scores_prompts
         batches += [
             Batch(batch.requests[at : at + size], reloaded, scored) for at in range(0, len(numbers), size)
         ]
@@ -268,7 +266,9 @@ def _of_run(case: Case, candidate: Side) -> Iterator[str | Doubt]:
     if case.device == "cpu" and not engine_of(mode):
         yield f"faults in GPU kernels{' and CUDA graphs' * bool(mode.at(Stage.CAPTURE))} (--device cuda)"
     if (engine := engine_of(mode)) and engine.is_port:
-        yield from ["chunks, arrivals and prefix hits (an engine, with budget=)"] * (not mode.traits.serving)
+        yield from ["chunks, arrivals and prefix hits (have the port return an engine)"] * (
+            not mode.traits.serving
+        )
     elif engine:
         chunked = any(
             "chunk" in name.lower() and used not in (False, IDLE) for name, used in features.items()

@@ -144,10 +144,8 @@ def weigh_draws(workload: Workload, trace: Trace, draws: Draws, seed: int, coars
     is_blind, steered = least > constants.BLIND_TEMPERATURE, int(draws["steered"].sum())
     if not any(each and each.temperature for each in seats.settings):
         tally = replace(tally, smallest_temperature=None)
-        is_blind, few = (
-            not steered,
-            "no penalty or bias changed a token, so none was tested; make them larger",
-        )
+        is_blind = not steered
+        few = "no penalty or bias changed a token, so none was tested; make them larger"
     notes = (f"a penalty or a bias changed the best token at {steered} steps",) * bool(steered)
     return Judgement(
         findings, doubting(Code.TOO_LITTLE, few) * (is_blind and not findings), notes, tally=tally

@@ -52,10 +52,8 @@ def _idle(reference: Side) -> list[str]:
     spreads = [
         (kind, np.ptp(list(own.values()), axis=0).max()) for (kind, _), own in seen.items() if len(own) > 1
     ]
-    varied, moved = (
-        {kind for kind, _ in spreads},
-        {kind for kind, by in spreads if not by <= LEAST_INPUT_EFFECT},
-    )
+    varied = {kind for kind, _ in spreads}
+    moved = {kind for kind, by in spreads if not by <= LEAST_INPUT_EFFECT}
     return [
         f"the {kind} change none of the reference's numbers, so they test nothing"
         for kind in sorted(varied - moved)

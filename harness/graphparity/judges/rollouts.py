@@ -155,7 +155,7 @@ class Ledger:
         if len(judged) > 1:
             off, between = [f"the {side}" for side in judged if judged[side].findings], self._between
             notes = [f"against the sampler: {_beside(between, self._between_reruns)}"] * bool(between.count)
-            notes += [f"{' and '.join(off)} {'is' if len(off) == 1 else 'are both'} off"] * bool(off)
+            notes += [f"{' and '.join(off)} {'is' if len(off) == 1 else 'are both'} wrong"] * bool(off)
             figures = {"against_the_sampler": _figures(between, self._between_reruns)}
             judged[SIDES[1]] += Judgement(notes=tuple(notes), figures=figures)
         return judged
@@ -168,10 +168,12 @@ class Ledger:
         reasons = (few,) * (sums.whole.distinct < constants.FEWEST_ROLLOUT_TOKENS and not findings)
         notes = [f"against the oracle: {_beside(sums.own, sums.rounding)}"] * bool(sums.own.count)
         notes += [f"its values are {reading}, and were judged as such"] * (reading.sampling != RAW)
-        notes += [f"the figures are with its values moved by {reading.shift:+d}"] * bool(reading.shift)
+        notes += ["the figures here were taken after that shift was undone"] * bool(reading.shift)
         groups = {"position": sums.by_position, "request length": sums.by_length}
         notes += [
-            f"by {name}, as multiples of rounding: {_spans(each)}" for name, each in groups.items() if each
+            f"its error as a multiple of rounding, by {name}: {_spans(each)}"
+            for name, each in groups.items()
+            if each
         ]
         figures = {"against_the_oracle": _figures(sums.own, sums.rounding)}
         figures |= {f"by_{name.replace(' ', '_')}": _multiples(each) for name, each in groups.items()}

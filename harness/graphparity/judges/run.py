@@ -18,9 +18,7 @@ from graphparity.stats.modules import ModuleReport
 from graphparity.stats.noise import Measured, Tolerance
 from graphparity.trace import Guide, Trace
 
-REUSED = (
-    "the reference was kept from an earlier run, and one batch gave the same bits again (--no-cache runs all)"
-)
+REUSED = "the reference comes from the cache, and one batch was run again to confirm it (--no-cache runs all)"
 
 
 @dataclass(frozen=True)

@@ -252,7 +252,9 @@ def _centred(frequency: Array) -> Array:
 def _frozen(name: str, draws: OpDraws) -> Finding | None:
     """The plainer words for a mismatch in which nothing is drawn at all."""
     if (draws.candidate == draws.candidate[0]).all() and not (draws.reference == draws.reference[0]).all():
-        message = f"all {len(draws.candidate)} calls give one result, as with a frozen seed"
+        message = (
+            f"all {len(draws.candidate)} calls give one result, as with a frozen seed or too tight a cut"
+        )
         return whole("distribution", name, message)
     return None
 
@@ -294,4 +296,4 @@ def _power(scores: dict[str, _Scores], alarms: float) -> str:
             pooled, (_limit(alarms, 1) + NINE_IN_TEN) * math.sqrt(0.5 * together / (calls * elements))
         )
         single = max(single, (_limit(alarms, elements) + NINE_IN_TEN) * math.sqrt(0.5 / calls))
-    return f"a probability off by {100 * pooled:.2g} points in all elements or by {100 * single:.2g} in one"
+    return f"a probability that is off by {pooled:.2g} in all elements, or by {single:.2g} in one"

@@ -36,6 +36,10 @@ def is_usual(finding: Finding, derived: Sides, own: Sides) -> bool:
     return _relative_gap(derived, name) <= constants.USUAL_GAP * _relative_gap(own, name)
 
 
+def is_gross(finding: Finding, sides: Sides) -> bool:
+    return finding.error is None or _relative_gap(sides, finding.tensor or "") > constants.GROSS_GAP
+
+
 def _relative_gap(sides: Sides, name: str) -> float:
     ours, theirs = (side.values[name].data for side in sides)
     assert ours is not None and theirs is not None

@@ -89,7 +89,7 @@ def answers(found: Explanation) -> list[tuple[str, str]]:
         ("likely cause", found.check.likely_cause),
         ("baseline", "today's reference, which still matched the golden file" * found.check.golden),
         ("slip", found.slip),
-        ("steady?", _steadiness(found) * bool(found.check.case)),
+        ("repeatable", _steadiness(found) * bool(found.check.case)),
         ("trigger", found.trigger),
     ]
     if found.shrunk:

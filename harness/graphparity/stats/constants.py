@@ -88,9 +88,7 @@ LIKELY_ERRORS = {
 }
 FIT_MULTIPLE = 6.0  # times its scatter away from what rounding gives, a fit is a finding
 FIT_SAMPLES = 12  # Allowance: scatter that is known from n samples counts as √(1 + this/n) times as large
-BLIND_FIT = (
-    0.5  # a fit that would miss so large a relative error is left out: that is not in line with a small
-)
+BLIND_FIT = 0.5  # a fit that would miss so large a relative error is left out
 TELLING_FIT = 0.25  # the share of the error that a fit must explain, beside other findings
 
 # ---- Experts and keys
@@ -182,10 +180,10 @@ EDGE_CONSTANTS = range(8, 2**17 + 1)  # a smaller integer in code is seldom a ti
 DERIVED_LINES, DERIVED_GROWTH = 5000, 4
 DERIVED_ELEMENTS = 2**24
 NARROWEST_INNER_SIZE = 7  # a narrower inner dimension would broadcast, or leave a norm nothing to do
-LEAN_SIZES, FAR_GROWTH = (
-    (2, 8),
-    8,
-)  # the other sizes shrink to the first that fits, if one grows so many times
+LEAN_SIZES = (2, 8)  # the other sizes shrink to the first of these that fits,
+FAR_GROWTH = 8  # if one size grows so many times
+SMALL_SCALE = 256  # an ordinary variance then comes near the usual epsilons
+GROSS_GAP = 0.01  # of a result's largest value; at another magnitude, cancellation explains less than this
 STEERING_SCALE = 64  # it takes ordinary values past the usual thresholds, such as softplus's 20
 MOST_BOUNDS_TRIED, MOST_SETS_OF_LENGTHS = 3, 3  # for each tensor of integers
 MOST_ROWS_ALONE = 8  # of an invariant op; up to twice as many are tried

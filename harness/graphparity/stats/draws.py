@@ -26,10 +26,8 @@ def cuts(values: Values, sampling: Sampling, slack: Values, rest: Values = 0.0) 
     first_cut = last_kept = xp.full_like(slack, -np.inf)
     if 0 < sampling.top_k <= width:
         ranked = best_first(values, sampling.top_k + 1)
-        first_cut, last_kept = (
-            ranked[:, -1] if sampling.top_k < width else first_cut,
-            ranked[:, sampling.top_k - 1],
-        )
+        first_cut = ranked[:, -1] if sampling.top_k < width else first_cut
+        last_kept = ranked[:, sampling.top_k - 1]
     if sampling.min_p:
         floor = xp.amax(values, 1) + np.log(sampling.min_p)
         first_cut, last_kept = xp.maximum(first_cut, floor), xp.maximum(last_kept, floor)

@@ -107,9 +107,8 @@ def write_trace(path: str | Path, recording: Recording, decimals: int | None = N
 
 def retire_trace(path: str | Path) -> None:
     """Give a trace that is about to be replaced a doubt. It stays whole, and `compare` cannot pass on it."""
-    with suppress(
-        OSError, ValueError, RuntimeError, TypeError, UsageError
-    ):  # a bad path is refused later, with its cause
+    # A bad path is refused later, with its cause.
+    with suppress(OSError, ValueError, RuntimeError, TypeError, UsageError):
         if Path(path).is_file() and os.access(path, os.W_OK):
             fields = read_fields(path, TRACE_SCHEMA)
             doubts = fields.get("doubts", [])

@@ -97,10 +97,8 @@ def _laid_out(value: Any, depth: int, indent: int) -> str:
     if not (depth and value and is_table):
         return json.dumps(value, separators=(",", ":"), allow_nan=False)
     if isinstance(value, dict):
-        ends, items = (
-            "{}",
-            [f"{json.dumps(key)}: {_laid_out(x, depth - 1, indent + 1)}" for key, x in value.items()],
-        )
+        ends = "{}"
+        items = [f"{json.dumps(key)}: {_laid_out(x, depth - 1, indent + 1)}" for key, x in value.items()]
     else:
         ends, items = "[]", [_laid_out(item, depth - 1, indent + 1) for item in value]
     inside = ",\n".join(" " * (indent + 1) + item for item in items)

@@ -66,15 +66,12 @@ def _uneven(case: Case, facts: Facts, encode: Encode, rows: int, steps: int) -> 
 
 def _steered(case: Case, asked: list[Sampling], traits: Traits, facts: Facts, encode: Encode) -> list[Batch]:
     """Greedy rows with each penalty that the side has, beside plain and sampled ones."""
-    requests, greedy = (
-        _uneven(case, facts, encode, _STEERED_ROWS, _STEERED_STEPS),
-        Sampling(0, on_prompt=facts.penalises_prompt),
-    )
+    requests = _uneven(case, facts, encode, _STEERED_ROWS, _STEERED_STEPS)
+    greedy = Sampling(0, on_prompt=facts.penalises_prompt)
     common = Counter(token for request in requests for token in request.prompt).most_common(_BIASED_TOKENS)
     values: dict[str, Any] = {**_PENALTIES, BIAS: tuple(sorted((token, _BIAS) for token, _ in common))}
-    if (
-        facts.variants or facts.plain_rounding
-    ):  # it needs logits, and such a side is judged by log-probabilities
+    # It needs logits, and such a side is judged by log-probabilities.
+    if facts.variants or facts.plain_rounding:
         del values[REPETITION]
     own = [replace(greedy, **{name: value}) for name, value in values.items() if name in facts.abilities]
     if not own and all(each.temperature for each in asked):

@@ -190,18 +190,16 @@ def _scored(mask: Any | None, sampler: Any, prompt: int, listed: int) -> Bools:
         return np.asarray(mask.filled(0) != 0)
     valued = ~np.ma.getmaskarray(sampler)
     valued[:prompt] &= sampler.filled(0)[:prompt] != 0
-    if (
-        prompt or listed < len(sampler) - 1 or not valued[1:2].all()
-    ):  # then a 0 is a value, which may be false
+    # Then a 0 is a value, which may be false.
+    if prompt or listed < len(sampler) - 1 or not valued[1:2].all():
         return np.asarray(valued)
     if len(sampler) > 1 and not sampler.filled(0).any():
         raise UsageError(
             "all of the sampler's values are 0, and nothing says where the prompt ends; "
             "name a mask with --mask-field, or the prompt with --prompt-field"
         )
-    return np.asarray(
-        valued & (np.cumsum(sampler.filled(0) != 0) > 0)
-    )  # the first zeros stand for the prompt
+    # The first zeros stand for the prompt.
+    return np.asarray(valued & (np.cumsum(sampler.filled(0) != 0) > 0))
 
 
 def _holds_list(value: Any, role: str) -> bool:

@@ -56,7 +56,7 @@ def test_right_rollouts_pass_and_their_figures_stand_beside_rounding_s(dtype, ma
 def test_the_side_with_a_wrong_rope_base_is_named(wrong, right, made, saved):
     result = score(MODEL, saved(made("bfloat16", wrong)))
     assert verdicts(result) == {wrong: "likely-error", right: "pass"}
-    assert "RoPE base" in result.findings[0].message and f"the {wrong} is off" in result.checks[1].notes
+    assert "RoPE base" in result.findings[0].message and f"the {wrong} is wrong" in result.checks[1].notes
 
 
 def test_repeated_rollouts_tighten_no_limit_and_a_wrong_repeat_is_still_found(made, saved):

@@ -49,6 +49,8 @@ def test_an_unverified_check_exits_3():
         (["--dtype", "float8"], "unknown dtype"),
         (["--device", "abacus"], "unknown device"),
         (["--colour"], "unrecognized arguments"),
+        (["--efort", "quick"], "did you mean --effort?); see `graphparity check --help`"),
+        (["--mode", "patch(my_norm:install)"], 'like \'patch("pkg:fn")'),
         (["--steps", "0"], "steps must be from 1"),
         (["--atol", "nan"], "finite"),
         (["--prompts", "no-such-file.txt"], "cannot read"),

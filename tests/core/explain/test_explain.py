@@ -67,7 +67,7 @@ def test_explain_answers_all_five_questions(tmp_path, capsys):
 def test_a_fault_in_one_module_is_shrunk_named_and_reproduced(tmp_path):
     code, found = explained(tmp_path, small_check(patch("weights_in_place"), prompts=["a", "b"], steps=1))
     assert (code, found["confirmed"], found["module"]) == (0, True, "model.layers.1.mlp.down_proj")
-    assert found["trigger"] == "needs a batch of 1; fails at prefill"
+    assert found["trigger"] == "the least that fails is a batch of 1; fails at prefill"
     assert [layer["error"] > layer["limit"] for layer in found["layers"]] == [False, True, True]
     assert "'prompt': [97]" in (tmp_path / "test_my_result_reproduction.py").read_text()
 

@@ -39,6 +39,11 @@ def attention(q, k, v):
     return ((q.float() @ k.float().mT / 4).softmax(-1) @ v.float()).to(v.dtype)
 
 
+def softmax_in_base_2(x):
+    scaled = x.float() * (9 / math.log(2))
+    return F.normalize((scaled - scaled.amax(-1, keepdim=True)).exp2(), p=1, dim=-1).to(x.dtype)
+
+
 RIGHT = {
     "a long plain sum": (lambda x: x.sum(-1), plain_sum, [(16, 4096)]),
     "one sum that cancels": (lambda x: x.sum(), plain_sum, [(1000,)]),
@@ -55,7 +60,7 @@ RIGHT = {
     ),
     "softmax in base 2": (
         lambda x: (9 * x).softmax(-1),
-        lambda x: F.normalize((x.float() * (9 / math.log(2))).exp2(), p=1, dim=-1).to(x.dtype),
+        softmax_in_base_2,
         [(20, 200)],
     ),
     "fused attention": (attention, flash, [(64, 16)] * 3),

@@ -38,7 +38,7 @@ def test_a_size_past_a_constant_is_found_shrunk_and_saved(tmp_path):
     x, path = torch.randn(4, 20), tmp_path / "found.safetensors"
     assert "any other input (explore=True)" in str(assert_op(row_sums, first_tile_only, (x,), explore=False))
     (finding,) = check_op(row_sums, first_tile_only, (x,), save=path).findings
-    assert finding.message.startswith("on your input with each dimension of 20 made 65, and shrunk")
+    assert finding.message.startswith("on your input with its size of 20 changed to 65, and the other")
     assert load_inputs(path)[0][0].shape == (1, 65)
     assert not check_op(row_sums, first_tile_only, path, explore=False).ok
 
@@ -213,7 +213,7 @@ def test_a_backward_is_tried_on_other_sizes_too():
     inputs = (torch.randn(4, 64, requires_grad=True),)
     assert_op(lambda x: x + x, TailBlind.apply, inputs, explore=False)
     (finding,) = check_op(lambda x: x + x, TailBlind.apply, inputs).findings
-    assert finding.tensor == "gradient of x" and "each dimension of 64 made" in finding.message
+    assert finding.tensor == "gradient of x" and "its size of 64 changed to" in finding.message
 
 
 @pytest.mark.parametrize(("slip", "verdict"), [(0.0, "pass"), (0.5, "mismatch")])
@@ -275,3 +275,49 @@ def test_draws_that_are_pooled_afterwards_are_only_counted():
         lambda x: by_multinomial(x) // 2, pooled_first, (torch.randn(4, 50),), random=True, calls=512
     )
     assert "probabilities" not in result.checks[0].evidence
+
+
+def rms_norm(x, epsilon=1e-6):
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+
+
+AT_OTHER_MAGNITUDES = {
+    "an epsilon outside the root": (rms_norm, lambda x: x / (x.square().mean(-1, True).sqrt() + 1e-6), "256"),
+    "no epsilon": (rms_norm, lambda x: rms_norm(x, 0), "256"),
+    "a softmax that overflows": (lambda x: x.softmax(-1), lambda x: x.exp() / x.exp().sum(-1, True), "64"),
+    "a tanh that overflows": (torch.tanh, lambda x: (2 * x).expm1() / ((2 * x).exp() + 1), "64"),
+    "a missing clamp": (lambda x: F.silu(x.clamp(max=7)), F.silu, "64"),
+}
+
+
+@pytest.mark.parametrize("name", AT_OTHER_MAGNITUDES)
+def test_a_fault_that_needs_small_or_large_values_is_found(name):
+    reference, candidate, scale = AT_OTHER_MAGNITUDES[name]
+    x = torch.randn(4, 64)
+    assert_op(reference, candidate, (x,), explore=False)
+    assert f" {scale}" in check_op(reference, candidate, (x,)).findings[0].message.partition(":")[0]
+
+
+def test_a_right_formula_may_lose_digits_on_small_values():
+    assert_op(torch.tanh, lambda x: 2 * (2 * x).sigmoid() - 1, (torch.randn(4, 64),))
+    assert_op(F.elu, lambda x: torch.where(x > 0, x, x.exp() - 1), (torch.randn(4, 64),))
+
+
+def test_a_kernel_that_reads_a_stride_must_follow_it_and_one_that_reads_none_is_told_so():
+    def doubled(x, row_stride):
+        return x.as_strided(x.shape, (row_stride, 1)) * 2
+
+    def checks_the_inner_stride_alone(x):
+        assert x.stride(1) == 1
+        return doubled(x, x.shape[1])
+
+    def verdict_of(candidate):
+        return check_op(lambda x: x * 2, candidate, (torch.randn(4, 20),)).checks[0]
+
+    right, needs_contiguous = (
+        verdict_of(lambda x: doubled(x, x.stride(0))),
+        verdict_of(lambda x: doubled(x, x.shape[1])),
+    )
+    assert right.ok and not right.notes
+    assert needs_contiguous.ok and "needs x to be contiguous" in needs_contiguous.notes[0]
+    assert "x as a slice of wider rows" in verdict_of(checks_the_inner_stride_alone).findings[0].message

@@ -48,7 +48,7 @@ def test_a_kernel_for_wide_batches_is_proved_by_a_workload_that_has_one():
 def test_the_result_names_the_modules_and_the_phase_that_showed_no_difference():
     (result,) = small_check(patch("last_norm_falls_back")).assert_ok().checks
     assert result.evidence["patch"]["unchanged_modules"] == ["model.norm"]
-    assert "may have fallen back: model.norm" in result.notes[0]
+    assert "as a fallback would too: model.norm" in result.notes[0]
     assert "no difference in prefill" in small_check(patch("decode_only")).assert_ok().checks[0].notes[0]
 
 

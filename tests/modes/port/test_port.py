@@ -144,3 +144,8 @@ def test_a_trace_of_any_engine_is_judged_with_no_tolerance_and_its_slip_is_named
 def test_the_examples_of_real_runtimes_pass(saved_llama, mode, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples" / "ports")
     small_check(mode, saved_llama, **FEW).assert_ok()
+
+
+def test_a_port_that_needs_files_is_told_how_to_save_a_tiny_model():
+    with pytest.raises(UsageError, match="graphparity mini tiny:llama -o model"):
+        small_check(port("function"))

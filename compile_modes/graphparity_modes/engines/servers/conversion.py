@@ -88,10 +88,8 @@ class Conversion:
                 yield Finding("header", message, place="the GGUF's header")
 
     def _tokens(self, case: Case) -> Iterator[Finding]:
-        tokenizer, theirs = (
-            tokenizer_of(case.model, case.trust_remote_code),
-            self._value("tokenizer.ggml.tokens"),
-        )
+        tokenizer = tokenizer_of(case.model, case.trust_remote_code)
+        theirs = self._value("tokenizer.ggml.tokens")
         if not (tokenizer and theirs) or self._value("tokenizer.ggml.model") not in ("gpt2", "llama"):
             return
         added = set(tokenizer.get_added_vocab().values())  # a converter respells these

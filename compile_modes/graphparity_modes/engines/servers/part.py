@@ -368,7 +368,9 @@ class LlamaCpp(BehindHttp):
 
     def preflight(self, spec: RunSpec) -> None:
         if not Path(file := self.gguf or spec.case.model).is_file():
-            raise UsageError(f'there is no GGUF file {file!r}; give one as MODEL, or as llamacpp("FILE")')
+            fix = "correct the path, or make it with llama.cpp's convert_hf_to_gguf.py"
+            fix = fix if self.gguf else 'give one as MODEL, or as llamacpp("FILE")'
+            raise UsageError(f"there is no GGUF file {file!r}; {fix}")
         if spec.case.adapter_names and spec.case.model.lower().endswith(".gguf"):
             raise UsageError('adapters are made for a checkpoint; give that as MODEL, with llamacpp("FILE")')
         if spec.case.adapter_names and not find_spec("gguf"):

@@ -58,12 +58,10 @@ class Vllm(Engine):
     reference_env: Variables = field(
         default_factory=dict, kw_only=True, compare=False, metadata={"variables": True}
     )
-    candidate_only: tuple[str, ...] = field(
-        default=(), kw_only=True, compare=False
-    )  # keys, or patterns of them
-    baseline: dict[str, Any] = field(
-        default_factory=dict, kw_only=True, compare=False
-    )  # the reference's own keys
+    # Keys, or patterns of them.
+    candidate_only: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
+    # The reference's own keys.
+    baseline: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False)
     proof: str | None = field(default=None, kw_only=True, compare=False)  # "package.module:function"
     serving: bool = field(default=False, kw_only=True, compare=False)  # aim the workload at its scheduler
     # An object's repr may hold its address, which differs in the worker, so the spelling is settled once.

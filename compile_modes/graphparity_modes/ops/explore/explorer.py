@@ -14,13 +14,13 @@ from graphparity.base.judgement import Code, Finding, Judgement, doubting
 from graphparity.errors import CouldNotRun, UsageError, first_line
 from graphparity.ops.compare import VALUE_KINDS, Truth, compare_outcomes
 from graphparity.ops.outcome import Outcome
-from graphparity.ops.screening import Sides, gross_cells, is_usual, keeps_form
+from graphparity.ops.screening import Sides, gross_cells, is_gross, is_usual, keeps_form
 from graphparity.stats import constants
 from graphparity.workers.serve import heartbeat
 from graphparity_modes.machine import private
 from graphparity_modes.ops.arguments import Arguments
 from graphparity_modes.ops.baseline import OpBaseline
-from graphparity_modes.ops.explore import branches, cells, shapes
+from graphparity_modes.ops.explore import branches, cells, forms, shapes
 from graphparity_modes.ops.explore.budget import Budget
 from graphparity_modes.ops.explore.given import Derived, Given, can_be_derived_from
 from graphparity_modes.ops.explore.reading import Uses
@@ -36,6 +36,7 @@ from graphparity_modes.watch.lines import LineCounter, TooCostly
 _NOT_BLAMED = ("aliasing", "precision", "exception")
 _REFUSED, _COSTLY, _AGREED = "refused_by_the_candidate", "too_costly", "agreed"
 _MOST_SHRINKS = 8
+_ALWAYS_UNSEEN = "other dtypes, most other strides, and other values of arguments that are not tensors"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +76,8 @@ def explore(trial: OpTrial) -> tuple[Judgement, Arguments | None]:
     for each in explorers:
         outcomes += each.outcomes
     evidence = {"derived_inputs": dict(outcomes)} if outcomes else {}
-    said = _unseen(*dict.fromkeys(unseen), "other dtypes and plain arguments")
-    return said + Judgement(evidence=evidence), None
+    said = _unseen(*dict.fromkeys(unseen), _ALWAYS_UNSEEN)
+    return said + Judgement(notes=tuple(explorers[0].notes), evidence=evidence), None
 
 
 class _Explorer:
@@ -91,14 +92,16 @@ class _Explorer:
         self._lines, self._reference_lines = lines, LineCounter()
         self.outcomes: Counter[str] = Counter()
         self.unseen: list[str] = []
+        self.notes: list[str] = []
+        self._strided: list[str] = []  # the tensors whose strides the candidate reads
         self._varied: set[int] = set()
         self._too_large: set[tuple[int, int]] = set()
         arguments, before = baseline.arguments, lines.count
         with self._reference_lines.counting():
-            uses, self._ignored = self._uses(baseline.side, arguments)
+            uses, self._ignored, _ = self._uses(baseline.side, arguments)
         if not self.is_compiled:
             with lines.counting():
-                unused = self._uses(self._candidate, arguments)[1]
+                _, unused, self._strided = self._uses(self._candidate, arguments)
             # A plan that was made from some lengths beforehand would not follow them.
             if len(unused) < len(arguments.tensors()):
                 self._ignored += [x for x in unused if not arguments.tensors()[x].is_floating_point()]
@@ -115,7 +118,7 @@ class _Explorer:
         trains = self._candidate.backward is not None
         if self._trial.has_unsorted and not trains and (findings := self._in_another_order()):
             return Judgement(qualified(findings, "with topk(sorted=False) in another order")), None
-        for derived in chain(self._derived(trains), () if trains else self._steered()):
+        for derived in chain(self._derived(trains), () if trains else chain(self._steered(), self._forms())):
             if findings := self._confirmed(derived):
                 derived, findings = self._shrunk(derived, findings)
                 notes = (
@@ -164,6 +167,18 @@ class _Explorer:
             tries = islice(branches.steered(self._given, matters), constants.DERIVED_INPUTS)
             yield from takewhile(lambda _: self._lines.unreached(), tries)
 
+    def _forms(self) -> Iterator[Derived]:
+        """Code that reads a tensor's strides claims to follow them. Other code may need it contiguous."""
+        yield from () if self._ignored else forms.magnitudes(self._given)
+        for name, derived in () if self.is_compiled else forms.slices(self._given).items():
+            if name in self._strided:
+                yield derived
+            elif not self.notes and self._confirmed(derived, counts=False):
+                self.notes.append(
+                    f"it needs {name} to be contiguous and does not check that: with {derived.words} it "
+                    "is wrong, with no error; if callers may pass such a view, assert or copy"
+                )
+
     def _sized(self) -> Iterator[Derived]:
         @cache
         def lean(size: int) -> Given:
@@ -186,8 +201,8 @@ class _Explorer:
         with self._reference_lines.counting(self._budget.most_lines):
             return max(1, self._uses(self._baseline.side, arguments)[0].largest)
 
-    def _uses(self, side: OpSide, arguments: Arguments) -> tuple[Uses, list[str]]:
-        """What one call does, and the tensors that it never looks into."""
+    def _uses(self, side: OpSide, arguments: Arguments) -> tuple[Uses, list[str], list[str]]:
+        """What one call does, the tensors that it never looks into, and those whose strides it reads."""
         placed, uses = side.place(arguments, Arena(FIRST, guarded=False)), Uses()
         with (
             seeded(side.main_device(arguments), self._seed),
@@ -196,8 +211,9 @@ class _Explorer:
             uses,
         ):
             side.call(placed)
-        tensors = placed.tensors().items()
-        return uses, [name for name, x in tensors if x.numel() and x.untyped_storage() not in uses.storages]
+        storages = {name: x.untyped_storage() for name, x in placed.tensors().items() if x.numel()}
+        unread = [name for name, storage in storages.items() if storage not in uses.storages]
+        return uses, unread, [name for name, storage in storages.items() if storage in uses.strided]
 
     def _is_valid(self, arguments: Arguments) -> bool:
         try:
@@ -259,6 +275,8 @@ class _Explorer:
             is_usual(each, pair.sides, self._own) for each in pair.findings
         ):
             return ()
+        if derived.only_if_gross and not any(is_gross(each, pair.sides) for each in pair.findings):
+            return ()
         if not self._shows_again(derived, pair):
             return ()
         if pair.candidate.faults:
@@ -310,7 +328,7 @@ class _Explorer:
                 ):
                     break
                 given, findings, size = replace(given, arguments=smaller.arguments), found, size // 2
-                words = f"{derived.words}, and shrunk"
+                words = f"{derived.words}, and the other sizes cut down"
         return Derived(words, given.arguments), findings
 
     def _in_another_order(self) -> tuple[Finding, ...]:

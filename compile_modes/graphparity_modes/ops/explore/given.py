@@ -21,6 +21,7 @@ class Derived:
     arguments: Arguments
     resized: tuple[int, int] | None = None  # a size, and the one that took its place
     seeks_branch: bool = False  # it counts only if it runs a new line of the candidate
+    only_if_gross: bool = False  # right algorithms may lose digits on it
 
 
 @dataclass(frozen=True, eq=False)

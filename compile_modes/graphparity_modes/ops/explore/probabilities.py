@@ -60,11 +60,9 @@ class _DrawWatch(private.DispatchMode):
 
 def _watched(side: OpSide, arguments: Arguments, seed: int) -> tuple[Tensor, float] | None:
     """Each row's probabilities, likeliest first, and their rounding; None unless they decide the result."""
-    placed, watch, launched = (
-        side.place(arguments, Arena(FIRST, guarded=False)),
-        _DrawWatch(),
-        side.launches.count,
-    )
+    placed = side.place(arguments, Arena(FIRST, guarded=False))
+    watch = _DrawWatch()
+    launched = side.launches.count
     try:
         with seeded(side.main_device(arguments), seed), intercept_launches(side.launches), watch:
             results = tensors_in(side.call(placed))

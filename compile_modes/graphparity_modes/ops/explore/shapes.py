@@ -118,7 +118,7 @@ def resized(given: Given, size: int, new: int) -> Derived:
     arguments = selected(given, size, order)
     if new > size:  # copies of rows would hide a read of the wrong one
         arguments = shaken(given, arguments, given.seed)
-    return Derived(f"each dimension of {size} made {new}", arguments, (size, new))
+    return Derived(f"its size of {size} changed to {new}", arguments, (size, new))
 
 
 def selected(given: Given, size: int, order: list[int], only_rows: bool = False) -> Arguments:
