@@ -8,6 +8,7 @@ import torch
 from graphparity_modes.machine import private
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN_VALUES = {int, float, bool, str, type(None), torch.dtype, torch.device}
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
@@ -67,9 +68,16 @@ def gaps_between(views: list[torch.Tensor]) -> torch.Tensor | None:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    return [leaf for leaf in private.flatten(value)[0] if isinstance(leaf, torch.Tensor)]
+    """It runs for each op that is watched or captured, so plain containers are spared torch's slow walk."""
+    found, waiting = [], [value]
+    while waiting:
+        if (kind := type(item := waiting.pop())) in (list, tuple, dict):
+            waiting += reversed(item.values() if kind is dict else item)
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
+        elif kind not in _PLAIN_VALUES:
+            found += [leaf for leaf in private.flatten(item)[0] if isinstance(leaf, torch.Tensor)]
+    return found
 
 
 class RecordingMode(private.DispatchMode):

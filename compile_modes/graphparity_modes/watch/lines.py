@@ -1,11 +1,12 @@
 """What the user's own code shows as it runs: its constants, and which of its lines ran."""
 
 import ast
+import itertools
 import linecache
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
@@ -21,6 +22,7 @@ from graphparity_modes.watch.fallbacks import own_files
 _LIBRARIES = {"torch", "triton", "numpy", "sympy", "einops", *PACKAGES, *sys.stdlib_module_names}
 _REFUSALS = ("raise ", "assert ")
 _MOST_SHOWN = 6
+_FIRST_STEPS = 16  # by then, both prefill and decode have shown which functions they call
 
 
 class TooCostly(BaseException):
@@ -120,11 +122,15 @@ class LineCounter:
 
 def note_unreached(site: Site, target: str) -> None:
     """Follow the steps through the code that `target` names, and say at the end what they left out."""
-    lines = LineCounter(own_files(target))
+    lines, steps = LineCounter(own_files(target)), itertools.count()
+
+    def watching() -> AbstractContextManager[None]:
+        """Tracing slows every call, so it ends once no line is left to reach."""
+        return lines.counting() if next(steps) < _FIRST_STEPS or lines.gaps else nullcontext()
 
     def tell() -> None:
         for gap in lines.gaps:
             site.note(f"{target} has {gap}")
 
-    site.log.watchers.append(lines.counting)
+    site.log.watchers.append(watching)
     site.log.closers.append(tell)
