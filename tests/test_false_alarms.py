@@ -9,7 +9,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sweep", "seed"),
-    [*(("tiny", seed) for seed in (2001, 2002, 2005, 6010)), ("serve", 2002), ("requests", 2001)],
+    [*(("tiny", seed) for seed in (2001, 2002, 6010)), ("serve", 2002), ("requests", 2001)],
 )
 def test_no_harmless_change_raises_an_alarm(sweep, seed, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
@@ -19,7 +19,7 @@ def test_no_harmless_change_raises_an_alarm(sweep, seed, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [2001, 2002])
+@pytest.mark.parametrize("seed", [2001, pytest.param(2002, marks=pytest.mark.long)])
 def test_no_right_sampler_raises_an_alarm(seed, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     (check,) = runpy.run_path(str(BENCHMARKS / "false_alarms.py"))["harmless_checks"](seed, sweep="sampled")

@@ -21,7 +21,7 @@ from graphparity.environment import redacted, without_secrets
 from graphparity.errors import CouldNotRun, UsageError, unknown
 
 MAX_SPEC_LENGTH = 20_000
-_FORM = """write it like 'patch("pkg:fn")+graph(sizes=[4])', with both kinds of quotes in a shell"""
+_FORM = """write it like 'name("pkg:fn", key=4)+other', with both kinds of quotes in a shell"""
 
 
 class Stage(IntEnum):

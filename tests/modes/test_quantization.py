@@ -87,7 +87,7 @@ def test_importing_torchao_prints_nothing():
     assert ran.stderr == ""
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_compiled_int8_agrees_with_eager_int8():
     result = check("tiny:llama,layers=1", "compile", quantization="int8", prompts=PROMPTS, steps=6)
     assert result.ok, result

@@ -52,7 +52,9 @@ def run(library, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("variables", [{}, NO_FLOAT64], ids=["float64", "no float64"])
+@pytest.mark.parametrize(
+    "variables", [{}, pytest.param(NO_FLOAT64, marks=pytest.mark.long)], ids=["float64", "no float64"]
+)
 def test_every_op_check_has_its_verdict(run, variables):
     assert run(HERE / "ops.py", **variables).count("ok ") > 30
 
@@ -64,7 +66,7 @@ def test_every_op_check_has_its_verdict(run, variables):
             {},
             "second-device bf16-wrong moe-graph recurrent generate int8 own-model score engine-oracle",
         ),
-        (NO_FLOAT64, "f32-modules score invariance-exact penalties-bf16"),
+        pytest.param(NO_FLOAT64, "f32-modules score invariance-exact penalties-bf16", marks=pytest.mark.long),
         ({"SIM_BYTES": "700000"}, "spread-small spread-graph"),
     ],
     ids=["two devices", "no float64", "little memory"],
@@ -80,6 +82,7 @@ def test_weights_stay_where_they_lie_and_logits_on_their_device(run):
     assert found["bytes a token"] <= 1000
 
 
+@pytest.mark.long
 def test_the_gpu_suite_s_device_neutral_tests_pass(run):
     said = run("-m", "pytest", "-m", "gpu", "-q", "-k", NEUTRAL, cwd=ROOT, REHEARSE_GPU_TESTS="sim")
     assert "8 passed" in said

@@ -76,7 +76,7 @@ def test_a_wrong_request_is_a_usage_error(options, words):
         compare_scorers(**{"model": "tiny:opt", **SMALL, **options})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_two_scorers_agree_on_a_pretrained_model():
     result = compare_scorers("distilbert/distilgpt2", batch_sizes=[1, 4], proposal_lengths=[1, 3])
     assert result.ok, result

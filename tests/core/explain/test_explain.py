@@ -144,7 +144,7 @@ def test_the_place_is_the_module_at_fault_or_none(mode, module):
     assert location.place.startswith("could not localise") == (module is None)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_back_end_that_miscompiles_one_op_is_localised_under_observation():
     broken = failing('compile(backend="user_code:swap_silu_for_relu")', **ONE_STEP)
     assert locate(*broken).module == "model.layers.1.mlp.act_fn"
@@ -166,7 +166,7 @@ def test_a_fault_in_dynamo_s_own_trace_is_not_blamed_on_a_later_stage():
     assert list(try_compiler_stages(*broken)) == ["it first appears with Dynamo alone"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_torch_s_bisector_names_the_pass():
     broken = failing(f"{patch('wrong_inductor_pass')}+compile", model="tiny:llama,layers=1", **ONE_STEP)
     stage, blamed = try_compiler_stages(*broken)

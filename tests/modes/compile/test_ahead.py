@@ -35,7 +35,7 @@ def compile_and_count(case, helpers_hang):
     return counts["autograd_cache_miss"], counts["autograd_cache_hit"], trace.tokens.tolist(), os.getpid()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_next_graph_is_compiled_ahead_and_a_helper_that_hangs_changes_nothing(tmp_path):
     case = make_case(MODEL, "compile", prompts=PROMPTS, steps=3)
 

@@ -29,7 +29,7 @@ def test_an_edited_lowering_is_judged_and_not_the_graph_in_inductor_s_cache(tmp_
         assert check("tiny:llama,layers=1", mode, **ONE_GRAPH).verdict == verdict
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_with_no_code_of_the_user_s_the_second_run_takes_its_graph_from_the_cache():
     runs = (
         check("tiny:llama,layers=1", "compile", **ONE_GRAPH, cache=cache) for cache in (None, None, False)

@@ -5,7 +5,7 @@ from graphparity import check
 
 
 def test_real_inductor_passes_alone_and_inside_a_captured_graph():
-    alone, captured = small_check(["compile", "compile+graph(sizes=[3])"]).checks
+    alone, captured = small_check(["compile", "compile+graph(sizes=[3])"], "tiny:llama,layers=1").checks
     assert alone.ok, alone
     counts = {name: count for name, count in alone.evidence["compile"].items() if name != "cached_graphs"}
     assert counts == {"steps": 18, "backend": "inductor", "graphs": 2, "graph_breaks": 0}
@@ -13,7 +13,7 @@ def test_real_inductor_passes_alone_and_inside_a_captured_graph():
     assert (captured.evidence["compile"]["steps"], captured.evidence["graph"]["steps"]) == (18, 15)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("mode", "graphs"), [(TRACED, 4), (f"{TRACED}+graph", 5), ('compile(backend="eager", dynamic=False)', 6)]
 )

@@ -115,7 +115,7 @@ def test_an_option_that_transformers_refuses_is_a_usage_error():
         judge('generate(cache_implementation="dinamic")')
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_compiled_static_cache_and_prompt_lookup_pass_on_a_pretrained_model():
     modes = ['generate(cache_implementation="static")', "generate(prompt_lookup_num_tokens=4)"]
     prompts = [*SHORT_PROMPTS[:3], "one two three, " * 4]

@@ -102,6 +102,7 @@ def test_a_quantized_gguf_raises_no_false_alarm_and_needs_its_checkpoint_once_it
         process.stop()
 
 
+@pytest.mark.long
 def test_a_running_server_agrees_with_transformers_and_survives_emoji_and_end_tokens(gguf, tmp_path):
     awkward = ["😀😀😀😀 😀😀", "🙂 The end.<|endoftext|>", "a<|endoftext|>a<|endoftext|>a<|endoftext|>a"]
     process = Process(["llama-server", "--model", gguf, *SMALL.split()], str(tmp_path / "log"), "")
@@ -154,8 +155,8 @@ def test_explain_names_the_one_faulty_setting_among_five(shallow, tmp_path):
     assert json.loads((tmp_path / "why.json").read_text())["settings"] == ["--rope-freq-base"]
 
 
-def test_a_sampler_that_starts_every_request_from_one_seed_is_caught(shallow):
-    _, gguf = shallow
+@pytest.mark.long
+def test_a_sampler_that_starts_every_request_from_one_seed_is_caught(gguf):
     mode = f'llamacpp(args="{SMALL} --parallel 4 --seed 1")'
     (found,) = check(gguf, mode, sampling="temperature=0.7, top_p=0.9", effort="quick").checks
     assert found.verdict == Verdict.MISMATCH

@@ -71,7 +71,7 @@ def test_recurrent_state_is_shared_between_artifacts():
     assert result.ok, result
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_aotinductor_passes():
     (found,) = check("tiny:llama,layers=1", "export(aot=True)", **SHORT).checks
     assert found.ok and found.evidence["export"]["runtime"] == "AOTInductor", found.reasons

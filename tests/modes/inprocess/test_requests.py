@@ -89,7 +89,7 @@ def test_a_side_that_lacks_adapters_says_so_and_drops_nothing():
     assert "cannot be given" in reasons(small_check("generate_batch", SMALL, adapters=2, reference="eager"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_adapters_and_images_go_through_a_golden_file_and_explain(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     case = '[[case]]\nname = "vision"\nmodel = "tiny:llava,layers=1"\neffort = "quick"\n'

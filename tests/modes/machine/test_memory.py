@@ -31,7 +31,7 @@ def test_free_memory_is_the_least_that_the_machine_and_any_cgroup_leave(membersh
     assert free_host_bytes(tmp_path) == free
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_model_whose_float32_copy_breaks_a_memory_cap_is_checked_against_a_float32_oracle(tmp_path):
     config = transformers.LlamaConfig(
         vocab_size=512, hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=8

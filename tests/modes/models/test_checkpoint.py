@@ -72,7 +72,7 @@ def test_a_decoder_that_would_count_padding_as_tokens_is_refused():
     assert "takes no positions" in reasons(small_check("graph", "tiny:trocr"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_vision_language_model_is_checked_through_its_text_path():
     (found,) = small_check("graph(sizes=[4])", "HuggingFaceTB/SmolVLM-256M-Instruct").assert_ok().checks
     assert "images (--images)" in found.coverage.unseen

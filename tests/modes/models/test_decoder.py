@@ -22,7 +22,7 @@ def test_a_decoder_passes_in_each_mode(model, mode):
     small_check(mode, model, **REPETITIVE if mode == "ngram" else {}).assert_ok()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_example_passes_under_inductor():
     small_check("compile", EXAMPLE).assert_ok()
 

@@ -16,7 +16,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
 @pytest.mark.parametrize(
-    "name", [*(f"tiny:{a}" for a in FAMILIES), pytest.param(SMOL, marks=pytest.mark.slow)]
+    "name", [*(f"tiny:{a}" for a in FAMILIES), pytest.param(SMOL, marks=pytest.mark.long)]
 )
 def test_the_eager_runner_emits_what_generate_emits(name):
     steps = 12 if name == SMOL else 40  # past a tiny model's window
@@ -97,7 +97,7 @@ def test_widening_layer_by_layer_gives_the_same_numbers_and_keeps_the_narrow_wei
     assert {weight.dtype for weight in layered.parameters()} == {torch.float32}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_pretrained_model_passes_compiled_and_captured():
     result = small_check(
         ["compile", "graph"], model="distilbert/distilgpt2", prompts=["The sea is", "def f(x):"]

@@ -52,7 +52,7 @@ def test_the_host_flag_is_compared_when_no_row_runs(draft):
     assert (finding.kind, finding.tensor) == ("mutation", "anyone_running")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_rms_norm_passes_its_own_test():
     importlib.import_module("test_rms_norm").test_the_kernel_is_its_reference()
 

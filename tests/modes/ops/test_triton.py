@@ -90,7 +90,7 @@ def test_an_int64_above_2_to_the_53_that_is_off_by_one_is_caught():
     assert (int(finding.expected), int(finding.actual)) == (2**53 + 1, 2**53)
 
 
-@pytest.mark.parametrize(("dtype", "half"), HALVES)
+@pytest.mark.parametrize(("dtype", "half"), [HALVES[0], pytest.param(*HALVES[1], marks=pytest.mark.long)])
 def test_accumulation_in_half_precision_is_caught(dtype, half):
     inputs = (randn(8, 4096, dtype=dtype),)
     assert check(kernels.row_sum, kernels.summing(tl.float32), inputs, capture=False).ok

@@ -138,13 +138,13 @@ def test_ranks_that_are_spawned_instead_of_forked_run_too():
     assert trace.counts["tp"]["collectives"] == 14 and not trace.doubts
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_tp_with_compile_passes():
     result = check("tiny:llama,layers=1", "tp+compile", **SHORT)
     assert result.ok, result
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_smollm2_on_three_ranks_with_ngram_equals_plain_decoding():
     prompts = ["one two three, one two three, one", "def count_words(text):"]
     (found,) = check("HuggingFaceTB/SmolLM2-135M", "tp(size=3)+ngram(k=5, lookup=3)", prompts=prompts).checks

@@ -44,7 +44,7 @@ def test_it_stacks_and_takes_odd_settings(mode):
     served(mode).assert_ok()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_stacks_with_a_compiler():
     served(f"serve+{TRACED}", "tiny:llama,layers=1").assert_ok()
 
@@ -55,7 +55,7 @@ def test_a_second_chunk_that_restarts_the_state_is_named_as_that():
     assert any("second chunk" in (finding.schedule or "") for finding in result.findings)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_decodes_misread_beside_a_prefill_are_found_and_explained_with_few_requests(tmp_path):
     write_json(tmp_path / "result.json", served(f"{patch('decodes_read_the_last_rows')}+serve"))
     assert main(["explain", "-q", str(tmp_path / "result.json"), "--json", str(tmp_path / "why.json")]) == 0

@@ -121,13 +121,13 @@ def test_what_cannot_speculate_is_refused(model, mode, words):
         check(model, mode, prompts=["ab"], steps=2, atol=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ngram_with_compile_passes():
     result = check("tiny:llama,layers=1", "ngram(k=3)+compile", prompts=PROMPTS[2:], steps=40)
     assert result.ok, result
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_gpt2_with_a_distilgpt2_draft_equals_plain_decoding():
     mode = 'draft(model="distilbert/distilgpt2", k=3)'
     (found,) = check("openai-community/gpt2", mode, prompts=PROMPTS[:2], seed=1).checks

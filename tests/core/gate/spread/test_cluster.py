@@ -109,7 +109,7 @@ def test_each_case_is_given_the_gpus_that_it_needs_and_no_others(on_ray):
     assert "wide needs 4 GPU, and no node has more than 2" in ran.err
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_frozen_worker_is_given_up_and_a_case_that_is_lost_twice_is_unverified(on_ray, board):
     configure(probe("frozen", "freeze_host_once"), probe("deadly", "kill_host"))
     try:
@@ -122,7 +122,7 @@ def test_a_frozen_worker_is_given_up_and_a_case_that_is_lost_twice_is_unverified
     assert (ran.code, "lost twice" in sights()["deadly"]) == (3, True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_full_cluster_is_no_hang_and_ctrl_c_stops_the_work_on_its_nodes(launch, on_ray, board):
     configure(probe("holder", "linger", device="cuda:0"), probe("queued", timeout=2))
     with launch("holder") as holder:
@@ -135,7 +135,7 @@ def test_a_full_cluster_is_no_hang_and_ctrl_c_stops_the_work_on_its_nodes(launch
     wait_until(lambda: have_ended(family))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_losing_the_only_node_that_fits_is_unverified_and_never_a_skip(cluster, launch, board):
     configure(probe("wide", "linger", device="cuda:0"))
     with cluster.node(gpus=4) as node, launch("--skip-unavailable") as process:
@@ -146,7 +146,7 @@ def test_losing_the_only_node_that_fits_is_unverified_and_never_a_skip(cluster, 
     assert "no live node has 4 GPU" in sights()["wide"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_losing_the_driver_leaves_every_unfinished_case_unverified(launch, board):
     configure(probe("done"), probe("running", "linger"), probe("waiting"))
     with launch("--jobs", "1") as process:
