@@ -50,7 +50,7 @@ def test_an_unverified_check_exits_3():
         (["--device", "abacus"], "unknown device"),
         (["--colour"], "unrecognized arguments"),
         (["--efort", "quick"], "did you mean --effort?); see `graphparity check --help`"),
-        (["--mode", "patch(my_norm:install)"], 'like \'patch("pkg:fn")'),
+        (["--mode", "patch(my_norm:install)"], 'like \'name("pkg:fn"'),
         (["--steps", "0"], "steps must be from 1"),
         (["--atol", "nan"], "finite"),
         (["--prompts", "no-such-file.txt"], "cannot read"),
