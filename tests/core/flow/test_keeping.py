@@ -153,7 +153,9 @@ def test_no_cache_keeps_and_reuses_nothing(entries, capsys):
     assert main(command) == 0 and REUSED in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: data[:300] + b"?" + data[301:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:100], lambda data: data[:300] + bytes([data[300] ^ 255]) + data[301:]]
+)
 def test_a_damaged_entry_costs_only_time(damage, entries):
     reused()
     for path in entries():

@@ -213,6 +213,9 @@ def test_adapters_pass_and_two_that_change_places_are_caught(shallow, tmp_path):
 def test_penalties_pass_and_a_gateway_that_halves_them_is_caught(shallow, tmp_path):
     _, gguf = shallow
 
+    class Gateway(ThreadingHTTPServer):
+        request_queue_size = 256  # the default of 5 drops some connections of a whole batch
+
     class Halving(BaseHTTPRequestHandler):
         def do_GET(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
@@ -227,7 +230,7 @@ def test_penalties_pass_and_a_gateway_that_halves_them_is_caught(shallow, tmp_pa
 
     process = Process(["llama-server", "--model", gguf, *SMALL.split()], str(tmp_path / "log"), "")
     try:
-        with ThreadingHTTPServer(("127.0.0.1", 0), Halving) as gateway:
+        with Gateway(("127.0.0.1", 0), Halving) as gateway:
             threading.Thread(target=gateway.serve_forever, daemon=True).start()
             urls = process.url, f"http://127.0.0.1:{gateway.server_port}"
             modes = [f'server("{url}", startup=120)' for url in urls]
@@ -236,4 +239,4 @@ def test_penalties_pass_and_a_gateway_that_halves_them_is_caught(shallow, tmp_pa
     finally:
         process.stop()
     assert right.ok, right
-    assert "presence_penalty" in wrong.findings[0].message
+    assert wrong.findings and "presence_penalty" in wrong.findings[0].message, wrong.reasons
