@@ -88,9 +88,8 @@ RIGHT = {
 def test_another_right_sampler_passes_and_states_its_power(name):
     result = check(*RIGHT[name])
     assert result.ok, result
-    assert "at most 1 check in a million" in str(
-        result
-    ) and "would detect a probability that is off by" in str(result)
+    assert "at most 1 check in a million" in str(result)
+    assert "would detect a probability that is off by" in str(result)
 
 
 def sliding(counter=itertools.count(), stream=seeded(5, 9999)):  # noqa: B008

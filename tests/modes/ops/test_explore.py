@@ -38,7 +38,9 @@ def test_a_size_past_a_constant_is_found_shrunk_and_saved(tmp_path):
     x, path = torch.randn(4, 20), tmp_path / "found.safetensors"
     assert "any other input (explore=True)" in str(assert_op(row_sums, first_tile_only, (x,), explore=False))
     (finding,) = check_op(row_sums, first_tile_only, (x,), save=path).findings
-    assert finding.message.startswith("on your input with its size of 20 changed to 65, and the other")
+    assert finding.message.startswith(
+        "on your input with its size of 20 changed to 65, and the other sizes cut down"
+    )
     assert load_inputs(path)[0][0].shape == (1, 65)
     assert not check_op(row_sums, first_tile_only, path, explore=False).ok
 

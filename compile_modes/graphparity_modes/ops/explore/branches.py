@@ -26,7 +26,7 @@ def steered(given: Given, matters: Callable[[Arguments], bool]) -> Iterator[Deri
             yield Derived(f"{name}={not value}", flipped, seeks_branch=True)
     for name in given.free_floats:
         x = given.tensors[name]
-        for words, change in _VALUES.items() if (x < 0).any() else ():  # or it may have to be positive
+        for words, change in _VALUES.items() if name in given.signed_floats else ():
             yield Derived(f"{name} {words}", with_values(arguments, {name: change(x)}), seeks_branch=True)
         if x.dim() > 1 and x.is_contiguous() and not (turned := x.mT.contiguous().mT).is_contiguous():
             instead = {name: turned.requires_grad_(arguments.tensors()[name].requires_grad)}

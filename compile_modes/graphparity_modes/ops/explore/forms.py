@@ -4,21 +4,18 @@ from collections.abc import Iterator
 
 import torch
 
-from graphparity.stats.constants import SMALL_SCALE, STEERING_SCALE
+from graphparity.stats.constants import MOST_TENSORS_VARIED, ROW_GAP, SMALL_SCALE, STEERING_SCALE
 from graphparity_modes.ops.explore.given import Derived, Given, with_values
-
-_MOST_TENSORS = 3
-_GAP = 16  # elements between rows, which keeps their alignment
 
 
 def magnitudes(given: Given) -> Iterator[Derived]:
     """Small values show an epsilon, and large ones an overflow or a clamp. Weights keep their size."""
-    signed = {name: x for name in given.free_floats if ((x := given.tensors[name]) < 0).any()}
+    signed = given.signed_floats
     alike = {name: x for name, x in signed.items() if x.shape == next(iter(signed.values())).shape}
     if alike:
         small = with_values(given.arguments, {name: x / SMALL_SCALE for name, x in alike.items()})
         yield Derived(f"{' and '.join(alike)} divided by {SMALL_SCALE}", small, only_if_gross=True)
-    for name, x in list(alike.items())[:_MOST_TENSORS]:
+    for name, x in list(alike.items())[:MOST_TENSORS_VARIED]:
         large = with_values(given.arguments, {name: x * STEERING_SCALE})
         yield Derived(f"{name} times {STEERING_SCALE}", large, only_if_gross=True)
 
@@ -30,8 +27,14 @@ def slices(given: Given) -> dict[str, Derived]:
     for name, x in given.arguments.tensors().items():
         is_plain = type(x) is torch.Tensor and x.is_floating_point() and x.is_contiguous()
         is_free = name not in given.fixed and storages.count(x.untyped_storage()) == 1
-        if is_plain and is_free and x.dim() > 1 and 1 < len(x) < x.numel() and len(found) < _MOST_TENSORS:
-            strides = (x.stride(0) + _GAP, *x.stride()[1:])
+        if (
+            is_plain
+            and is_free
+            and x.dim() > 1
+            and 1 < len(x) < x.numel()
+            and len(found) < MOST_TENSORS_VARIED
+        ):
+            strides = (x.stride(0) + ROW_GAP, *x.stride()[1:])
             view = x.new_zeros(len(x) * strides[0]).as_strided(x.shape, strides).copy_(x).detach()
             arguments = given.arguments.copy(instead={name: view.requires_grad_(x.requires_grad)})
             found[name] = Derived(f"{name} as a slice of wider rows", arguments)

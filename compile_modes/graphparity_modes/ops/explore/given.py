@@ -80,6 +80,11 @@ class Given:
             and not any(self.is_patterned(name, dimension) for dimension in range(x.dim()))
         ]
 
+    @cached_property
+    def signed_floats(self) -> dict[str, Tensor]:
+        """Those of them that may be scaled or negated. One with no negative value may have to be positive."""
+        return {name: x for name in self.free_floats if ((x := self.tensors[name]) < 0).any()}
+
     def is_packed(self, name: str) -> bool:
         """Whether these integers divide up a dimension, or list all of one."""
         x = self.tensors[name]
